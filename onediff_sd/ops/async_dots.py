@@ -1,0 +1,46 @@
+"""Keeps Hopper's int8 tensor cores busy across the steps of a loop.
+
+Triton lets a float32 `wgmma` run on into the next step, but waits for an int32 one at once, so the tensor cores idle
+while each step's copies are issued. It buffers both alike. This moves the waits in its GPU IR to where it puts them
+for floats: one for the previous step's products, and one for the last step's after the loop.
+"""
+
+import re
+
+LOOP = re.compile(r"^(?P<indent> +)(?P<name>%[\w.]+)(?::\d+)? = scf\.for .*?^(?P=indent)\}[^\n]*\n", re.M | re.S)
+WAIT = re.compile(
+    r"^ +(?P<name>%[\w.]+):3 = ttng\.warp_group_dot_wait (?P<sum>%[\w.]+), (?P<operands>.+?) \{pendings = 0 : i32\}"
+    r" : (?P<type>tensor<\w+xi32, #\w+>), (?P<operand_types>.+?)(?: loc\(.*\))?\n",
+    re.M,
+)
+
+
+def overlap_steps(ir: str) -> str:
+    """`ir` with its waits moved, or as it was unless it has one int8 loop whose operands are all copied ahead."""
+    loops = [loop for loop in LOOP.finditer(ir) if WAIT.search(loop[0])]
+    if len(loops) != 1 or re.search(r"ttg\.local_(alloc|load|store)", loops[0][0]):
+        return ir
+    (loop,) = loops
+    body, waits = loop[0], list(WAIT.finditer(loop[0]))
+    yielded = re.findall(r"scf\.yield (.+?) : ", body)[-1].split(", ")
+    results = [f"{wait['name']}#0" for wait in waits]
+    if any(result not in yielded or body.count(result) > 1 for result in results):
+        return ir
+
+    types = [wait["type"] for wait in waits]
+    operands = [wait["sum"] for wait in waits] + ", ".join(wait["operands"] for wait in waits).split(", ")
+    in_step = _wait("%in_flight", operands, len(waits), types + [wait["operand_types"] for wait in waits])
+    rest = ir[loop.end() :]
+    sums = [f"{loop['name']}#{yielded.index(result)}" for result in results]
+    for index, wait in enumerate(waits):
+        body = body.replace(wait[0], in_step if wait is waits[-1] else "")
+        body = body.replace(results[index], f"%in_flight#{index}")
+        rest = re.sub(re.escape(sums[index]) + r"\b", f"%drained#{index}", rest)
+    return ir[: loop.start()] + body + _wait("%drained", sums, 0, types) + rest
+
+
+def _wait(name: str, operands: list[str], pending: int, types: list[str]) -> str:
+    return (
+        f"{name}:{len(operands)} = ttng.warp_group_dot_wait {', '.join(operands)}"
+        f" {{pendings = {pending} : i32}} : {', '.join(types)}\n"
+    )

@@ -1,0 +1,115 @@
+"""Compiles Triton kernels for a GPU, which need not be present."""
+
+import functools
+import hashlib
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend, parse
+from triton.runtime.cache import get_cache_manager
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from onediff_sd.ops.async_dots import overlap_steps
+from onediff_sd.ops.driver import Binary
+
+ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32", torch.int8: "i8"}
+
+
+class Variant(NamedTuple):
+    """All that a kernel's machine code depends on, besides its source."""
+
+    kernel: str
+    capability: int
+    warps: int
+    stages: int
+    registers: int | None  # the most that a thread may use
+    # For each parameter: ("constexpr", its value), or (its Triton type, whether it is a multiple of 16).
+    parameters: tuple[tuple[str, Any], ...]
+
+
+def variant_of(kernel: Any, arguments: dict[str, Any], *options: Any) -> Variant:
+    parameters = tuple(_specialize(parameter, arguments[parameter.name]) for parameter in kernel.params)
+    return Variant(kernel.__name__, *options, parameters)
+
+
+def _specialize(parameter: Any, value: Any) -> tuple[str, Any]:
+    if value is None or parameter.is_constexpr:
+        return "constexpr", value
+    if isinstance(value, int):
+        return "i32" if value < 2**31 else "i64", value % 16 == 0 and not parameter.do_not_specialize
+    if isinstance(value, float):
+        return "fp32", False
+    if isinstance(value, TensorDescriptor):
+        # A block lands in shared memory as a matrix whatever its shape. Told so, Triton hands it to the tensor cores
+        # from there; told of a patch, it would reshape it through registers.
+        *rows, columns = value.block_shape
+        block = [1] * (len(rows) - 1) + [math.prod(rows), columns]
+        return f"tensordesc<{ELEMENTS[value.base.dtype]}{block}>", False
+    return f"*{ELEMENTS[value.dtype]}", value.data_ptr() % 16 == 0
+
+
+def lower(kernel: Any, variant: Variant) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The output of each of Triton's stages, and its metadata. `triton.compile` has no place for a pass of ours."""
+    described = dict(zip(kernel.arg_names, variant.parameters))
+    source = ASTSource(
+        kernel,
+        signature={name: kind for name, (kind, _) in described.items()},
+        constexprs={name: value for name, (kind, value) in described.items() if kind == "constexpr"},
+        attrs={
+            (index,): [["tt.divisibility", 16]]
+            for index, (kind, aligned) in enumerate(variant.parameters)
+            if kind != "constexpr" and aligned
+        },
+    )
+    target = GPUTarget("cuda", variant.capability, 32)
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options({"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    codegen, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+    code, outputs, metadata = source.make_ir(target, options, codegen, modules, context), {}, dict(vars(options))
+    for name, stage in stages.items():
+        code = outputs[name] = stage(code, metadata)
+        if name == "ttgir" and (rewritten := overlap_steps(str(code))) != str(code):
+            with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
+                print(rewritten, file=file, flush=True)
+                code = parse(file.name, name, context)
+    return outputs, metadata
+
+
+def build(kernel: Any, variant: Variant) -> Binary:
+    """Compile a variant, or take it from Triton's cache folder."""
+    cache = get_cache_manager(hashlib.sha256(f"{toolchain()}{variant}".encode()).hexdigest())
+    if path := cache.get_file("binary.json"):
+        return Binary.from_json(json.loads(Path(path).read_bytes()))
+    outputs, metadata = lower(kernel, variant)
+    parameters = {name: kind for name, (kind, _) in zip(kernel.arg_names, variant.parameters) if kind != "constexpr"}
+    descriptors = [name for name, kind in parameters.items() if kind.startswith("tensordesc")]
+    layouts = metadata["tensordesc_meta"] or []
+    binary = Binary(
+        name=metadata["name"],
+        cubin=outputs["cubin"],
+        warps=metadata["num_warps"],
+        shared=metadata["shared"],
+        overlaps="griddepcontrol.wait" in outputs["ptx"],
+        parameters=parameters,
+        tensor_maps={name: [m["swizzle"], m["block_size"][-1]] for name, m in zip(descriptors, layouts, strict=True)},
+    )
+    cache.put(json.dumps(binary.to_json()), "binary.json", binary=False)
+    return binary
+
+
+@functools.cache
+def toolchain() -> str:
+    """Changes whenever a stored binary may no longer be what `build` would give."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return f"Triton {triton.__version__}, kernels {hashlib.sha256(sources).hexdigest()[:12]}"

@@ -1,0 +1,84 @@
+"""The 8-bit operands: a layer's weight, and the activation made for it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from onediff_sd.ops.launch import Value
+
+TINY = tl.constexpr(1e-30)  # the least scale, so that zeros divide by something
+
+
+@dataclass(eq=False)
+class Int8Weight:
+    """The weight `values * scale[output channel] * gain[input channel]` of a Linear or a Conv2d.
+
+    The layer's input is multiplied by `gain` before it is rounded, which undoes the smoothing in `values`. A static
+    layer's gain also brings the input into ±127; any other layer then measures the range at run time.
+    """
+
+    values: Tensor  # int8, in the float weight's shape
+    scale: Tensor  # float32
+    gain: Tensor  # float32
+    static: bool
+
+    @classmethod
+    def from_float(cls, weight: Tensor, gain: Tensor, static: bool) -> "Int8Weight":
+        smoothed = weight.float() / along(gain, 1, weight)
+        scale = (smoothed.abs().flatten(1).amax(1) / 127).clamp_min(TINY.value)
+        return cls((smoothed / along(scale, 0, weight)).round().to(torch.int8), scale, gain, static)
+
+    def dequantize(self) -> Tensor:
+        return self.values * along(self.scale, 0, self.values) * along(self.gain, 1, self.values)
+
+    def plus(self, delta: Tensor) -> "Int8Weight":
+        """A new weight with `delta` added. Rounding to nearest would drop most of a small one; this is unbiased."""
+        steps = self.values + delta.float() / along(self.gain, 1, delta) / along(self.scale, 0, delta)
+        widening = (steps.abs().flatten(1).amax(1) / 127).clamp_min(1)
+        seeded = torch.Generator(delta.device).manual_seed(0)
+        noise = torch.rand(delta.shape, generator=seeded, device=delta.device, dtype=torch.float32)
+        values = (steps / along(widening, 0, delta) + noise).floor().clamp(-128, 127).to(torch.int8)
+        return replace(self, values=values, scale=self.scale * widening)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """An activation rounded for one `Int8Weight`."""
+
+    values: Tensor  # int8
+    scale: Tensor | None  # measured at run time: one for each of so many equal runs of rows
+    dtype: torch.dtype  # of the floats it stands for
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def reshape(self, shape: Any) -> "Quantized":
+        return replace(self, values=self.values.reshape(shape))
+
+
+def along(vector: Tensor, axis: int, like: Tensor) -> Tensor:
+    """`vector` shaped to broadcast along one axis of `like`."""
+    return vector.view(-1, *[1] * (like.ndim - axis - 1))
+
+
+def values_of(operand: Tensor | Int8Weight | Quantized) -> Tensor:
+    return operand if isinstance(operand, Tensor) else operand.values
+
+
+def scale_of(operand: Tensor | Int8Weight | Quantized) -> Tensor | None:
+    return None if isinstance(operand, Tensor) else operand.scale
+
+
+@triton.jit
+def round_to_int8(x: Value) -> Value:
+    # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, at a fraction of a conversion's cost.
+    return (tl.minimum(tl.maximum(x, -127.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

@@ -1,0 +1,136 @@
+"""Chooses between an op's reference and its kernel, and launches kernels, building each variant once."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from onediff_sd.errors import notice_once
+from onediff_sd.ops import build, driver
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Value: TypeAlias = tl.tensor  # inside a kernel: a pointer, a scalar or a block
+
+INTERPRETED = triton.knobs.runtime.interpret
+MODE = 1
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+binaries: dict[build.Variant, driver.Binary] = {}
+_builders = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "onediff_sd-build")
+_rehearsal: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", default=None)
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 is sm_90
+    processors: int
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == 90
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(90, 132)  # what the interpreter stands in for
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def has_kernels(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    if gpu_of(device).capability < 80:
+        notice_once("This GPU is older than Ampere, so PyTorch's slower ops run in place of the fused kernels.")
+        return False
+    return True
+
+
+def op(reference: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Make the function below an op: it runs on a GPU, and `reference` runs elsewhere."""
+
+    def decorate(on_gpu: Function) -> Function:
+        @functools.wraps(on_gpu)
+        def run(x: Any, *args: Any, **kwargs: Any) -> Any:
+            fused = has_kernels(x.device) and x.dtype in KERNEL_DTYPES and 0 not in x.shape
+            return (on_gpu if fused else reference)(x, *args, **kwargs)
+
+        return run  # type: ignore[return-value]
+
+    return decorate
+
+
+class Rehearsal:
+    """What a run asked for. Its results are void if it had to skip a kernel that was not built yet."""
+
+    def __init__(self) -> None:
+        self.used: set[build.Variant] = set()
+        self.missing: dict[build.Variant, Future[driver.Binary]] = {}
+
+
+@contextlib.contextmanager
+def rehearse() -> Iterator[Rehearsal]:
+    """Inside, kernels that are not built yet are skipped, and all build side by side. Leaving waits for them."""
+    rehearsal = Rehearsal()
+    token = _rehearsal.set(rehearsal)
+    try:
+        yield rehearsal
+    finally:
+        _rehearsal.reset(token)
+    binaries.update({variant: future.result() for variant, future in rehearsal.missing.items()})
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A kernel's output. A rehearsal gets zeros, so that what follows a skipped kernel reads no wild values."""
+    return (torch.zeros if _rehearsal.get() else torch.empty)(shape, dtype=dtype, device=device)
+
+
+def dense(x: Any) -> Any:
+    """`x` as kernels read it: contiguous, from an address that is a multiple of 16. None stays None."""
+    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def launch(
+    kernel: Any, grid: Sequence[int], *, warps: int = 4, stages: int = 1, registers: int | None = None, **arguments: Any
+) -> None:
+    """Run `kernel`, which has a tensor parameter `out` and a constant `OVERLAP` for `await_inputs`."""
+    if INTERPRETED:
+        kernel[tuple(grid)](**arguments, OVERLAP=False)
+        return
+    device = arguments["out"].device
+    capability = gpu_of(device).capability
+    variant = build.variant_of(kernel, arguments | {"OVERLAP": MODE if capability >= 90 else 0}, capability, warps, stages, registers)
+    if rehearsal := _rehearsal.get():
+        rehearsal.used.add(variant)
+        if variant not in binaries and variant not in rehearsal.missing:
+            rehearsal.missing[variant] = _builders.submit(build.build, kernel, variant)
+        if rehearsal.missing:
+            return
+    elif variant not in binaries:
+        binaries[variant] = build.build(kernel, variant)
+    driver.start(binaries[variant], grid, arguments, device)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Every kernel calls this before it touches memory: from Hopper on, it is launched while the last one runs."""
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def admit_next(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel be launched. It waits in its own `await_inputs` until this one has ended."""
+    if OVERLAP % 2 == 1:
+        gdc_launch_dependents()

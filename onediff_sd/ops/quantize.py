@@ -1,0 +1,93 @@
+"""Rounds an activation for an 8-bit layer, where no producer does so as it writes."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, round_to_int8
+from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, launch, op
+
+WIDEST_BLOCK = 2048
+
+
+def reference(x: Tensor, to: Int8Weight, per_sample: bool = False) -> Quantized:
+    """A range measured at run time is each row's own, or each sample's for a convolution, which mixes rows."""
+    y, scale = x.float() * to.gain, None
+    if not to.static:
+        runs = y.flatten(1) if per_sample else y.reshape(-1, x.shape[-1])
+        scale = (runs.abs().amax(1) / 127).clamp_min(TINY.value)
+        y = (runs / scale[:, None]).reshape(x.shape)
+    return Quantized(y.round().clamp(-127, 127).to(torch.int8), scale, x.dtype)
+
+
+def written_for(y: Tensor, to: Int8Weight | None, dtype: torch.dtype, per_sample: bool = False) -> Tensor | Quantized:
+    """How a producer's reference ends: its float32 result as `dtype`, or rounded for the layer that reads it."""
+    if to is None:
+        return y.to(dtype)
+    rounded = reference(y, to, per_sample)
+    return Quantized(rounded.values, rounded.scale, dtype)
+
+
+@op(reference)
+def quantize(x: Tensor, to: Int8Weight, per_sample: bool = False) -> Quantized:
+    x, channels = dense(x), x.shape[-1]
+    rows = math.prod(x.shape[:-1])
+    block = min(channels & -channels if channels % 64 == 0 else triton.next_power_of_2(channels), WIDEST_BLOCK)
+    block_rows = max(1, 1024 // block)
+    out = empty(x.shape, torch.int8, x.device)
+    scale = None if to.static else empty((rows,), torch.float32, x.device)
+    common = {"x": x, "gain": to.gain, "rows": rows, "C": channels, "BR": block_rows, "BC": block}
+    grid = (triton.cdiv(rows, block_rows),)
+    if scale is not None and per_sample:
+        launch(measure_rows, grid, out=scale, **common)
+        scale = scale.view(len(x), -1).amax(1)
+    run = 1 if scale is None else rows // len(scale)
+    launch(quantize_rows, grid, out=out, scale=scale, run=run, MEASURE=not (to.static or per_sample), **common)
+    return Quantized(out, scale, x.dtype)
+
+
+@triton.jit
+def _gained(x: Value, gain: Value, row: Value, rows: Value, c: Value, C: Value) -> Value:
+    y = tl.load(x + row[:, None] * C + c[None, :], (row < rows)[:, None] & (c < C)[None, :], 0.0)
+    return y.to(tl.float32) * tl.load(gain + c, c < C, 0.0)[None, :]
+
+
+@triton.jit
+def _row_scales(x: Value, gain: Value, row: Value, rows: Value, C: Value, BR: tl.constexpr, BC: tl.constexpr) -> Value:
+    top = tl.zeros((BR, BC), tl.float32)
+    for start in tl.range(0, C, BC, loop_unroll_factor=5):
+        top = tl.maximum(top, tl.abs(_gained(x, gain, row, rows, start + tl.arange(0, BC), C)))
+    return tl.maximum(tl.max(top, 1) / 127, TINY)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def measure_rows(
+    x: Value, gain: Value, out: Value, rows: Value, C: Value, BR: tl.constexpr, BC: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
+    await_inputs(OVERLAP)
+    admit_next(OVERLAP)
+    tl.store(out + row, _row_scales(x, gain, row, rows, C, BR, BC), row < rows)
+
+
+@triton.jit(do_not_specialize=["rows", "run"])
+def quantize_rows(
+    x: Value, gain: Value, scale: Value, out: Value, rows: Value, run: Value, C: Value,
+    MEASURE: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
+    await_inputs(OVERLAP)
+    admit_next(OVERLAP)
+    step = tl.full((BR,), 1.0, tl.float32)
+    if MEASURE:
+        step = _row_scales(x, gain, row, rows, C, BR, BC)
+        tl.store(scale + row, step, row < rows)
+    elif scale is not None:
+        step = tl.load(scale + row // run, row < rows, 1.0)
+    for start in tl.range(0, C, BC, loop_unroll_factor=5):
+        c = start + tl.arange(0, BC)
+        y = round_to_int8(_gained(x, gain, row, rows, c, C) * (1 / step)[:, None])
+        tl.store(out + row[:, None] * C + c[None, :], y, (row < rows)[:, None] & (c < C)[None, :])

@@ -1,0 +1,25 @@
+import math
+
+import pytest
+import torch
+
+from onediff_sd.ops import conv2d, epilogue, group_norm, launch, layer_norm, linear, quantize, upsample
+
+
+@pytest.fixture(autouse=True)
+def kernels_on_poisoned_outputs(monkeypatch):
+    """Ops take the kernel's path on any device, and an element that a kernel does not write shows."""
+
+    def poisoned(shape, dtype, device):
+        return torch.full(shape, math.nan if dtype.is_floating_point else -128, dtype=dtype, device=device)
+
+    monkeypatch.setattr(launch, "has_kernels", lambda device: True)
+    for module in (conv2d, epilogue, group_norm, layer_norm, linear, quantize, upsample):
+        monkeypatch.setattr(module, "empty", poisoned)
+
+
+@pytest.fixture(params=[90, 86], ids=["bulk", "pointers"])
+def loads(request, monkeypatch):
+    """Hopper's way of loading tiles, and that of the cards before it."""
+    for module in (conv2d, linear):
+        monkeypatch.setattr(module, "gpu_of", lambda device: launch.Gpu(request.param, 132))

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from onediff_sd.ops import tiles
+from onediff_sd.ops.conv2d import conv2d, reference
+from tests.ops.common import DTYPES, RANGES, assert_matches, operands, randn
+
+
+def check(shape, outputs, ranges, taps=(3, 3), stride=1, padding=1, dtype=torch.float16):
+    x, weight = operands(shape, (outputs, shape[-1], *taps), ranges, runs=shape[0], dtype=dtype)
+    arguments = (x, weight, randn(outputs, dtype=dtype), stride, padding)
+    plain = reference(*arguments)
+    shift = randn(shape[0], 1, 1, 3 * outputs, dtype=dtype)[..., outputs : 2 * outputs]
+    residual = randn(*plain.shape, dtype=dtype)
+    added = {"shift": shift / 4} if ranges == "static" else {"residual": residual / 4}
+    assert_matches(conv2d(*arguments, **added), reference(*arguments, **added))
+    return arguments, shift
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize(("shape", "outputs"), [((1, 1, 1, 16), 16), ((3, 9, 17, 80), 176), ((2, 7, 5, 4), 3)])
+def test_awkward_shapes(loads, ranges, shape, outputs):
+    check(shape, outputs, ranges)
+
+
+@pytest.mark.parametrize("ranges", [None, "static"])
+@pytest.mark.parametrize(("taps", "stride", "padding"), [((3, 3), 2, 1), ((3, 3), 2, 0), ((1, 5), 1, 2)])
+def test_strides_and_paddings(ranges, taps, stride, padding):
+    check((2, 11, 8, 32), 48, ranges, taps, stride, padding)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
+def test_shift_sliced_from_merged_projections(dtype):
+    arguments, shift = check((3, 6, 6, 32), 32, "static", dtype=dtype)
+    assert_matches(conv2d(*arguments, shift), reference(*arguments, shift))
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+def test_split_along_k(loads, monkeypatch, ranges):
+    monkeypatch.setattr(tiles, "for_conv2d", lambda *_: tiles.Tile(128, 128, 32, 64, 8, 3, 5))
+    check((3, 8, 7, 96), 176, ranges)

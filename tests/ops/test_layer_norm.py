@@ -1,0 +1,26 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from onediff_sd.ops.layer_norm import layer_norm, reference
+from tests.ops.common import DTYPES, RANGES, assert_matches, consumer, randn
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (2, 77, 320), (5, 64), (9, 1000)])
+def test_awkward_shapes(ranges, shape):
+    arguments = (randn(*shape) + 3, randn(shape[-1]), randn(shape[-1]), 1e-5, consumer(shape[-1], ranges))
+    assert_matches(layer_norm(*arguments), reference(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
+def test_a_transposed_input(dtype):
+    arguments = (randn(48, 11, dtype=dtype).T, randn(48, dtype=dtype), randn(48, dtype=dtype), 1e-5)
+    assert_matches(layer_norm(*arguments), reference(*arguments))
+
+
+def test_variance_survives_a_large_mean():
+    x = randn(4, 320, dtype=torch.float32) + 1e4
+    ones = torch.ones_like(x[0])
+    exact = F.layer_norm(x.double(), (320,))
+    torch.testing.assert_close(layer_norm(x, ones, 0 * ones, 1e-5).double(), exact, rtol=0, atol=5e-3)

@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from onediff_sd.ops import tiles
+from onediff_sd.ops.linear import linear, reference
+from tests.ops.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, operands, randn
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 7, 5), (77, 320, 96), (131, 200, 1040)])
+def test_product(loads, ranges, rows, columns, depth):
+    x, weight = operands((2, rows, depth), (columns, depth), ranges, runs=2 * rows)
+    bias, residual = randn(columns), randn(2 * rows, columns)
+    assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
+def test_pointwise_convolution_with_a_scale_per_sample(ranges, dtype):
+    x, weight = operands((3, 5, 7, 48), (32, 48, 1, 1), ranges, runs=3, dtype=dtype)
+    assert_matches(linear(x, weight, None), reference(x, weight, None))
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize("splits", [1, 3, 7])
+def test_split_along_k(monkeypatch, ranges, splits):
+    monkeypatch.setattr(tiles, "for_linear", lambda *_: tiles.Tile(64, 128, 32, 64, 4, 3, splits))
+    x, weight = operands((70, 720), (176, 720), ranges, runs=70)
+    bias, residual = randn(176), randn(70, 176)
+    assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
+
+
+@pytest.mark.parametrize(("ranges", "onward"), [(None, None), ("static", "static"), ("measured", "measured")])
+@pytest.mark.parametrize("columns", [6, 144])
+def test_geglu(loads, ranges, onward, columns):
+    x, weight = operands((133, 80), (2 * columns, 80), ranges, runs=133)
+    bias, to = randn(2 * columns), consumer(columns, onward)
+    assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
+
+
+def test_gelu_is_exact_over_the_whole_range():
+    gates = torch.cat([torch.linspace(-8, 8, 253), torch.tensor([-6e4, -30, 30])]).to(DEVICE)
+    x, weight = operands((1, 32), (512, 32), "static", runs=1, dtype=torch.float32)
+    weight.values.zero_()
+    y = linear(x, weight, torch.cat([torch.ones_like(gates), gates]), geglu=True)
+    torch.testing.assert_close(y[0], F.gelu(gates), rtol=1e-6, atol=2e-6)
+
+
+def test_views_of_other_tensors():
+    x, weight = randn(9, 70)[:, 3:67], randn(64, 41).T[1:] / 8
+    bias = randn(41)[1:]
+    assert_matches(linear(x, weight, bias), reference(x, weight, bias))
