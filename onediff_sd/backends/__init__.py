@@ -1,0 +1,1 @@
+"""Runs fused graphs."""

@@ -1,0 +1,89 @@
+"""Records each input shape once as a CUDA graph, and replays it."""
+
+import contextlib
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onediff_sd.backends.fused import Executable
+from onediff_sd.errors import notice_once
+
+_recording = threading.Lock()  # PyTorch records one graph at a time
+
+
+class Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: list[Any]
+
+
+class Replays:
+    """One module's recordings. They share their working memory, as only one runs at a time."""
+
+    def __init__(self) -> None:
+        self.recordings: OrderedDict[tuple[Executable, Any], Recording] = OrderedDict()
+        self._stream: torch.cuda.Stream | None = None
+
+    @contextlib.contextmanager
+    def in_order(self, device: torch.device) -> Iterator[None]:
+        """Work inside starts after the last caller's has ended, whichever stream that was on."""
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            yield
+            return
+        with torch.cuda.device(device):
+            stream = torch.cuda.current_stream()
+            if self._stream not in (None, stream):
+                stream.wait_stream(self._stream)
+            self._stream = stream
+            yield
+
+    def run(self, executable: Executable, fixed: list[Any], inputs: list[Tensor], limit: int) -> list[Any]:
+        """Outputs that the caller owns. At most `limit` recordings are kept."""
+        shapes = tuple(tensor.shape for tensor in inputs)
+        if (recording := self.recordings.get((executable, shapes))) is None or limit < 1:
+            inputs = [tensor.contiguous() for tensor in inputs]
+            executable.prepare(fixed, inputs, shapes)
+            if limit < 1 or not self._can_record(executable):
+                return _owned(executable(fixed, inputs))
+            while len(self.recordings) >= limit:
+                self.recordings.popitem(last=False)
+            recording = self.recordings[executable, shapes] = self._record(executable, fixed, inputs)
+        self.recordings.move_to_end((executable, shapes))
+        if inputs:
+            torch._foreach_copy_(recording.inputs, inputs)
+        recording.graph.replay()
+        return _owned(recording.outputs)
+
+    def _can_record(self, executable: Executable) -> bool:
+        if executable.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            return False
+        if executable.host_work is not None:
+            notice_once("A compiled module has a tensor on the CPU, so its kernels launch one by one, which is slower.")
+        return executable.host_work is None
+
+    def _record(self, executable: Executable, fixed: list[Any], inputs: list[Tensor]) -> Recording:
+        graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
+        pool = next((recording.graph.pool() for recording in self.recordings.values()), None)
+        with _recording, torch.cuda.graph(graph, pool, _side_stream(executable.device), "thread_local"):
+            outputs = executable(fixed, inputs)
+        return Recording(graph, inputs, outputs)
+
+    def forget(self, executable: Executable) -> None:
+        self.recordings = OrderedDict(item for item in self.recordings.items() if item[0][0] is not executable)
+
+    def clear(self) -> None:
+        self.recordings.clear()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _owned(outputs: list[Any]) -> list[Any]:
+    return [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in outputs]

@@ -1,0 +1,94 @@
+"""Gives a graph its weights: the module's own memory where possible, a guarded copy where not."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onediff_sd.compiler.graph import Slot
+from onediff_sd.compiler.hints import LowRank
+from onediff_sd.compiler.survey import Survey
+from onediff_sd.compiler.weights import int8_of, stacked, storage_of, watch
+from onediff_sd.ops.int8 import Int8Weight
+
+
+class Copy(NamedTuple):
+    weight: Tensor | Int8Weight
+    made_from: list[Any]  # the sources' addresses and versions, and the adapters' strengths
+    held: list[torch.UntypedStorage]  # so that no address is used again
+
+
+class Binder:
+    """Adapters merge into copies. These are rewritten in place, so recorded CUDA graphs outlive a change of adapter."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Slot, Copy] = {}
+
+    def bind(self, slots: list[Slot], survey: Survey, scale: float) -> tuple[list[Tensor | Int8Weight], list[Tensor]]:
+        """The slots' weights, and the tensors that were copied to make them."""
+        self._copies = {slot: copy for slot, copy in self._copies.items() if _needs_copy(slot, survey)}
+        weights, copied = [], []
+        for slot in slots:
+            weight = _in_place(slot, survey)
+            if _needs_copy(slot, survey):
+                adapters = [survey.adapters.get(name, []) for name in slot.names]
+                sources = [tensor for name in slot.names for tensor in storage_of(survey.tensors[name])]
+                sources += [tensor for layer in adapters for a in layer for tensor in (a.down, a.up)]
+                copied += map(watch, sources)
+                made_from: list[Any] = [(source.data_ptr(), source._version) for source in sources]
+                made_from += [[adapter.strength * scale for adapter in layer] for layer in adapters]
+                last = self._copies.get(slot)
+                if last is None or last.made_from != made_from:
+                    merged = [
+                        _merged(survey.tensors[name], layer, scale, slot.as_float)
+                        for name, layer in zip(slot.names, adapters)
+                    ]
+                    held = [source.untyped_storage() for source in sources]
+                    self._copies[slot] = Copy(_overwrite(last and last.weight, _stack(merged)), made_from, held)
+                weight = self._copies[slot].weight
+            weights.append(weight)
+        return weights, copied
+
+
+def _needs_copy(slot: Slot, survey: Survey) -> bool:
+    if any(name not in survey.tensors for name in slot.names):
+        return False
+    dequantized = slot.as_float and int8_of(survey.tensors[slot.names[0]]) is not None
+    return dequantized or any(name in survey.adapters for name in slot.names)
+
+
+def _in_place(slot: Slot, survey: Survey) -> Tensor | Int8Weight:
+    weights = [survey.tensors[name] for name in slot.names]
+    return weights[0] if slot.as_float else _stack([int8_of(weight) or weight for weight in weights])
+
+
+def _stack(weights: list[Any]) -> Tensor | Int8Weight:
+    if isinstance(weights[0], Tensor):
+        return stacked(weights)
+    return replace(weights[0], values=stacked([w.values for w in weights]), scale=stacked([w.scale for w in weights]))
+
+
+def _merged(weight: Tensor, adapters: list[LowRank], scale: float, as_float: bool) -> Tensor | Int8Weight:
+    int8, delta = int8_of(weight), None
+    if adapters:
+        up = torch.cat([a.up.flatten(1).float() * (a.strength * scale) for a in adapters], 1)
+        delta = (up @ torch.cat([a.down.flatten(1).float() for a in adapters])).view(weight.shape)
+    if int8 and not as_float:
+        return replace(int8, values=int8.values.clone(), scale=int8.scale.clone()) if delta is None else int8.plus(delta)
+    floats = int8.dequantize() if int8 else weight.detach()
+    return (floats if delta is None else floats + delta).to(weight.dtype, copy=delta is None)
+
+
+def _overwrite(old: Any, new: Any) -> Any:
+    """`new`, in `old`'s memory if it fits there."""
+    if type(old) is not type(new):
+        return new
+    if isinstance(new, Int8Weight):
+        return replace(new, values=_overwrite(old.values, new.values), scale=_overwrite(old.scale, new.scale))
+    return old.copy_(new) if (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device) else new
+
+
+def addresses(weights: list[Any]) -> list[int]:
+    parts = ([w] if isinstance(w, Tensor) else [w.values, w.scale, w.gain] for w in weights)
+    return [tensor.data_ptr() for tensors in parts for tensor in tensors]

@@ -1,0 +1,137 @@
+"""Turns one call of a module into a graph, with the conditions under which that graph stands for the module."""
+
+import contextlib
+import traceback
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from onediff_sd.compiler.call import Call
+from onediff_sd.compiler.expressions import Tree, evaluate
+from onediff_sd.compiler.survey import BOOKKEEPING, MEMBERS, Facts, Survey
+from onediff_sd.errors import CaptureError
+
+ANY_FLOAT = "any float"
+NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+@dataclass(eq=False)
+class Capture:
+    """All JSON, and free of weights. It does not depend on which layers are 8-bit, nor on adapters."""
+
+    nodes: list[dict[str, Any]]
+    outputs: str  # their structure
+    module: Facts
+    call: Facts
+    symbols: dict[str, list[Any]]
+    guards: list[Tree]
+    examples: list[dict[str, Any]] = field(default_factory=list)  # the shapes and floats of recent calls
+
+    def values_for(self, module: Facts, call: dict[str, Any]) -> dict[str, Any] | None:
+        """The symbols' values for a call's shapes and floats, if they pass the guards."""
+        values = {}
+        for name, (kind, path, *axis) in self.symbols.items():
+            values[name] = call[path][axis[0]] if kind == "size" else (call if kind == "argument" else module)[path]
+        return values if all(evaluate(guard, values) for guard in self.guards) else None
+
+
+def as_assumed(assumed: Facts, facts: Facts) -> Facts:
+    """`facts`, less the values of the floats that a capture takes as inputs."""
+    free = [path for path, fact in assumed.items() if fact == ANY_FLOAT and isinstance(facts.get(path), float)]
+    return facts | dict.fromkeys(free, ANY_FLOAT)
+
+
+def capture(survey: Survey, call: Call, varying: Collection[str], dynamic: bool) -> Capture:
+    """The most general capture that is right for this call. `varying` are the float attributes to take as inputs."""
+    ones = dynamic and survey.hints.ones_are_ordinary(survey.root, {*map(type, survey.objects + call.survey.objects)})
+    captured = None
+    if ones:
+        with contextlib.suppress(CaptureError):
+            captured = _trace(survey, call, dynamic, ones, None)
+    if captured is None or captured.values_for(survey.facts, call.numbers) is None:
+        captured, ones = _trace(survey, call, dynamic, False, None), False
+    if varying or any(isinstance(fact, float) for fact in call.survey.facts.values()):
+        # Code may tell a symbol from a float, so a graph with symbols for floats must do what the one without does.
+        with contextlib.suppress(CaptureError):
+            general = _trace(survey, call, dynamic, ones, varying)
+            if _computations(general) == _computations(captured):
+                return general
+    return captured
+
+
+def _computations(captured: Capture) -> set[tuple[str, str]]:
+    plumbing = ("floats", "size", "constant", "aten.select", "aten.to", "aten.scalar_tensor")
+    ops = ((".".join(node["op"].split(".")[:2]), node) for node in captured.nodes)
+    return {(op, node["args"][0] if op in ("weight", "input") else "") for op, node in ops if op not in plumbing}
+
+
+def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None) -> Capture:
+    # These import much of PyTorch's compiler stack, which a process that only loads graphs is spared.
+    from onediff_sd.compiler.symbols import Symbols
+    from onediff_sd.compiler.tracer import Tracer
+
+    symbols = Symbols(ones)
+    tracer = Tracer(symbols, call.device)
+    single = ones and all(tensor.shape[0] == 1 for tensor in call.survey.tensors.values() if tensor.ndim)
+
+    def attribute(path: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return tracer.source("weight", path, value.shape, value)
+        return symbols.float("attribute", path, value) if path in (varying or ()) else value
+
+    def argument(path: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            sizes = [2, *value.shape[1:]] if single and value.ndim else value.shape
+            return tracer.source("input", path, [symbols.size(path, *s, dynamic) for s in enumerate(sizes)], value)
+        return symbols.float("argument", path, value) if varying is not None and value == value else value
+
+    with torch.inference_mode():
+        twin, arguments = Survey(survey.root, survey.hints, attribute), Survey(call.arguments, survey.hints, argument)
+        for part in twin.copies.values():
+            if isinstance(part, nn.Module) and survey.hints.generalize(part):
+                part.forward = symbols.shape_env.suppress_guards()(part.forward)
+        before = [_state(twin), _state(arguments)]
+        try:
+            with tracer:
+                result = call.apply(type(twin.copy).forward, twin.copy, arguments.copy)
+            leaves, structure = pytree.tree_flatten(result)
+            nodes, outputs = tracer.finish(leaves), pytree.treespec_dumps(structure)
+        except Exception as error:
+            raise CaptureError(_explain(error, survey.root, tracer.last_op)) from error
+    for was, now in zip(before, [_state(twin), _state(arguments)]):
+        if changed := next((path for path in now | was if was.get(path, was) is not now.get(path, now)), None):
+            raise CaptureError(
+                f"Cannot compile {type(survey.root).__name__}: a call changes {changed.lstrip('.')}, and a graph has no "
+                "side effects. Leave this module uncompiled."
+            )
+
+    def facts(of: Survey, kind: str) -> Facts:
+        return of.facts | {source[1]: ANY_FLOAT for source in symbols.sources.values() if source[0] == kind}
+
+    guards = symbols.guards()
+    return Capture(nodes, outputs, facts(survey, "attribute"), facts(call.survey, "argument"), symbols.sources, guards)
+
+
+def _state(twin: Survey) -> dict[str, Any]:
+    state = {}
+    for path, part in twin.copies.items():
+        if isinstance(part, Tensor):
+            continue
+        members = dict(enumerate(part)) if isinstance(part, list | set) else part if isinstance(part, dict) else vars(part)
+        if isinstance(part, nn.Module):
+            members = members | {key: value for name in MEMBERS for key, value in members[name].items()}
+        state |= {f"{path}.{k}": v for k, v in members.items() if k not in BOOKKEEPING and k not in twin.hints.ignored}
+    return state
+
+
+def _explain(error: Exception, module: nn.Module, op: Any) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(NOT_THE_USERS)]
+    where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    reads_values = type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
+    reason = "the code that follows depends on a tensor's values" if reads_values else str(error)
+    return f"Cannot compile {type(module).__name__}{f' at {op}' if op else ''}: {reason}{where}"

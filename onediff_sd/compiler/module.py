@@ -1,0 +1,89 @@
+"""The compiled module: the same object as far as its user can tell, with a faster `forward`."""
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from onediff_sd.compiler import saving
+from onediff_sd.compiler.hints import Hints, SlowPath
+from onediff_sd.compiler.options import OneflowCompileOptions
+from onediff_sd.compiler.runtime import Runtime
+from onediff_sd.errors import notice_once
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class CompiledModule:
+    """Mixed into the module's class. An instance shares the plain module's `__dict__`, so both always agree."""
+
+    __slots__ = ()
+    uncompiled_class: ClassVar[Any]
+    _runtime: Runtime
+
+    def save_graph(self, path: str | os.PathLike[str]) -> None:
+        """Write the graphs captured so far and their kernels to a file. It holds no weights."""
+        saving.save(self._runtime, path)
+
+    def load_graph(self, path: str | os.PathLike[str], device: Any = None, run_warmup: bool = True) -> None:
+        """Take graphs and kernels from a file. `device`, if given, must be where the module is."""
+        saving.load(self._runtime, path, device, run_warmup)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        runtime = self._runtime
+        try:
+            return runtime(args, kwargs) if runtime.options.graph_file is None else self._with_file(args, kwargs)
+        except SlowPath as reason:
+            notice_once(f"{type(self).__name__} runs uncompiled, which is slower, because {reason}.")
+        return self.uncompiled_class.forward(runtime.module, *args, **kwargs)
+
+    def _with_file(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        runtime = self._runtime
+        with runtime.lock:
+            if runtime.captures:
+                return runtime(args, kwargs)
+            digest = hashlib.sha256(str(saving.architecture(runtime.survey())).encode()).hexdigest()[:8]
+            path = Path(f"{runtime.options.graph_file}_{type(self).__name__}_{digest}.graph")
+            if path.exists():
+                self.load_graph(path, runtime.options.graph_file_device, run_warmup=False)
+            loaded = bool(runtime.captures)
+            result = runtime(args, kwargs)
+            if not loaded:
+                self.save_graph(path)
+            return result
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """`.to()` and its kin come through here."""
+        with self._runtime.lock:
+            super()._apply(*args, **kwargs)  # type: ignore[misc]
+            self._runtime.release_if_changed()
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return compile_module, (self._runtime.module, self._runtime.options, self._runtime.hints)
+
+
+def compile_module(module: Module, options: OneflowCompileOptions, hints: Hints) -> Module:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Only an nn.Module can be compiled, not a {type(module).__name__}.")
+    if isinstance(module, CompiledModule):
+        module._runtime.options = options
+        return module
+    compiled = object.__new__(_compiled_class(type(module)))
+    object.__setattr__(compiled, "__dict__", module.__dict__)
+    object.__setattr__(compiled, "_runtime", Runtime(module, options, hints))
+    return compiled
+
+
+@functools.cache
+def _compiled_class(kind: Any) -> Any:
+    @functools.wraps(kind.forward)  # pipelines read its signature
+    def forward(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    members = {"__slots__": ("_runtime",), "forward": forward, "uncompiled_class": kind}
+    return type(kind)(kind.__name__, (CompiledModule, kind), names | members)

@@ -1,0 +1,93 @@
+"""Finds the additions, SiLU, GEGLU and concatenation next to one of our ops.
+
+Leaves the op alone, doing that work too.
+"""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from onediff_sd.compiler.passes.rewrite import aten, insert, only_user, shape_of, source
+from onediff_sd.ops.conv2d import conv2d
+from onediff_sd.ops.group_norm import group_norm
+from onediff_sd.ops.linear import linear
+
+
+def fuse_epilogues(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target is aten.add.Tensor and not node.kwargs:
+            _add(node, *node.args[::-1]) or _add(node, *node.args)
+        elif node.target is aten.silu.default:
+            _silu(node, source(node))
+        elif node.target is aten.mul.Tensor:
+            _geglu(node, *node.args) or _geglu(node, *node.args[::-1])
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        if node.users:
+            _join(node, min(node.users, key=lambda user: order.get(user, -1)))
+
+
+def _is_bare(node: Any, *ops: Any) -> bool:
+    """Whether it is one of these ops with no epilogue yet, and has a single reader."""
+    taken = {"residual", "shift", "geglu", "silu"}
+    return getattr(node, "target", None) in ops and only_user(node) and not taken & node.kwargs.keys()
+
+
+def _absorb(last: fx.Node, op: fx.Node, shape: Any, **epilogue: Any) -> fx.Node:
+    """`op` with an epilogue, moved to where `last` is."""
+    return insert(last, op.target, *op.args, shape=shape, **op.kwargs, **epilogue)
+
+
+def _add(node: fx.Node, result: Any, other: Any) -> bool:
+    if not all(isinstance(x, fx.Node) and x.meta.get("dtype") == node.meta.get("dtype", x) for x in node.args):
+        return False
+    reshaped = result.target is aten.reshape.default and only_user(result)
+    op = source(result) if reshaped else result
+    if result is other or not _is_bare(op, linear, conv2d) or shape_of(result) != shape_of(node):
+        return False
+    if shape_of(other) == shape_of(node) and other.meta["device"] == node.meta["device"]:
+        fused = _absorb(node, op, shape_of(op), residual=other)
+    elif result.target is conv2d and shape_of(other) == (shape_of(op)[0], 1, 1, shape_of(op)[3]):
+        fused = _absorb(node, op, shape_of(op), shift=other)
+    else:
+        return False
+    node.replace_all_uses_with(insert(node, aten.reshape.default, fused, result.args[1]) if reshaped else fused)
+    return True
+
+
+def _silu(node: fx.Node, norm: fx.Node) -> None:
+    if _is_bare(norm, group_norm):
+        node.replace_all_uses_with(_absorb(node, norm, shape_of(norm), silu=True))
+        node.graph.erase_node(node)
+        node.graph.erase_node(norm)
+
+
+def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:
+    if getattr(gated, "target", None) is not aten.gelu.default or gated.kwargs.get("approximate", "none") != "none":
+        return False
+    gate = source(gated)
+    if getattr(value, "target", None) is not operator.getitem or gate.target is not operator.getitem:
+        return False
+    chunk = source(value)
+    if chunk.target is not aten.chunk.default or (value.args[1], gate.args) != (0, (chunk, 1)):
+        return False
+    op, axis = source(chunk), chunk.args[2] if len(chunk.args) > 2 else 0
+    halves = chunk.args[1] == 2 and axis in (-1, len(shape_of(node)) - 1) and shape_of(value) == shape_of(gate)
+    if not (halves and _is_bare(op, linear) and all(map(only_user, (value, gate, gated)))):
+        return False
+    node.replace_all_uses_with(_absorb(node, op, shape_of(node), geglu=True))
+    return True
+
+
+def _join(cat: Any, norm: Any) -> None:
+    """`norm` is the first to read `cat`; it joins the tensors as it measures them, and later readers take that."""
+    parts, axis = cat.args[0], cat.args[1] if len(cat.args) > 1 else 0
+    if norm.target is not group_norm or source(norm) is not cat or len(parts) != 2:
+        return
+    alike = all(x.meta.get("dtype") == cat.meta["dtype"] and shape_of(x)[:-1] == shape_of(cat)[:-1] for x in parts)
+    if alike and axis in (-1, len(shape_of(cat)) - 1):
+        both = insert(norm, group_norm, parts[0], **norm.kwargs, skip=parts[1])
+        result, joined = insert(norm, operator.getitem, both, 0), insert(norm, operator.getitem, both, 1)
+        norm.replace_all_uses_with(result)
+        cat.replace_all_uses_with(joined)

@@ -1,0 +1,79 @@
+"""Finds ATen's layers: linear, conv2d, group_norm, layer_norm and nearest upsampling.
+
+Leaves our ops, between permutations that put the channels last and back.
+"""
+
+from typing import Any
+
+from torch import fx
+
+from onediff_sd.compiler.graph import by_name
+from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, permuted, shape_of, slot
+from onediff_sd.compiler.shapes import pair
+from onediff_sd.ops.conv2d import conv2d
+from onediff_sd.ops.group_norm import MAX_GROUP_WIDTH, group_norm
+from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
+from onediff_sd.ops.linear import linear
+from onediff_sd.ops.upsample import upsample
+
+
+def lower_layers(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        rule = RULES.get(node.target)
+        if rule and all("shape" in x.meta for x in node.all_input_nodes if x.op != "placeholder"):
+            arguments = by_name(node.target, node.args, node.kwargs)
+            if node.meta["dtype"].is_floating_point and node.meta["dtype"].itemsize <= 4:
+                node.replace_all_uses_with(rule(node, **arguments) or node)
+
+
+def _stored(weight: fx.Node) -> fx.Node:
+    return slot(weight, names_of(weight), shape_of(weight)) if names_of(weight) else weight
+
+
+def _channels_last(node: fx.Node, op: Any, x: fx.Node, **kwargs: Any) -> fx.Node:
+    batch, channels, *sides = shape_of(node)
+    last = len(sides) + 1
+    x = permuted(node, x, [0, *range(2, last + 1), 1])
+    return permuted(node, insert(node, op, x, shape=(batch, *sides, channels), **kwargs), [0, last, *range(1, last)])
+
+
+def _linear(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any) -> fx.Node | None:
+    if len(shape_of(weight)) != 2 or (bias and shape_of(bias) != shape_of(weight)[:1]):
+        return None
+    return insert(node, linear, input, weight=_stored(weight), bias=bias)
+
+
+def _conv2d(
+    node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> fx.Node | None:
+    stride, padding = set(pair(stride)), set(pair(padding))
+    if len(shape_of(input)) != 4 or groups != 1 or pair(dilation) != [1, 1] or len(stride) + len(padding) > 2:
+        return None
+    if shape_of(weight)[2:] == (1, 1) and (stride, padding) == ({1}, {0}):
+        return _channels_last(node, linear, input, weight=_stored(weight), bias=bias)
+    return _channels_last(node, conv2d, input, weight=_stored(weight), bias=bias, stride=stride.pop(), padding=padding.pop())
+
+
+def _group_norm(node: fx.Node, input: Any, num_groups: int, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
+    if weight and bias and len(shape_of(node)) > 2 and shape_of(weight)[0] in range(num_groups * MAX_GROUP_WIDTH + 1):
+        return _channels_last(node, group_norm, input, groups=num_groups, weight=weight, bias=bias, eps=eps)
+    return None
+
+
+def _layer_norm(node: fx.Node, input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
+    if weight and bias and len(normalized_shape) == 1 and shape_of(weight)[0] in range(MAX_CHANNELS + 1):
+        return insert(node, layer_norm, input, weight=weight, bias=bias, eps=eps)
+    return None
+
+
+def _upsample(node: fx.Node, input: fx.Node, output_size: Any, scale_factors: Any) -> fx.Node | None:
+    return _channels_last(node, upsample, input, size=output_size) if output_size or scale_factors == [2, 2] else None
+
+
+RULES: dict[Any, Any] = {
+    aten.linear.default: _linear,
+    aten.conv2d.default: _conv2d,
+    aten.group_norm.default: _group_norm,
+    aten.layer_norm.default: _layer_norm,
+    aten.upsample_nearest2d.vec: _upsample,
+}

@@ -1,0 +1,44 @@
+"""Finds linears and convolutions with 8-bit weights.
+
+Leaves their input rounded by the norm or GEGLU that writes it, or else by a `quantize` op.
+"""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, only_user, shape_of, source
+from onediff_sd.ops.conv2d import conv2d
+from onediff_sd.ops.group_norm import group_norm
+from onediff_sd.ops.int8 import Int8Weight, Quantized
+from onediff_sd.ops.layer_norm import layer_norm
+from onediff_sd.ops.linear import linear
+from onediff_sd.ops.quantize import quantize
+
+
+def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
+    for node in list(graph.nodes):
+        if node.target in (linear, conv2d) and any(name in int8 for name in names_of(node.kwargs["weight"])):
+            weight = node.kwargs["weight"]
+            if not _round_in_producer(node, weight, int8[names_of(weight)[0]].static):
+                x = source(node)
+                node.update_arg(0, insert(node, quantize, x, shape=shape_of(x), to=weight, per_sample=node.target is conv2d))
+
+
+def _round_in_producer(layer: Any, weight: fx.Node, static: bool) -> bool:
+    x, reshapes = source(layer), []
+    if x is layer.kwargs.get("residual"):
+        return False
+    while x.target is aten.reshape.default and only_user(x) and shape_of(x)[-1:] == source(x).meta.get("shape", ())[-1:]:
+        x, reshapes = source(x), [*reshapes, x]
+    producer = source(x) if x.target is operator.getitem and x.args[1] == 0 else x
+    if not only_user(x) or not (producer.target in (group_norm, layer_norm) or producer.kwargs.get("geglu")):
+        return False
+    if layer.target is conv2d and not static and (reshapes or producer.target is not group_norm):
+        return False  # a convolution needs one scale for each of its samples
+    producer.update_kwarg("to", weight)
+    for reshape in reshapes:
+        reshape.replace_all_uses_with(insert(reshape, Quantized.reshape, *reshape.args))
+    return True

@@ -1,0 +1,74 @@
+"""What the passes share. Our ops take their input as the one positional argument, and all else by keyword."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from onediff_sd.compiler.graph import Slot
+
+aten = torch.ops.aten
+
+
+def prune(graph: fx.Graph) -> fx.Graph:
+    """Drop what nothing reads."""
+    for node in reversed(graph.nodes):
+        if not node.users and node.op != "output" and not is_random(node):
+            graph.erase_node(node)
+    return graph
+
+
+def is_random(node: fx.Node) -> bool:
+    if node.target is aten.scaled_dot_product_attention.default:
+        return len(node.args) > 4 and bool(node.args[4])
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def insert(like: fx.Node, target: Any, *args: Any, shape: Sequence[Any] | None = None, **kwargs: Any) -> fx.Node:
+    """A new node ahead of `like`, with its dtype and device, and by default its shape."""
+    with like.graph.inserting_before(like):
+        node = like.graph.create_node("call_function", target, args, kwargs, name=target.__name__.split(".")[0])
+    node.meta = like.meta | ({} if shape is None else {"shape": tuple(shape)})
+    return node
+
+
+def permuted(like: fx.Node, x: fx.Node, order: Sequence[int]) -> fx.Node:
+    """`x` with its axes in that order. Two permutations become one, or none."""
+    if x.target is aten.permute.default:
+        x, order = source(x), [order_of(x)[axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    node = insert(like, aten.permute.default, x, list(order))
+    node.meta = {"dtype": x.meta["dtype"], "device": x.meta["device"], "shape": tuple(shape_of(x)[a] for a in order)}
+    return node
+
+
+def source(node: fx.Node) -> Any:
+    return node.args[0]
+
+
+def order_of(permute: Any) -> list[int]:
+    return [axis % len(permute.args[1]) for axis in permute.args[1]]
+
+
+def shape_of(node: Any) -> tuple[Any, ...]:
+    return node.meta["shape"]
+
+
+def only_user(node: fx.Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def names_of(node: Any) -> tuple[str, ...]:
+    """The weights that a node stands for, if any."""
+    kind, name = node.meta.get("source", (None, None)) if isinstance(node, fx.Node) else (None, None)
+    return (name,) if kind == "weight" else name.names if kind == "slot" else ()
+
+
+def slot(like: fx.Node, names: tuple[str, ...], shape: Sequence[Any]) -> fx.Node:
+    """A placeholder for these weights, stacked and laid out for our ops."""
+    with like.graph.inserting_before(like):
+        node = like.graph.placeholder(f"slot_{len(like.graph.nodes)}")
+    node.meta = like.meta | {"source": ("slot", Slot(names, as_float=False)), "shape": tuple(shape)}
+    return node

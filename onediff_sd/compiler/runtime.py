@@ -1,0 +1,173 @@
+"""The state behind one compiled module, and the path of a call: check, capture, fuse, bind, run."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from onediff_sd.backends.replay import Replays
+from onediff_sd.compiler.binding import Binder, addresses
+from onediff_sd.compiler.call import Call
+from onediff_sd.compiler.capture import Capture, as_assumed, capture
+from onediff_sd.compiler.hints import Hints, SlowPath
+from onediff_sd.compiler.options import OneflowCompileOptions
+from onediff_sd.compiler.program import Program
+from onediff_sd.compiler.snapshot import Snapshot
+from onediff_sd.compiler.survey import Survey, difference
+from onediff_sd.compiler.weights import int8_of
+from onediff_sd.errors import log
+
+
+class Runtime:
+    def __init__(self, module: nn.Module, options: OneflowCompileOptions, hints: Hints) -> None:
+        self.module, self.options, self.hints = module, options, hints
+        self.lock = threading.RLock()
+        self.captures: list[Capture] = []
+        self.reasons: list[str] = []  # for each capture made in this process
+        self.sources: set[str] = set()  # the Python modules whose code was captured
+        self.binds = 0
+        self.kernels: set[Any] = set()  # the variants that a graph file should hold
+        self.replays = Replays()
+        self.release()
+
+    def release(self) -> None:
+        """Let go of all that holds the module's memory or the GPU's. Captures stay."""
+        self._survey: Survey | None = None
+        self._snapshot: Snapshot | None = None
+        self._binder, self._scale = Binder(), 1.0
+        self._programs: dict[Capture, Program] = {}
+        self._bound: dict[Program, list[Any]] = {}
+        self._copied: list[Tensor] = []
+        self._int8: dict[str, Any] = {}
+        self._addresses: dict[Program, list[int]] = {}
+        self.replays.clear()
+
+    def release_if_changed(self) -> None:
+        with self.lock:
+            if self._snapshot and not self._snapshot.holds():
+                self.release()
+
+    def survey(self) -> Survey:
+        """The module as it is now."""
+        if self._survey is None or self._snapshot is None or not self._snapshot.holds():
+            self._survey = survey = Survey(self.module, self.hints)
+            self._snapshot, self._bound, self._copied = Snapshot(survey), {}, []
+            self.fitting = [c for c in self.captures if as_assumed(c.module, survey.facts) == c.module]
+            devices = {tensor.device for tensor in survey.tensors.values() if tensor.ndim}
+            self.device = max(devices, key=lambda device: device.type != "cpu", default=None)
+            if len(devices - {torch.device("cpu")}) > 1:
+                survey.slow = "its weights are on several GPUs"
+            int8 = {name: weight for name, tensor in survey.tensors.items() if (weight := int8_of(tensor))}
+            layers = {name: (id(weight.gain), weight.static, weight.gain.device) for name, weight in int8.items()}
+            if layers != {name: key for name, (key, _) in self._int8.items()}:
+                self._programs, self._addresses = {}, {}
+                self.replays.clear()
+            self._int8 = {name: (layers[name], weight) for name, weight in int8.items()}
+        return self._survey
+
+    def add(self, captures: list[Capture]) -> None:
+        self.captures += captures
+        self._snapshot = None
+
+    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Raises `SlowPath` before it has done anything, if the module has to run uncompiled."""
+        with self.lock:
+            survey = self.survey()
+            if survey.slow or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+                raise SlowPath(survey.slow or "a global forward hook is registered")
+            call = Call(self.module, args, kwargs, self.hints, self.device)
+            if torch.is_grad_enabled():
+                tensors = [*call.survey.tensors.values(), *self.module.parameters()]
+                if any(tensor.requires_grad for tensor in tensors):
+                    raise SlowPath("gradients are on; call it under torch.no_grad()")
+            found = self._find(call, survey) or self._capture(call, survey)
+            return self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
+
+    def _find(self, call: Call, survey: Survey) -> Capture | None:
+        for found in self.fitting:
+            fits = as_assumed(found.call, call.survey.facts) == found.call
+            if fits and found.values_for(survey.facts, call.numbers) is not None:
+                return found
+        return None
+
+    def _capture(self, call: Call, survey: Survey) -> Capture:
+        floats = [path for path, fact in survey.facts.items() if isinstance(fact, float)]
+        earlier = ((path, old.module.get(path)) for old in self.captures for path in floats)
+        varying = {path for path, fact in earlier if fact not in (None, "None", survey.facts[path])}
+        reason, start = self._reason(call, survey), time.perf_counter()
+        found = capture(survey, call, varying, self.options.dynamic)
+        self.captures.append(found)
+        self.fitting.append(found)
+        self.reasons.append(reason)
+        self.sources |= {base.__module__ for kind in set(map(type, survey.objects)) for base in kind.__mro__}
+        level = logging.WARNING if self.options.debug_level >= 0 else logging.INFO
+        log.log(level, "Captured %s in %.1f s: %s", type(self.module).__name__, time.perf_counter() - start, reason)
+        return found
+
+    def _reason(self, call: Call, survey: Survey) -> str:
+        if not self.captures:
+            return "first call"
+        last = (self.fitting or self.captures)[-1]
+        for assumed, facts in ((last.module, survey.facts), (last.call, call.survey.facts)):
+            if (now := as_assumed(assumed, facts)) != assumed:
+                return difference(assumed, now)
+        return f"the code takes another path for {call.numbers}"
+
+    def program(self, found: Capture, device: torch.device) -> Program:
+        if found not in self._programs or self._programs[found].device != device:
+            with _plain_mode(device):
+                self._programs[found] = Program(found, {name: w for name, (_, w) in self._int8.items()}, device)
+        return self._programs[found]
+
+    def run(
+        self, found: Capture, numbers: dict[str, Any], tensors: Mapping[str, Tensor], scale: float, device: torch.device
+    ) -> Any:
+        """Run a capture that fits the last survey."""
+        assert self._survey is not None
+        program, options = self.program(found, device), self.options
+        with _plain_mode(device), self.replays.in_order(device):
+            weights = self._bind(program, self._survey, scale)
+            sizes, inputs = program.inputs(tensors, found.values_for(self._survey.facts, numbers) or {})
+            limit = options.max_cached_graph_size if options.use_graph else 0
+            outputs = self.replays.run(program.executable, [*weights, *sizes], inputs, limit)
+        self.kernels |= program.executable.kernels
+        others = [example for example in found.examples if _shapes(example) != _shapes(numbers)]
+        found.examples = [*others, numbers][-max(1, options.max_cached_graph_size) :]
+        return program.structure.unflatten(outputs)
+
+    def _bind(self, program: Program, survey: Survey, scale: float) -> list[Any]:
+        if scale != self._scale and survey.adapters:
+            self._scale, self._bound, self._copied = scale, {}, []
+        if program not in self._bound:
+            self._snapshot = None  # it holds the memory that weights move out of
+            before = _places(survey)
+            weights, copied = self._binder.bind(program.slots, survey, self._scale)
+            if _places(survey) != before:
+                self._bound = {}
+            self._bound[program], self._copied = weights + program.constants, self._copied + copied
+            self._snapshot, self.binds = Snapshot(survey, self._copied), self.binds + 1
+            if self._addresses.get(program) != (now := addresses(weights)):
+                self._addresses[program] = now
+                self.replays.forget(program.executable)
+        return self._bound[program]
+
+
+def _places(survey: Survey) -> list[int]:
+    return addresses([int8_of(tensor) or tensor for tensor in survey.tensors.values()])
+
+
+def _shapes(numbers: dict[str, Any]) -> list[Any]:
+    return [value for value in numbers.values() if isinstance(value, list)]
+
+
+@contextlib.contextmanager
+def _plain_mode(device: torch.device) -> Iterator[None]:
+    """The graph already has autocast's casts, and the buffers made here must serve callers in any mode."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield

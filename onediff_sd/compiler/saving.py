@@ -1,0 +1,113 @@
+"""What goes into a graph file, and what of it a module can use when it is loaded."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onediff_sd.compiler import graph_file
+from onediff_sd.compiler.capture import Capture
+from onediff_sd.compiler.graph import to_fx
+from onediff_sd.compiler.runtime import Runtime
+from onediff_sd.compiler.survey import Facts, Survey, difference
+from onediff_sd.errors import GraphFileError, log
+from onediff_sd.ops import build, launch
+from onediff_sd.ops.driver import Binary
+
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+
+
+def architecture(survey: Survey) -> Facts:
+    return {"": survey.facts[""]} | {name: str(list(tensor.shape)) for name, tensor in survey.tensors.items()}
+
+
+def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
+    with runtime.lock:
+        if not runtime.captures:
+            raise GraphFileError(f"{type(runtime.module).__name__} has not run yet, so it has no graph to save.")
+        survey = runtime.survey()
+        contents = {
+            "architecture": architecture(survey),
+            "torch": str(torch.__version__),
+            "code": {name: _digest(name) for name in sorted(runtime.sources | {__package__})},
+            "captures": [vars(found) for found in runtime.captures],
+            "toolchain": build.toolchain(),
+            "kernels": [[variant, launch.binaries[variant].to_json()] for variant in sorted(runtime.kernels, key=str)],
+        }
+        graph_file.write(path, contents)
+
+
+def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup: bool) -> None:
+    contents = graph_file.read(path)
+    with runtime.lock:
+        survey = runtime.survey()
+        here = runtime.device or torch.device("cpu")
+        if device is not None and torch.device(device) not in (here, torch.device(here.type)):
+            raise GraphFileError(f"A graph runs where its module is, and that is {here}: move it to {device} first.")
+        if contents is None:
+            log.warning("%s is in another release's format, so its graphs will be rebuilt.", path)
+            return
+        try:
+            if (saved := contents["architecture"]) != (present := architecture(survey)):
+                raise GraphFileError(f"{path} was saved for another model: {difference(saved, present)}.")
+            captures, kernels = _captures(contents, path, here), _kernels(contents, path, here)
+        except MALFORMED as error:
+            raise graph_file.damaged(path, f"it does not hold graphs ({error!r})") from error
+        launch.binaries.update(kernels)
+        runtime.kernels |= kernels.keys()
+        runtime.sources |= contents["code"].keys() if captures else set()
+        known = [vars(found) | {"examples": None} for found in runtime.captures]
+        runtime.add([found for found in captures if vars(found) | {"examples": None} not in known])
+        if run_warmup:
+            _warm_up(runtime, here)
+
+
+def _captures(contents: dict[str, Any], path: Any, device: torch.device) -> list[Capture]:
+    changed = [name for name, digest in contents["code"].items() if name in sys.modules and _digest(name) != digest]
+    if contents["torch"] != torch.__version__ or changed:
+        what = f"the code of {changed[0]}" if changed else f"PyTorch {contents['torch']}"
+        log.warning("%s was captured with another version of %s, so its graphs will be rebuilt.", path, what)
+        return []
+    captures = [Capture(**fields) for fields in contents["captures"]]
+    for found in captures:
+        to_fx(found.nodes, device)
+    if not any(node.get("device") == device.type for found in captures for node in found.nodes):
+        log.warning("%s was not captured on a %s device, so its graphs will be rebuilt.", path, device.type)
+    return captures
+
+
+def _kernels(contents: dict[str, Any], path: Any, device: torch.device) -> dict[build.Variant, Binary]:
+    kernels = {
+        build.Variant(*options, tuple(map(tuple, parameters))): Binary.from_json(binary)
+        for (*options, parameters), binary in contents["kernels"]
+    }
+    if not kernels or device.type != "cuda":
+        return {}
+    built_for = {variant.capability for variant in kernels}
+    if contents["toolchain"] != build.toolchain() or launch.gpu_of(device).capability not in built_for:
+        log.warning("%s has kernels for sm_%d from %s, so they will be rebuilt.", path, min(built_for), contents["toolchain"])
+    return kernels if contents["toolchain"] == build.toolchain() else {}
+
+
+def _warm_up(runtime: Runtime, device: torch.device) -> None:
+    """Run the saved shapes on zeros, so that the first real call only replays."""
+    if runtime.survey().slow:
+        return
+    for found in runtime.fitting:
+        program = runtime.program(found, device)
+        for numbers in list(found.examples):
+            if found.values_for(runtime.survey().facts, numbers) is not None:
+                types = program.input_types.items()
+                zeros = {name: torch.zeros(numbers[name], dtype=dtype, device=on) for name, (dtype, on) in types}
+                with program.executable.keeping_generators():
+                    runtime.run(found, numbers, zeros, 1.0, device)
+
+
+def _digest(module: str) -> str:
+    """Of a Python module's source, or of all of a package's."""
+    path = Path(getattr(sys.modules.get(module), "__file__", None) or os.devnull)
+    files = sorted(path.parent.glob("*.py")) if path.name == "__init__.py" else [path]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()[:16]

@@ -1,0 +1,73 @@
+"""Output shapes of the heavy ops.
+
+PyTorch's own rules trace a decomposition or pick a library's algorithm, which is slow, differs between devices and
+guards on sizes that make no difference to us.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _equal(size: Any, expected: Any, what: str) -> None:
+    if size != expected:
+        raise ValueError(f"expected {expected} {what}, got {size}")
+
+
+def _same_dtype(input: Tensor, weight: Tensor) -> None:
+    if input.dtype != weight.dtype:
+        raise TypeError(f"the input is {input.dtype} but the weight is {weight.dtype}")
+
+
+def _linear(input: Tensor, weight: Tensor, **_: Any) -> list[Any]:
+    _same_dtype(input, weight)
+    _equal(input.shape[-1], weight.shape[-1], "features")
+    return [*input.shape[:-1], *weight.shape[:-1]]
+
+
+def _conv2d(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int, **_: Any) -> list[Any]:
+    _same_dtype(input, weight)
+    _equal(input.shape[-3], weight.shape[1] * groups, "channels")
+    sides = zip(input.shape[-2:], weight.shape[2:], pair(stride), pair(padding), pair(dilation))
+    return [*input.shape[:-3], weight.shape[0], *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides)]
+
+
+def _group_norm(input: Tensor, weight: Tensor | None, **_: Any) -> list[Any]:
+    if weight is not None:
+        _equal(input.shape[1], weight.shape[0], "channels")
+    return list(input.shape)
+
+
+def _layer_norm(input: Tensor, normalized_shape: list[Any], **_: Any) -> list[Any]:
+    _equal(list(input.shape[-len(normalized_shape) :]), normalized_shape, "as the last axes")
+    return list(input.shape)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, **_: Any) -> list[Any]:
+    batch = query.shape[:-2] if enable_gqa else torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
+    return [*batch, query.shape[-2], value.shape[-1]]
+
+
+def _upsample(input: Tensor, output_size: Any, scale_factors: Any) -> list[Any]:
+    if output_size is None:
+        sides = zip(input.shape[2:], scale_factors)
+        output_size = [n * int(f) if f == int(f) else torch.sym_int(n * f) for n, f in sides]
+    return [*input.shape[:2], *output_size]
+
+
+def pair(value: Any) -> list[Any]:
+    return [value, value] if isinstance(value, int) else list(value) * (2 // len(value))
+
+
+RULES: dict[Any, Callable[..., list[Any]]] = {
+    aten.linear.default: _linear,
+    aten.conv2d.default: _conv2d,
+    aten.group_norm.default: _group_norm,
+    aten.layer_norm.default: _layer_norm,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.upsample_nearest2d.vec: _upsample,
+}

@@ -1,0 +1,48 @@
+"""The check before each call: is the module, object for object, as it was surveyed?"""
+
+import types
+from collections.abc import Collection, Iterable
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor
+
+from onediff_sd.compiler.survey import Survey
+from onediff_sd.compiler.weights import int8_of, storage_of
+
+_version, _contents = attrgetter("_version"), attrgetter("cell_contents")
+
+
+class Snapshot:
+    """`copied` are the tensors whose contents were copied when binding. The kernels read all others in place."""
+
+    def __init__(self, survey: Survey, copied: Collection[Tensor] = ()) -> None:
+        weights = survey.tensors.values()
+        containers = survey.containers + [vars(x) for w in weights if int8_of(w) for x in (w, int8_of(w))]
+        self._dicts = [c for c in containers if isinstance(c, dict)]
+        self._cells = [c for c in containers if isinstance(c, types.CellType)]
+        self._others = [c for c in containers if isinstance(c, list | set)]
+        self._objects = survey.objects
+        self._classes = [kind for kind in set(map(type, survey.objects)) if hasattr(kind, "forward")]
+        self._tensors = [*chain.from_iterable(map(storage_of, weights)), *copied]
+        self._copied = list(copied)
+        self._held = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
+        self._members, self._numbers = [*self._present_members(), self], self._present_numbers()
+
+    def holds(self) -> bool:
+        members = chain(self._present_members(), [self])  # the last catches a change in their number
+        return all(map(is_, members, self._members)) and self._present_numbers() == self._numbers
+
+    def _present_members(self) -> Iterable[Any]:
+        return chain(
+            chain.from_iterable(map(dict.values, self._dicts)),
+            chain.from_iterable(self._others),
+            map(_contents, self._cells),
+            map(type, self._objects),
+            map(attrgetter("forward"), self._classes),
+        )
+
+    def _present_numbers(self) -> list[Any]:
+        tensors = self._tensors
+        return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(_version, self._copied)]

@@ -1,0 +1,190 @@
+"""Walks a module, or a call's arguments, and lists all that a graph may depend on."""
+
+import enum
+import functools
+import logging
+import pathlib
+import types
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onediff_sd.compiler.hints import Hints, LowRank, SlowPath
+from onediff_sd.errors import CaptureError
+
+Facts = dict[str, str | float]
+
+BY_REPR = (type(None), int, str, bytes, complex, range, slice, enum.Enum, pathlib.PurePath, logging.Logger, torch.dtype)
+BY_NAME = (type, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpOverloadPacket)
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+MEMBERS = ("_parameters", "_buffers", "_modules")
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *MEMBERS} | {"_compiled_call_impl"}
+OUTSIDE_FORWARD = frozenset({"forward", "_old_forward", "_hf_hook"})  # on the root, these have run before we are called
+
+
+class Unreadable:
+    """In a copy, takes the place of an object whose state we cannot watch."""
+
+    def __init__(self, path: str, kind: type) -> None:
+        self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow; make it a tensor or a list"
+
+    def refuse(self, *_: Any, **__: Any) -> Any:
+        raise CaptureError(self.message)
+
+    __getattr__ = __call__ = __bool__ = __eq__ = __getitem__ = __len__ = __iter__ = __float__ = __array__ = refuse
+    __hash__ = None  # type: ignore[assignment]
+
+
+class Survey:
+    """Facts by path, such as `down_blocks.0.resnets.0.norm1.eps`.
+
+    Given `stand_in`, it also makes `copy`, a twin whose tensors and floats are what `stand_in(path, value)` returns.
+    """
+
+    def __init__(self, root: Any, hints: Hints, stand_in: Callable[[str, Any], Any] | None = None) -> None:
+        self.hints, self.stand_in = hints, stand_in
+        self.root = root
+        self.facts: Facts = {}
+        self.tensors: dict[str, Tensor] = {}  # under the first path that reaches each
+        self.adapters: dict[str, list[LowRank]] = {}  # by the path of the weight they add to
+        self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
+        self.objects: list[Any] = []
+        self.copies: dict[str, Any] = {}  # the twin's objects and containers
+        self.slow: str | None = None  # why the module has to run uncompiled
+        self._seen: dict[int, tuple[str, Any]] = {}
+        self.copy = self._visit(root, "")
+
+    def _visit(self, value: Any, path: str) -> Any:
+        if isinstance(value, BY_REPR):
+            self.facts[path] = repr(value)
+        elif isinstance(value, float):
+            self.facts[path] = float(value) if value == value else "nan"
+            return self.stand_in(path, value) if self.stand_in else value
+        elif isinstance(value, torch.device):
+            self.facts[path] = value.type
+        elif isinstance(value, BY_NAME):
+            self.facts[path] = name_of(value)
+        elif isinstance(value, tuple | frozenset):
+            items = self._items(value, path)
+            if any(new is not old for new, old in zip(items, value)):
+                return getattr(value, "_make", type(value))(items)
+        elif id(value) in self._seen:
+            first, copy = self._seen[id(value)]
+            self.facts[path] = f"the same as {first or 'the root'}"
+            return copy
+        else:
+            return self._visit_mutable(value, path)
+        return value
+
+    def _visit_mutable(self, value: Any, path: str) -> Any:
+        if isinstance(value, Tensor):
+            shape = list(value.shape) if isinstance(self.root, nn.Module) else f"[{value.ndim} axes]"
+            self.facts[path], self.tensors[path] = f"{value.dtype}{shape} on {value.device.type}", value
+            return self._keep(value, path, self.stand_in(path, value) if self.stand_in else value)
+        if isinstance(value, nn.Module):
+            return self._module(value, path)
+        if isinstance(value, list | set):
+            self.containers.append(value)
+            copy = self._keep(value, path, [] if isinstance(value, list) else set())
+            (copy.extend if isinstance(value, list) else copy.update)(self._items(value, path))
+            return copy
+        if isinstance(value, dict):
+            self._keep(value, path, value)
+            entries = self._entries(value, path)
+            factory = [value.default_factory] if isinstance(value, defaultdict) else []
+            return self._keep(value, path, type(value)(*factory, entries) if self.stand_in else value)
+        if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+            return self._function(value, path)
+        self.facts[path] = name_of(type(value))
+        if not hasattr(value, "__dict__") or type(value).__new__ not in (object.__new__, types.SimpleNamespace.__new__):
+            return Unreadable(path, type(value))
+        self.objects.append(value)
+        copy = self._keep(value, path, type(value).__new__(type(value)) if self.stand_in else value)
+        entries = self._entries(vars(value), path)
+        if self.stand_in:
+            vars(copy).update(entries)
+        return copy
+
+    def _keep(self, value: Any, path: str, copy: Any) -> Any:
+        self._seen[id(value)], self.copies[path] = (path, copy), copy
+        return copy
+
+    def _items(self, values: Any, path: str) -> list[Any]:
+        self.facts[path] = f"{len(values)} items"
+        ordered = sorted(values, key=repr) if isinstance(values, set | frozenset) else values
+        return [self._visit(value, f"{path}.{index}") for index, value in enumerate(ordered)]
+
+    def _entries(self, values: dict[Any, Any], path: str, skipped: frozenset[str] = frozenset()) -> dict[Any, Any]:
+        self.containers.append(values)
+        prefix, ignored = f"{path}." if path else "", self.hints.ignored
+        return {k: self._visit(v, f"{prefix}{k}") for k, v in values.items() if k not in skipped and k not in ignored}
+
+    def _function(self, function: Any, path: str) -> Any:
+        if isinstance(function, functools.partial):
+            func, args, keywords = self._items((function.func, function.args, function.keywords), path)
+            return functools.partial(func, *args, **keywords)
+        if isinstance(function, types.MethodType):
+            return types.MethodType(*self._items((function.__func__, function.__self__), path))
+        code, cells = function.__code__, function.__closure__ or ()
+        self.facts[path] = f"{name_of(function)}, line {code.co_firstlineno}"
+        self.containers += cells
+        closure = tuple(types.CellType() for _ in cells)
+        copy = self._keep(function, path, types.FunctionType(code, function.__globals__, None, None, closure))
+        for name, cell, new in zip(code.co_freevars, cells, closure):
+            new.cell_contents = self._visit(cell.cell_contents, f"{path}.{name}")
+        copy.__defaults__ = self._visit(function.__defaults__, f"{path}.defaults")
+        copy.__kwdefaults__ = self._visit(function.__kwdefaults__, f"{path}.keyword_defaults")
+        return copy
+
+    def _module(self, module: nn.Module, path: str) -> Any:
+        if module is not self.root:
+            self._watch(module, path)
+            try:
+                layer, adapters = self.hints.unwrap(module)
+            except SlowPath as reason:
+                self.slow = f"{path} {reason}"
+                return module
+            if layer is not module:
+                self._watch_wrapper(module, path)
+                if adapters:
+                    self.adapters[f"{path}.weight"] = adapters
+                return self._keep(module, path, self._visit(layer, path))
+        kind = getattr(type(module), "uncompiled_class", type(module))
+        self.facts[path] = name_of(kind)
+        self.objects.append(module)
+        copy = self._keep(module, path, object.__new__(kind) if self.stand_in else module)
+        skipped = BOOKKEEPING | set(MEMBERS) | (OUTSIDE_FORWARD if module is self.root else set())
+        entries = self._entries(vars(module), path, skipped)
+        entries |= {name: self._entries(vars(module)[name], path) for name in MEMBERS}
+        if isinstance(module, nn.Sequential | nn.ModuleDict):
+            self.facts[f"{path}.(order)"] = " ".join(module._modules)
+        if self.stand_in:
+            nn.Module.__init__(copy)
+            vars(copy).update(entries)
+        return copy
+
+    def _watch(self, module: nn.Module, path: str) -> None:
+        for hooks in (vars(module)[name] for name in FORWARD_HOOKS):
+            self.containers.append(hooks)
+            if hooks and not all(map(self.hints.owns_hook, hooks.values())):
+                self.slow = f"{path} has a forward hook"
+
+    def _watch_wrapper(self, wrapper: nn.Module, path: str) -> None:
+        """A wrapper leaves no facts, but a change in it must still be noticed."""
+        for part in wrapper.modules():
+            self._watch(part, path)
+            members = (v for k, v in vars(part).items() if k not in BOOKKEEPING and isinstance(v, dict | list))
+            self.containers += [vars(part), *members]
+
+
+def name_of(value: Any) -> str:
+    return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', value.__name__)}"
+
+
+def difference(before: Facts, now: Facts) -> str:
+    """The first fact that is not as it was, in words."""
+    path = next(path for path in now | before if before.get(path) != now.get(path))
+    return f"{path or 'the class'} changed from {before.get(path, 'absent')} to {now.get(path, 'absent')}"

@@ -1,0 +1,63 @@
+"""How the compiler sees a module's weights, and moves them without the module noticing."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from onediff_sd.ops.int8 import Int8Weight
+
+
+class WatchedParameter(nn.Parameter):
+    """A parameter whose `.data` shares its version counter, so that a write through it shows."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+def int8_of(weight: Tensor) -> Int8Weight | None:
+    """An 8-bit layer's weight is a float tensor to its module, and keeps its integers in this attribute."""
+    return getattr(weight, "int8", None)
+
+
+def storage_of(weight: Tensor) -> list[Tensor]:
+    """The plain tensors that hold a weight."""
+    return [int8.values, int8.scale, int8.gain] if (int8 := int8_of(weight)) else [weight]
+
+
+def watch(tensor: Tensor) -> Tensor:
+    """Make every write to `tensor` advance its version."""
+    _leave_inference_mode(tensor)
+    if type(tensor) is nn.Parameter:
+        tensor.__class__ = WatchedParameter
+    return tensor
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """One buffer with the tensors' rows in order and channels last. The tensors become views of it, if they are not."""
+    first, rows = tensors[0].detach(), [len(tensor) for tensor in tensors]
+    shape = (sum(rows), *first.shape[1:])
+    layout = torch.channels_last if first.ndim == 4 else torch.contiguous_format
+    if first.is_contiguous(memory_format=layout) and first.data_ptr() % 16 == 0:
+        room = first.untyped_storage().nbytes() - first.storage_offset() * first.element_size()
+        if room >= sum(tensor.nbytes for tensor in tensors):
+            whole = first.as_strided(shape, first.stride())
+            if all(view.is_set_to(tensor) for view, tensor in zip(whole.split(rows), tensors)):
+                return whole
+    whole = torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=layout)
+    for view, tensor in zip(whole.split(rows), tensors):
+        _leave_inference_mode(tensor)
+        tensor.data = view.copy_(tensor)
+    return whole
+
+
+def _leave_inference_mode(tensor: Tensor) -> None:
+    if tensor.is_inference():  # it has no version counter
+        ordinary = tensor.detach().clone()
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(ordinary, tensor.requires_grad) if is_parameter else ordinary)

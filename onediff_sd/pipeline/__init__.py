@@ -1,0 +1,1 @@
+"""What knows diffusers, transformers and PEFT."""

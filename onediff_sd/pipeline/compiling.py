@@ -1,0 +1,81 @@
+"""The public calls that compile a module or a pipeline, and save and load their graphs."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from onediff_sd.compiler.module import CompiledModule, Module, compile_module
+from onediff_sd.compiler.options import OneflowCompileOptions
+from onediff_sd.errors import OneDiffError, log
+from onediff_sd.pipeline.hints import DiffusersHints
+
+Pipeline = TypeVar("Pipeline")
+
+PARTS = ("text_encoder", "text_encoder_2", "unet", "controlnet", "vae.decoder", "vae.encoder")
+BACKENDS = ("fused",)
+
+
+def oneflow_compile(module: Module, *, options: OneflowCompileOptions | None = None) -> Module:
+    """A compiled `module`, with `save_graph` and `load_graph`. It shares all its state with the one passed in."""
+    return compile_module(module, options or OneflowCompileOptions(), DiffusersHints())
+
+
+def compile_pipe(
+    pipe: Pipeline,
+    *,
+    backend: str | None = None,
+    options: OneflowCompileOptions | None = None,
+    ignores: Collection[str] = (),
+    fuse_qkv_projections: bool = False,
+) -> Pipeline:
+    """Compile the pipeline's parts in place, and return it. Q, K and V are fused whatever the last flag says."""
+    if backend not in (None, *BACKENDS):
+        raise OneDiffError(f"There is no backend {backend!r}. Leave it out, or choose from: {', '.join(BACKENDS)}.")
+    for _, owner, attribute in _parts(pipe, ignores):
+        setattr(owner, attribute, oneflow_compile(getattr(owner, attribute), options=options))
+    return pipe
+
+
+def save_pipe(
+    pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Collection[str] = (), overwrite: bool = True
+) -> None:
+    """Save the graphs of the compiled parts that have run, each in a file named after its part."""
+    ran = {name: part for name, part in _compiled(pipe, ignores).items() if part._runtime.captures}
+    if not ran:
+        raise OneDiffError("No compiled part of this pipeline has run yet, so there are no graphs to save.")
+    for name, part in ran.items():
+        if overwrite or not (Path(dir) / name).exists():
+            part.save_graph(Path(dir) / name)
+
+
+def load_pipe(pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Collection[str] = ()) -> None:
+    """Load and warm up the graphs that `dir` has for the pipeline's compiled parts."""
+    saved = {name: part for name, part in _compiled(pipe, ignores).items() if (Path(dir) / name).exists()}
+    if not saved:
+        log.warning("There are no graphs in %s yet, so the first run will compile.", dir)
+    for name, part in saved.items():
+        part.load_graph(Path(dir) / name)
+
+
+def _parts(pipe: Any, ignores: Collection[str]) -> Iterator[tuple[str, Any, str]]:
+    """Each part's name, and the object and attribute that hold it."""
+    ignores = [ignores] if isinstance(ignores, str) else ignores
+    for name in PARTS:
+        first, _, second = name.partition(".")
+        owner, attribute = (getattr(pipe, first, None), second) if second else (pipe, first)
+        if name in ignores or first in ignores or not isinstance(part := getattr(owner, attribute, None), nn.Module):
+            continue
+        if isinstance(nets := getattr(part, "nets", None), nn.ModuleList):  # several ControlNets
+            yield from ((f"{name}.{index}", nets, str(index)) for index in range(len(nets)))
+        else:
+            yield name, owner, attribute
+
+
+def _compiled(pipe: Any, ignores: Collection[str]) -> dict[str, CompiledModule]:
+    parts = {name: getattr(owner, attribute) for name, owner, attribute in _parts(pipe, ignores)}
+    if not (compiled := {name: part for name, part in parts.items() if isinstance(part, CompiledModule)}):
+        raise OneDiffError("No part of this pipeline is compiled: call compile_pipe first.")
+    return compiled

@@ -1,0 +1,65 @@
+"""What the compiler may assume of diffusers' and transformers' models. The tests hold each against the plain model."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onediff_sd.compiler.hints import Hints, LowRank, SlowPath
+from onediff_sd.pipeline import adapters
+
+LIBRARIES = ("diffusers.", "transformers.", "torch.")
+DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
+ANY_SIZE = DENOISERS | {"Decoder", "Encoder", "CLIPTextModel", "CLIPTextModelWithProjection"}
+LORA_ARGUMENTS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
+
+
+def _name(module: nn.Module) -> str | None:
+    """The class's name, if it is a library's own."""
+    return type(module).__name__ if type(module).__module__.startswith(LIBRARIES) else None
+
+
+class DiffusersHints(Hints):
+    ignored = frozenset({
+        "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
+        "_use_default_values", "peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed",
+    })  # fmt: skip
+
+    def unwrap(self, module: nn.Module) -> tuple[nn.Module, list[LowRank]]:
+        if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
+            raise SlowPath("has an offloading or caching hook")
+        return adapters.unwrap(module)
+
+    def owns_hook(self, hook: Callable[..., Any]) -> bool:
+        return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+    def prepare(self, module: nn.Module, arguments: dict[str, Any], device: Any) -> float:
+        if _name(module) in DENOISERS and isinstance(sample := arguments.get("sample"), Tensor) and "timestep" in arguments:
+            arguments["timestep"] = _timesteps(arguments["timestep"], sample, _name(module) == "UNet2DModel")
+        scale = 1.0
+        for name in LORA_ARGUMENTS if _name(module) else ():
+            if (given := arguments.get(name)) is not None:
+                scale = float(given.get("scale", 1.0))
+                arguments[name] = {key: value for key, value in given.items() if key != "scale"} or None
+        return scale
+
+    def generalize(self, copy: Any) -> bool:
+        if _name(copy) == "UNet2DConditionModel":
+            # It upsamples to the skip connections' sizes, which is always right, unless the input is a multiple of
+            # two to this power.
+            copy.num_upsamplers = 30
+        return _name(copy) == "Upsample2D"  # it tests sizes to choose a memory layout
+
+    def ones_are_ordinary(self, module: nn.Module, classes: Collection[type]) -> bool:
+        return _name(module) in ANY_SIZE and all(kind.__module__.startswith(LIBRARIES) for kind in classes)
+
+
+def _timesteps(timestep: Any, sample: Tensor, whole: bool) -> Tensor:
+    """One float for each sample, on its device. The embedding converts to float32 in any case."""
+    if isinstance(timestep, Tensor) and (timestep.ndim or timestep.device == sample.device):
+        return timestep.to(sample.device, timestep.dtype if whole else torch.float32).expand(len(sample))
+    if whole:  # this model may look its timestep up in a table, and takes a number for an integer
+        dtype = timestep.dtype if isinstance(timestep, Tensor) else torch.int64
+        return torch.full(sample.shape[:1], float(timestep), device=sample.device).to(dtype)
+    return torch.full(sample.shape[:1], float(timestep), dtype=torch.float32, device=sample.device)
