@@ -1,0 +1,1 @@
+"""8 bits: the calibration file, measuring a model, and the layers that result."""

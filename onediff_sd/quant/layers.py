@@ -1,0 +1,151 @@
+"""Applies a calibration to a denoiser whose weights are stored as int8, as integer-valued floats or as floats."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onediff_sd.errors import CalibrationError, OneDiffError
+from onediff_sd.ops.int8 import Int8Weight, along
+from onediff_sd.quant.calibration import Calibration, LayerCalibration
+from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, without_adapters
+from onediff_sd.quant.weight import QuantizedWeight, install, laid_out, ordinary_tensors, round_weight
+
+Pipeline = TypeVar("Pipeline")
+
+
+def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str]) -> Pipeline:
+    """Make the layers that `calibration` names 8-bit, in place. On an error the pipeline is left untouched."""
+    quantize_module(
+        denoiser_of(pipe), calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
+    )
+    return pipe
+
+
+def quantize_module(denoiser: nn.Module, calibration: Calibration) -> None:
+    """Smoothed layers get static input scales; the others measure their input at run time."""
+    for name, layer in _checked_layers(denoiser, calibration).items():
+        entry = calibration.layers[name]
+        install(layer, _quantized(denoiser, layer, entry, static=entry.smoothing is not None))
+
+
+def restore_floats(denoiser: nn.Module, calibration: Calibration) -> None:
+    """Scale the weights that are stored as integers back to floats."""
+    for name, layer in _checked_layers(denoiser, calibration).items():
+        if holds_integers(layer.weight):
+            _set_floats(denoiser, layer, _scaled(layer.weight, calibration.layers[name]))
+
+
+def holds_integers(weight: Tensor) -> bool:
+    """Weights of only 0 and ±1, as an untrained or identity layer has, are floats."""
+    if not weight.is_floating_point():
+        return True
+    whole = all(torch.equal(part, part.round()) for part in (weight[:1], weight))  # the first row settles most
+    return whole and bool(weight.abs().max() > 1)
+
+
+def integer_layers(denoiser: nn.Module) -> list[str]:
+    return [
+        name for name, layer in layers_of(denoiser).items() if not layer.weight.is_meta and holds_integers(layer.weight)
+    ]
+
+
+def enable_load_quantized_model() -> None:
+    """Does nothing. OneDiff patches diffusers here to load int8 weights, which diffusers now widens exactly."""
+
+
+def replace_sub_module_with_quantizable_module(
+    module: nn.Module,
+    sub_module_name: str,
+    sub_calibrate_info: Sequence[Any],
+    fake_quant: bool = False,
+    static: bool = False,
+    nbits: int = 8,
+) -> None:
+    """Make one layer 8-bit, given `[input scale, input zero point, weight scales]` from its line.
+
+    `static` uses that input scale instead of measuring at run time. `fake_quant` leaves a float layer whose weights are
+    rounded; its input is not. `nbits=16` only scales integers back.
+    """
+    check_bits(nbits)
+    name = sub_module_name
+    try:
+        input_scale, zero_point, scales = sub_calibrate_info[:3]
+        entry = LayerCalibration(float(input_scale), int(zero_point), np.array(scales, dtype=np.float32).ravel())
+    except (TypeError, ValueError) as problem:
+        raise CalibrationError(f"{name} needs [input scale, zero point, weight scales]: {problem}.") from None
+    try:
+        found = {name: without_adapters(module.get_submodule(name))}
+    except AttributeError:
+        found = {}
+    layer = _checked_layer(name, found, Calibration({name: entry}))
+    if nbits == 16:
+        if holds_integers(layer.weight):
+            _set_floats(module, layer, _scaled(layer.weight, entry))
+    elif fake_quant:
+        _set_floats(module, layer, _quantized(module, layer, entry, static).floats())
+    else:
+        install(layer, _quantized(module, layer, entry, static))
+
+
+def check_bits(bits: int) -> None:
+    if bits not in (8, 16):
+        raise OneDiffError(f"{bits!r} bits are not supported. Choose 8 or 16.")
+
+
+def _checked_layers(denoiser: nn.Module, calibration: Calibration) -> dict[str, Layer]:
+    layers = layers_of(denoiser)
+    named = {name: _checked_layer(name, layers, calibration) for name in calibration.layers}
+    if missing := [name for name in integer_layers(denoiser) if name not in named]:
+        raise calibration.mismatch(missing[0], "is stored as integers, but has no line to give their scales")
+    return named
+
+
+def _checked_layer(name: str, modules: dict[str, Any], calibration: Calibration) -> Layer:
+    layer, entry = modules.get(name), calibration.layers[name]
+    if not isinstance(layer, Layer):
+        raise calibration.mismatch(name, "is not a Linear or Conv2d layer of this model")
+    require_own_weights({name: layer})
+    outputs, inputs = layer.weight.shape[:2]
+    if len(entry.weight_scales) != outputs:
+        raise calibration.mismatch(name, f"has {outputs} output channels but {len(entry.weight_scales)} weight scales")
+    if entry.smoothing is not None and len(entry.smoothing) != inputs:
+        raise calibration.mismatch(name, f"has {inputs} input channels but {len(entry.smoothing)} smoothing factors")
+    if holds_integers(layer.weight) and (layer.weight.min() < -128 or layer.weight.max() > 127):
+        raise calibration.mismatch(name, "holds integers outside -128 to 127")
+    return layer
+
+
+@ordinary_tensors()
+def _quantized(denoiser: nn.Module, layer: Layer, entry: LayerCalibration, static: bool) -> QuantizedWeight:
+    weight: Tensor = layer.weight
+    static = static and entry.input_scale > 0 and entry.zero_point == 0
+    step = entry.input_scale if static else 1.0
+    smoothing = torch.ones(weight.shape[1]) if entry.smoothing is None else torch.tensor(entry.smoothing)
+    gain = (1 / (smoothing.float() * step)).to(weight.device)
+    if not holds_integers(weight):
+        int8 = round_weight(weight, gain, static)
+    elif entry.smoothing is None:
+        scale = torch.tensor(entry.weight_scales, device=weight.device) * step
+        int8 = laid_out(Int8Weight(weight.to(torch.int8, copy=True), scale, gain, static))
+    else:
+        int8 = round_weight(_scaled(weight, entry), gain, static)
+    return QuantizedWeight.holding(int8, _float_dtype(denoiser, layer))
+
+
+@ordinary_tensors()
+def _scaled(integers: Tensor, entry: LayerCalibration) -> Tensor:
+    return integers * along(torch.tensor(entry.weight_scales, device=integers.device), 0, integers)
+
+
+@ordinary_tensors()
+def _set_floats(denoiser: nn.Module, layer: Layer, floats: Tensor) -> None:
+    layer.weight = nn.Parameter(floats.to(_float_dtype(denoiser, layer), copy=True), layer.weight.requires_grad)
+
+
+def _float_dtype(denoiser: nn.Module, layer: Layer) -> torch.dtype:
+    dtypes = (p.dtype for module in (layer, denoiser) for p in module.parameters() if p.is_floating_point())
+    return next(dtypes, torch.get_default_dtype())

@@ -1,0 +1,218 @@
+"""The weight of an 8-bit layer: a float tensor to its module, int8 values with scales inside."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.quant.functional import int8_conv2d, int8_linear
+from onediff_sd.quant.fused_deltas import FusedDeltas
+
+aten = torch.ops.aten
+
+LAYERS: dict[Any, Callable[..., Tensor | None]] = {F.linear: int8_linear, F.conv2d: int8_conv2d}
+SIGNS = {aten.add_.Tensor: 1, aten.sub_.Tensor: -1}
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Tensors made inside have a version counter and no history, whatever the caller's mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@dataclass
+class History:
+    """Shared by a weight's aliases, as its `Int8Weight` is."""
+
+    fused: FusedDeltas | None = None
+
+
+class QuantizedWeight(Tensor):
+    """An op that reads it sees the floats it stands for. One that writes it quantizes anew, with the same gain."""
+
+    int8: Int8Weight
+    history: History
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        """Accelerate makes a parameter again as `type(old)(data, requires_grad)`. We use `holding`."""
+        return nn.Parameter(data, requires_grad)
+
+    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
+        pass
+
+    @classmethod
+    def holding(cls, int8: Int8Weight, dtype: torch.dtype, history: History | None = None) -> "QuantizedWeight":
+        with ordinary_tensors():
+            weight = Tensor._make_wrapper_subclass(cls, int8.values.shape, dtype=dtype, device=int8.values.device)
+        weight.int8, weight.history = int8, history or History()
+        return weight
+
+    def floats(self) -> Tensor:
+        return self.int8.dequantize().to(self.dtype).contiguous()
+
+    def successor(self, floats: Tensor) -> "QuantizedWeight":
+        """Other floats for the same layer, as a weight of their own."""
+        with ordinary_tensors():
+            gain, static = self.int8.gain.to(floats.device), self.int8.static
+            if floats.shape[1] != len(gain):  # the calibration says nothing of these inputs
+                gain, static = gain.new_ones(floats.shape[1]), False
+            return self.holding(round_weight(floats, gain, static), floats.dtype)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        new = value if isinstance(value, QuantizedWeight) else self.successor(value)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.int8, self.history = new.int8, new.history
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        floats = self.floats()
+        floats[index] = value
+        self.copy_(floats)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        ranges = "static" if self.int8.static else "run-time"
+        return f"QuantizedWeight({list(self.shape)}, {self.dtype}, {self.device}, {ranges} input range)"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, (self.int8, self.dtype, self.history, isinstance(self, nn.Parameter))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with ordinary_tensors():
+            copy = self._copy(self.dtype, self.device)
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in LAYERS and (result := _run_layer(LAYERS[func], *args, **kwargs)) is not None:
+                return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, weight = kwargs or {}, args[0]
+        if not isinstance(weight, cls):
+            return _run_on_floats(func, args, kwargs)
+        if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves `to` whole
+            return parts
+        with ordinary_tensors():
+            if func in (aten.detach.default, aten.alias.default):
+                return cls.holding(weight.int8, weight.dtype, weight.history)
+            if func in (aten.clone.default, aten._to_copy.default):
+                dtype = kwargs.get("dtype") or weight.dtype
+                if dtype.is_floating_point:
+                    return weight._copy(dtype, kwargs.get("device") or weight.device)
+            if func is aten.copy_.default:
+                return weight._assign(args[1])
+            if func in SIGNS:
+                return weight._add(_as_floats(args[1]) * (SIGNS[func] * kwargs.get("alpha", 1)))
+            return _run_on_floats(func, args, kwargs)
+
+    def _copy(self, dtype: torch.dtype, device: torch.device) -> "QuantizedWeight":
+        int8 = self.int8
+        values, scale = int8.values.to(device, copy=True), int8.scale.to(device, copy=True)
+        return self.holding(Int8Weight(values, scale, int8.gain.to(device), int8.static), dtype, replace(self.history))
+
+    def _assign(self, source: Tensor) -> "QuantizedWeight":
+        gain = self.int8.gain
+        if isinstance(source, QuantizedWeight) and torch.equal(source.int8.gain.to(gain.device), gain):
+            return self._store(source.int8, source.history.fused)
+        floats = _as_floats(source).to(self.device).expand(self.shape)
+        return self._store(Int8Weight.from_float(floats, gain, self.int8.static), None)
+
+    def _add(self, delta: Tensor | float) -> "QuantizedWeight":
+        before = self.history.fused or FusedDeltas.none_yet(self.int8)
+        fused = before.plus(torch.as_tensor(delta, device=self.device).expand(self.shape))
+        return self._store(fused.result(self.int8), fused if fused.deltas else None)
+
+    def _store(self, int8: Int8Weight, fused: FusedDeltas | None) -> "QuantizedWeight":
+        """In place, because a compiled module reads this memory."""
+        self.int8.values.copy_(int8.values)
+        self.int8.scale.copy_(int8.scale)
+        self.history.fused = fused
+        return self
+
+
+def round_weight(floats: Tensor, gain: Tensor, static: bool) -> Int8Weight:
+    return laid_out(Int8Weight.from_float(floats.detach(), gain, static))
+
+
+def laid_out(int8: Int8Weight) -> Int8Weight:
+    """With the input channels last, as the kernels read them."""
+    layout = torch.channels_last if int8.values.ndim == 4 else torch.contiguous_format
+    return replace(int8, values=int8.values.contiguous(memory_format=layout))
+
+
+def install(layer: nn.Module, weight: QuantizedWeight) -> None:
+    """Make a Linear or a Conv2d an 8-bit layer."""
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_state_dict_post_hook(_give_floats)
+
+
+def _give_floats(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    weight = state.get(f"{prefix}weight")
+    if isinstance(weight, QuantizedWeight) and weight is not layer.weight:  # `keep_vars` asks for the parameter itself
+        state[f"{prefix}weight"] = weight.floats()
+
+
+def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Tensor | None:
+    """Floats assigned to an 8-bit layer's weight, as by `load_state_dict(assign=True)`, are quantized."""
+    old = module._parameters.get(name)
+    if isinstance(old, QuantizedWeight) and not isinstance(new, QuantizedWeight):
+        return nn.Parameter(old.successor(new), requires_grad=False)
+    return None
+
+
+nn.modules.module.register_module_parameter_registration_hook(_keep_quantized)  # PyTorch has none for one module
+
+
+def _rebuild(int8: Int8Weight, dtype: torch.dtype, history: History, is_parameter: bool) -> Tensor:
+    weight = QuantizedWeight.holding(int8, dtype, history)
+    return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+def _as_floats(value: Any) -> Any:
+    return value.floats() if isinstance(value, QuantizedWeight) else value
+
+
+def _run_layer(
+    layer: Callable[..., Tensor | None], input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    """None where the layer has to run on floats."""
+    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (input, weight, bias) if x is not None)
+    if needs_gradients or not isinstance(weight, QuantizedWeight) or input.is_meta:
+        return None
+    device = input.device.type
+    if torch.is_autocast_enabled(device):
+        input, bias = (x if x is None else x.to(torch.get_autocast_dtype(device)) for x in (input, bias))
+    with torch.autocast(device, enabled=False):
+        return layer(input, weight.int8, bias, *args, **kwargs)
+
+
+def _run_on_floats(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run any other op on floats, and quantize those that it wrote."""
+    float_args, float_kwargs = pytree.tree_map(_as_floats, (args, kwargs))
+    result = func(*float_args, **float_kwargs)
+    for index, argument in enumerate(func._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            name = argument.name
+            given = (
+                (args[index], float_args[index]) if index < len(args) else (kwargs.get(name), float_kwargs.get(name))
+            )
+            for weight, floats in zip(*map(pytree.tree_leaves, given)):
+                if isinstance(weight, QuantizedWeight):
+                    weight._assign(floats)
+                    result = weight if result is floats else result
+    return result
