@@ -8,16 +8,31 @@ from onediff_sd.errors import CalibrationError, CaptureError, GraphFileError, On
 if TYPE_CHECKING:
     from onediff_sd.compiler.options import OneflowCompileOptions
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
+    from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
+    from onediff_sd.quant.calibrating import calibrate
+    from onediff_sd.quant.calibration import Calibration
+    from onediff_sd.quant.layers import (
+        enable_load_quantized_model,
+        quantize,
+        replace_sub_module_with_quantizable_module,
+    )
 
 __all__ = [
+    "Calibration",
     "CalibrationError",
     "CaptureError",
     "GraphFileError",
     "OneDiffError",
     "OneflowCompileOptions",
+    "QuantPipeline",
+    "calibrate",
     "compile_pipe",
+    "enable_load_quantized_model",
     "load_pipe",
+    "load_pipeline",
     "oneflow_compile",
+    "quantize",
+    "replace_sub_module_with_quantizable_module",
     "save_pipe",
 ]
 
@@ -25,6 +40,10 @@ __all__ = [
 _HOMES = {
     "compiler.options": ["OneflowCompileOptions"],
     "pipeline.compiling": ["compile_pipe", "load_pipe", "oneflow_compile", "save_pipe"],
+    "pipeline.loading": ["QuantPipeline", "load_pipeline"],
+    "quant.calibrating": ["calibrate"],
+    "quant.calibration": ["Calibration"],
+    "quant.layers": ["enable_load_quantized_model", "quantize", "replace_sub_module_with_quantizable_module"],
 }
 
 

@@ -1,0 +1,122 @@
+"""Loads a pipeline and applies its calibration."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import safetensors
+import torch
+
+from onediff_sd.errors import CalibrationError, OneDiffError
+from onediff_sd.pipeline.models import OWN_CALIBRATION, check_model, find_calibration, location, model_file
+from onediff_sd.quant.calibration import Calibration
+from onediff_sd.quant.layers import check_bits, integer_layers, quantize_module, restore_floats
+from onediff_sd.quant.selection import denoiser_of
+
+__all__ = ["QuantPipeline", "check_model", "find_calibration", "load_pipeline"]
+
+FP16_WEIGHTS = [
+    f"{denoiser}/diffusion_pytorch_model.{ending}"
+    for ending in ("fp16.safetensors", "safetensors.index.fp16.json", "fp16.bin")
+    for denoiser in ("unet", "transformer")
+]
+FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"  # as a single checkpoint names `conv_in`
+
+
+def load_pipeline(
+    model: str | os.PathLike[str],
+    *,
+    bits: int = 8,
+    calibration: Calibration | str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    **from_pretrained_kwargs: Any,
+) -> Any:
+    """A diffusers pipeline from a folder, a hub id, a .safetensors checkpoint, or "demo".
+
+    `calibration` is by default the model's own, else the one that `onediff-sd quantize` wrote for it. `bits=16` gives
+    float layers, and needs one only to scale back weights stored as integers. The default is CUDA and float16, else
+    the CPU and float32.
+    """
+    return _load(None, model, bits=bits, calibration=calibration, device=device, dtype=dtype, **from_pretrained_kwargs)
+
+
+class QuantPipeline:
+    """OneDiff's name for loading an 8-bit model."""
+
+    @staticmethod
+    def from_quantized(pipeline_class: Any, model: str | os.PathLike[str], **from_pretrained_kwargs: Any) -> Any:
+        """`load_pipeline`, for a pipeline class of the caller's choice."""
+        return _load(pipeline_class, model, **from_pretrained_kwargs)
+
+
+def _load(
+    pipeline_class: Any, model: Any, bits: int = 8, calibration: Any = None, device: Any = None, **options: Any
+) -> Any:
+    model, device = os.fspath(model), _usable(device)
+    check_bits(bits)
+    check_model(model, **options)
+    if calibration is None and bits == 8:
+        calibration = find_calibration(model, **options)
+    if calibration is not None and not isinstance(calibration, Calibration):
+        calibration = Calibration.load(calibration)
+    default_dtype = torch.float16 if device.type == "cuda" else torch.float32
+    options["torch_dtype"] = options.pop("dtype", None) or options.get("torch_dtype") or default_dtype
+    pipe = _open(pipeline_class, model, options)
+    denoiser = denoiser_of(pipe if "device_map" in options else pipe.to(device))
+    if bits == 8:
+        quantize_module(denoiser, calibration)
+    elif integers := integer_layers(denoiser):
+        restore_floats(denoiser, calibration or _own_calibration(model, integers[0], options))
+    return pipe
+
+
+def _usable(device: torch.device | str | None) -> torch.device:
+    try:
+        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except RuntimeError:
+        raise OneDiffError(f"{device!r} is not a device. Choose cpu, cuda or cuda:N.") from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise OneDiffError(
+            f"There is no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs. Choose another device."
+        )
+    return chosen
+
+
+def _open(pipeline_class: Any, model: str, options: dict[str, Any]) -> Any:
+    try:
+        if (index := model_file(model, "model_index.json", **options)) is None:
+            return (pipeline_class or checkpoint_class(Path(model))).from_single_file(model, **options)
+        if "safety_checker" not in json.loads(index.read_bytes()):  # SDXL has none to turn off
+            unchecked = ("safety_checker", "requires_safety_checker")
+            options = {name: value for name, value in options.items() if value or name not in unchecked}
+        if "variant" not in options and any(model_file(model, name, **options) for name in FP16_WEIGHTS):
+            options = options | {"variant": "fp16"}
+        return (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(location(model), **options)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise OneDiffError(f"Cannot load the model {model}: {error}") from error
+
+
+def checkpoint_class(path: Path) -> Any:
+    """The pipeline class for a single checkpoint, from the names and shapes in its header."""
+    with safetensors.safe_open(path, "pt") as checkpoint:
+        names = checkpoint.keys()
+        if FIRST_LAYER not in names:
+            raise OneDiffError(f"{path} is not a whole SD 1.x, 2.x or SDXL checkpoint: it has no {FIRST_LAYER}.")
+        inpaints = checkpoint.get_slice(FIRST_LAYER).get_shape()[1] == 9
+    if not any(name.startswith("conditioner.") for name in names):
+        return diffusers.StableDiffusionInpaintPipeline if inpaints else diffusers.StableDiffusionPipeline
+    if not any(name.startswith("conditioner.embedders.1.") for name in names):  # the refiner has one text encoder
+        return diffusers.StableDiffusionXLImg2ImgPipeline
+    return diffusers.StableDiffusionXLInpaintPipeline if inpaints else diffusers.StableDiffusionXLPipeline
+
+
+def _own_calibration(model: str, layer: str, options: dict[str, Any]) -> Calibration:
+    if (path := model_file(model, OWN_CALIBRATION, **options)) is None:
+        raise CalibrationError(
+            f"{model} stores {layer} as integers, but has no {OWN_CALIBRATION} to give their scales. "
+            "Pass the file that came with the model as --calibration."
+        )
+    return Calibration.load(path)
