@@ -15,8 +15,6 @@ from onediff_sd.quant.calibration import Calibration
 from onediff_sd.quant.layers import check_bits, integer_layers, quantize_module, restore_floats
 from onediff_sd.quant.selection import denoiser_of
 
-__all__ = ["QuantPipeline", "check_model", "find_calibration", "load_pipeline"]
-
 FP16_WEIGHTS = [
     f"{denoiser}/diffusion_pytorch_model.{ending}"
     for ending in ("fp16.safetensors", "safetensors.index.fp16.json", "fp16.bin")
@@ -52,25 +50,40 @@ class QuantPipeline:
         return _load(pipeline_class, model, **from_pretrained_kwargs)
 
 
-def _load(
-    pipeline_class: Any, model: Any, bits: int = 8, calibration: Any = None, device: Any = None, **options: Any
-) -> Any:
-    model, device = os.fspath(model), _usable(device)
+def _load(pipeline_class: Any, model: Any, bits: int = 8, calibration: Any = None, **options: Any) -> Any:
+    model = os.fspath(model)
     check_bits(bits)
     check_model(model, **options)
     if calibration is None and bits == 8:
         calibration = find_calibration(model, **options)
     if calibration is not None and not isinstance(calibration, Calibration):
         calibration = Calibration.load(calibration)
-    default_dtype = torch.float16 if device.type == "cuda" else torch.float32
-    options["torch_dtype"] = options.pop("dtype", None) or options.get("torch_dtype") or default_dtype
-    pipe = _open(pipeline_class, model, options)
-    denoiser = denoiser_of(pipe if "device_map" in options else pipe.to(device))
+    pipe = load_as_stored(model, pipeline_class, **options)
+    denoiser = denoiser_of(pipe)
     if bits == 8:
         quantize_module(denoiser, calibration)
-    elif integers := integer_layers(denoiser):
-        restore_floats(denoiser, calibration or _own_calibration(model, integers[0], options))
+    elif integer_layers(denoiser):
+        restore_floats(denoiser, calibration or integer_scales(model, **options))
     return pipe
+
+
+def load_as_stored(model: str, pipeline_class: Any = None, device: Any = None, **options: Any) -> Any:
+    """The pipeline on its device. Weights stored as integers are not yet scaled."""
+    device = _usable(device)
+    dtypes = options.get("dtype"), options.pop("torch_dtype", None)
+    options["dtype"] = next(filter(None, dtypes), torch.float16 if device.type == "cuda" else torch.float32)
+    pipe = _open(pipeline_class, model, options)
+    return pipe if options.get("device_map") else pipe.to(device)
+
+
+def integer_scales(model: str, **options: Any) -> Calibration:
+    """The calibration that a model stored as integers must bring with it."""
+    if (path := model_file(model, OWN_CALIBRATION, **options)) is None:
+        raise CalibrationError(
+            f"{model} stores weights as integers, but has no {OWN_CALIBRATION} to give their scales. "
+            "Put the file that came with the model into its folder."
+        )
+    return Calibration.load(path)
 
 
 def _usable(device: torch.device | str | None) -> torch.device:
@@ -79,9 +92,7 @@ def _usable(device: torch.device | str | None) -> torch.device:
     except RuntimeError:
         raise OneDiffError(f"{device!r} is not a device. Choose cpu, cuda or cuda:N.") from None
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise OneDiffError(
-            f"There is no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs. Choose another device."
-        )
+        raise OneDiffError(f"There is no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs. Choose another.")
     return chosen
 
 
@@ -111,12 +122,3 @@ def checkpoint_class(path: Path) -> Any:
     if not any(name.startswith("conditioner.embedders.1.") for name in names):  # the refiner has one text encoder
         return diffusers.StableDiffusionXLImg2ImgPipeline
     return diffusers.StableDiffusionXLInpaintPipeline if inpaints else diffusers.StableDiffusionXLPipeline
-
-
-def _own_calibration(model: str, layer: str, options: dict[str, Any]) -> Calibration:
-    if (path := model_file(model, OWN_CALIBRATION, **options)) is None:
-        raise CalibrationError(
-            f"{model} stores {layer} as integers, but has no {OWN_CALIBRATION} to give their scales. "
-            "Pass the file that came with the model as --calibration."
-        )
-    return Calibration.load(path)

@@ -44,10 +44,9 @@ def model_file(model: str, name: str, **options: Any) -> Path | None:
     """A file of the model's folder or repository, fetched if need be. None if there is none to be had."""
     if (path := Path(location(model))).exists():
         return path / name if (path / name).is_file() else None
+    options = {key: options[key] for key in HUB_OPTIONS if key in options}
     try:
-        return Path(
-            huggingface_hub.hf_hub_download(model, name, **{k: options[k] for k in HUB_OPTIONS if k in options})
-        )
+        return Path(huggingface_hub.hf_hub_download(model, name, **options))
     except (EntryNotFoundError, HfHubHTTPError, HFValidationError):
         return None
 
@@ -64,9 +63,7 @@ def find_calibration(model: str, **options: Any) -> Path:
     """The model's own calibration file, else the one that `onediff-sd quantize` wrote for it."""
     own, written = model_file(model, OWN_CALIBRATION, **options), calibration_path(model)
     if own and written.is_file():
-        notice_once(
-            f"{model} has its own calibration, which wins over {written}. To use that, pass it as --calibration."
-        )
+        notice_once(f"{model} has its own calibration, which wins over {written} unless --calibration names that.")
     if own or written.is_file():
         return own or written
     raise CalibrationError(
