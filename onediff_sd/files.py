@@ -1,8 +1,11 @@
 """Writing a file so that no reader ever sees part of it."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
+
+from onediff_sd.errors import OneDiffError
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
@@ -17,3 +20,14 @@ def write_atomically(path: Path, contents: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Raise now, and leave nothing behind, if `path` is not one for `write_atomically`."""
+    try:
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise OneDiffError(f"Cannot write {path}: it is {'read-only' if path.is_file() else 'not a file'}.")
+        nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise OneDiffError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,39 @@
+"""The parts that `generate` compiles, and their graph files under OneDiff's names."""
+
+from collections.abc import Collection
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from onediff_sd.compiler import graph_file
+from onediff_sd.compiler.options import OneflowCompileOptions
+from onediff_sd.files import check_writable
+from onediff_sd.pipeline.compiling import PARTS, compile_pipe
+
+DENOISING = {"unet": "base_unet_compiled", "vae.decoder": "base_vae_compiled"}
+TEXT = {"text_encoder": "base_text_encoder_compiled", "text_encoder_2": "base_text_encoder_2_compiled"}
+FILES = DENOISING | TEXT
+SDXL_ONLY = "text_encoder_2"
+
+
+def chosen(*, denoising: bool, text: bool) -> list[str]:
+    return [*(DENOISING if denoising else ()), *(TEXT if text else ())]
+
+
+def check_loadable(folder: Path, parts: Collection[str]) -> None:
+    """Find a missing or damaged file before the model is loaded."""
+    for part in parts:
+        if part != SDXL_ONLY:
+            graph_file.read(folder / FILES[part])
+
+
+def check_savable(folder: Path, parts: Collection[str]) -> None:
+    for part in parts:
+        check_writable(folder / FILES[part])
+
+
+def compile_parts(pipe: Any, parts: Collection[str], *, use_graph: bool) -> dict[str, Any]:
+    """Compile those of the parts that `pipe` has, and return them by the name of their graph file."""
+    present = [part for part in parts if part != SDXL_ONLY or hasattr(pipe, part)]
+    compile_pipe(pipe, options=OneflowCompileOptions(use_graph=use_graph), ignores=set(PARTS) - set(present))
+    return {FILES[part]: attrgetter(part)(pipe) for part in present}

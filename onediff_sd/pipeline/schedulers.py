@@ -1,0 +1,36 @@
+"""diffusers' schedulers under short names."""
+
+import copy
+from typing import Any
+
+from onediff_sd.errors import OneDiffError
+
+SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "ddim": ("DDIMScheduler", {"clip_sample": False}),
+    "dpm++": ("DPMSolverMultistepScheduler", {"algorithm_type": "dpmsolver++", "use_karras_sigmas": False}),
+    "dpm++_karras": ("DPMSolverMultistepScheduler", {"algorithm_type": "dpmsolver++", "use_karras_sigmas": True}),
+    "euler": ("EulerDiscreteScheduler", {}),
+    "euler_a": ("EulerAncestralDiscreteScheduler", {}),
+    "heun": ("HeunDiscreteScheduler", {}),
+    "lcm": ("LCMScheduler", {}),
+    "pndm": ("PNDMScheduler", {"skip_prk_steps": True}),
+    "unipc": ("UniPCMultistepScheduler", {}),
+}
+
+
+def set_scheduler(pipe: Any, name: str) -> None:
+    """The new scheduler keeps the model's noise schedule and prediction type."""
+    import diffusers  # here, because `--help` reads the names above
+
+    kind, settings = SCHEDULERS[name]
+    pipe.scheduler = getattr(diffusers, kind).from_config(pipe.scheduler.config, **settings)
+
+
+def check_steps(scheduler: Any, steps: int) -> None:
+    name = type(scheduler).__name__
+    if steps >= (levels := scheduler.config.num_train_timesteps):
+        raise OneDiffError(f"The model knows {levels} levels of noise, so it needs fewer steps than that.")
+    try:
+        copy.deepcopy(scheduler).set_timesteps(steps)
+    except ValueError as error:
+        raise OneDiffError(f"{name} cannot take {steps} steps: {error}") from error

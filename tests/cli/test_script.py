@@ -1,0 +1,36 @@
+"""The main job, in new processes."""
+
+import re
+from pathlib import Path
+
+from tests.cli.common import SCRIPT, assert_red_shape_on_snow, pixels, python
+
+
+def lines(done):
+    return re.sub(r"\d+\.\d+ s", "T s", done.stdout).splitlines()
+
+
+def test_saved_graphs_draw_the_same_picture_in_a_new_process_without_tracing(device):
+    job = [SCRIPT, "--model", "demo", "--prompt", "a red star on snow", "--steps", 12, "--device", device]
+    saving = python(*job, "--saved_image", "a.png", "--save_graph")
+    loading = python(*job, "--saved_image", "b.png", "--load_graph", "--warmup", 0)
+
+    assert lines(saving) == [
+        "warmup with run elapsed: T s",
+        "e2e (12 steps) elapsed: T s",
+        "Saving graphs...",
+        "save graphs elapsed: T s",
+    ]
+    assert lines(loading) == [
+        "Loading graphs to avoid compilation...",
+        "warmup with loading graph elapsed: T s",
+        "warmup with run elapsed: T s",
+        "e2e (12 steps) elapsed: T s",
+    ]
+    assert sorted(path.name for path in Path("graphs").iterdir()) == ["base_unet_compiled", "base_vae_compiled"]
+    assert re.findall(r"Captured (\w+)", saving.stderr) == ["UNet2DConditionModel", "Decoder"]
+    assert saving.stderr.count("calibrate_info.txt") == 1
+    assert not re.search("uncompiled|torchvision", saving.stderr)
+    assert not re.search("Captured|uncompiled|rebuilt", loading.stderr)
+    assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
+    assert_red_shape_on_snow(pixels("a.png"))
