@@ -1,12 +1,12 @@
-"""The check before each call: is the module, object for object, as it was surveyed?"""
+"""The check before each call: is the module as it was surveyed?"""
 
 import types
 from collections.abc import Collection, Iterable
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter, is_
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from onediff_sd.compiler.survey import Survey
 from onediff_sd.compiler.weights import int8_of, storage_of
@@ -20,7 +20,14 @@ class Snapshot:
     def __init__(self, survey: Survey, copied: Collection[Tensor] = ()) -> None:
         weights = survey.tensors.values()
         containers = survey.containers + [vars(x) for w in weights if int8_of(w) for x in (w, int8_of(w))]
-        self._dicts = [c for c in containers if isinstance(c, dict)]
+        attributes = {id(vars(x)) for x in survey.objects if isinstance(x, nn.Module) and not _has_tensor(x)}
+        dicts = [c for c in containers if isinstance(c, dict)]
+        self._empty = [d for d in dicts if not d]
+        self._dicts = [d for d in dicts if d and id(d) not in attributes]
+        # Most entries are in these, and comparing them by value is the quickest. An equal value that took another's
+        # place is compared again on every call, so a later change in it shows too.
+        self._attributes = [d for d in dicts if id(d) in attributes]
+        self._attributes_then = [dict(d) for d in self._attributes]
         self._cells = [c for c in containers if isinstance(c, types.CellType)]
         self._others = [c for c in containers if isinstance(c, list | set)]
         self._objects = survey.objects
@@ -31,6 +38,11 @@ class Snapshot:
         self._members, self._numbers = [*self._present_members(), self], self._present_numbers()
 
     def holds(self) -> bool:
+        try:
+            if any(self._empty) or self._attributes != self._attributes_then:
+                return False
+        except (RuntimeError, ValueError):  # a tensor or an array has taken a number's place
+            return False
         members = chain(self._present_members(), [self])  # the last catches a change in their number
         return all(map(is_, members, self._members)) and self._present_numbers() == self._numbers
 
@@ -46,3 +58,7 @@ class Snapshot:
     def _present_numbers(self) -> list[Any]:
         tensors = self._tensors
         return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(_version, self._copied)]
+
+
+def _has_tensor(module: nn.Module) -> bool:
+    return any(map(isinstance, vars(module).values(), repeat(Tensor)))

@@ -96,6 +96,8 @@ class Tracer(TorchDispatchMode):
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten.view.default:  # our ops choose their own strides
             op = aten.reshape.default
+        if op is aten.dropout.default and not (args[1] and args[2]):
+            return args[0]
         if op in NORMS_WITH_STATE:
             named = graph.by_name(op, args, kwargs)
             if named[NORMS_WITH_STATE[op]] and named["running_mean"] is not None:

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from onediff_sd.ops import tiles
 from onediff_sd.ops.epilogue import finish, k_range, launch_product, load_terms, rescaled
 from onediff_sd.ops.int8 import Int8Weight, Quantized, values_of
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, gpu_of, op
+from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, gpu_of, in_blocks, op
 from onediff_sd.ops.linear import load_rows
 
 
@@ -50,12 +50,12 @@ def conv2d(
     def filters(count: int) -> Tensor | TensorDescriptor | None:
         if not count:
             return None
-        return TensorDescriptor.from_tensor(w, [count, tile.k]) if bulk else w
+        return in_blocks(w, [count, tile.k]) if bulk else w
 
     launch_product(
         conv2d_tiles, tile, tiles.row_tiles(tile.m, out.shape, patches), x, weight, out,
         patch=patch if patches else None, bias=bias, shift=shift, residual=residual,
-        a=TensorDescriptor.from_tensor(a, [*patch, tile.k]) if patches else a,
+        a=in_blocks(a, [*patch, tile.k]) if patches else a,
         w=filters(tile.n), w_extra=filters(tile.extra), H=height, W=width, C=channels, OH=out_height, OW=out_width,
         stride=stride, padding=padding, TALL=tall, WIDE=wide, BM=tile.m, PATCHES=patches, BULK=bulk,
         log_lines=patch[1].bit_length() - 1, log_columns=patch[2].bit_length() - 1,

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onediff_sd.ops.int8 import Int8Weight, Quantized, along, scale_of, values_of
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, launch
+from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, in_blocks, launch
 from onediff_sd.ops.tiles import Tile
 
 
@@ -51,7 +51,7 @@ def launch_product(
         if not bulk or tensor is None or not count:
             return None
         shape = out.shape if len(patch) > 1 else (rows, columns)
-        return TensorDescriptor.from_tensor(tensor.view(shape), [*patch, count])
+        return in_blocks(tensor.view(shape), [*patch, count])
 
     late = None if tile.early else terms["residual"]
     arguments |= {"out_map": blocks(out, width - tile.extra), "out_extra": blocks(out, tile.extra)}

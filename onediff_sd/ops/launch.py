@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onediff_sd.errors import notice_once
 from onediff_sd.ops import build, driver
@@ -99,6 +101,11 @@ def dense(x: Any) -> Any:
     if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def in_blocks(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
+    """A dense tensor, as Hopper's bulk copy engine takes it."""
+    return TensorDescriptor(x, x.shape, [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)], list(block))
 
 
 def launch(

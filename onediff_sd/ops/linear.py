@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from onediff_sd.ops import tiles
 from onediff_sd.ops.epilogue import finish, k_range, launch_product, load_scales, load_terms, rescale, rescaled, store
 from onediff_sd.ops.int8 import Int8Weight, Quantized, round_to_int8, values_of
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, gpu_of, op
+from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, gpu_of, in_blocks, op
 from onediff_sd.ops.quantize import quantize, written_for
 
 
@@ -44,9 +44,9 @@ def linear(
     def source(matrix: Tensor, block_rows: int) -> Tensor | TensorDescriptor | None:
         if not block_rows:
             return None
-        return TensorDescriptor.from_tensor(matrix, [block_rows, tile.k]) if bulk else matrix
+        return in_blocks(matrix, [block_rows, tile.k]) if bulk else matrix
 
-    halves = TensorDescriptor.from_tensor(w.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k]) if geglu and bulk else None
+    halves = in_blocks(w.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k]) if geglu and bulk else None
     launch_product(
         linear_tiles, tile, triton.cdiv(rows, tile.m), x, weight, out, bias=bias, residual=residual,
         a=source(a, tile.m), w=halves or source(w, tile.n), w_extra=source(w, tile.extra), gain=to and to.gain,

@@ -1,0 +1,1 @@
+"""Times our compiled models beside their peers."""
