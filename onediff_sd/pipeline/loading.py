@@ -8,6 +8,7 @@ from typing import Any
 import diffusers
 import safetensors
 import torch
+from diffusers.loaders.single_file_utils import SingleFileComponentError
 
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.pipeline.models import OWN_CALIBRATION, check_model, find_calibration, location, model_file
@@ -106,7 +107,7 @@ def _open(pipeline_class: Any, model: str, options: dict[str, Any]) -> Any:
         if "variant" not in options and any(model_file(model, name, **options) for name in FP16_WEIGHTS):
             options = options | {"variant": "fp16"}
         return (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(location(model), **options)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, safetensors.SafetensorError, SingleFileComponentError) as error:
         raise OneDiffError(f"Cannot load the model {model}: {error}") from error
 
 

@@ -80,7 +80,7 @@ class QuantizedWeight(Tensor):
         floats[index] = value
         self.copy_(floats)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         ranges = "static" if self.int8.static else "run-time"
         return f"QuantizedWeight({list(self.shape)}, {self.dtype}, {self.device}, {ranges} input range)"
 
@@ -167,7 +167,7 @@ def _give_floats(layer: nn.Module, state: dict[str, Any], prefix: str, metadata:
         state[f"{prefix}weight"] = weight.floats()
 
 
-def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Tensor | None:
+def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Any:
     """Floats assigned to an 8-bit layer's weight, as by `load_state_dict(assign=True)`, are quantized."""
     old = module._parameters.get(name)
     if isinstance(old, QuantizedWeight) and not isinstance(new, QuantizedWeight):
@@ -196,7 +196,8 @@ def _run_layer(
         return None
     device = input.device.type
     if torch.is_autocast_enabled(device):
-        input, bias = (x if x is None else x.to(torch.get_autocast_dtype(device)) for x in (input, bias))
+        input = input.to(torch.get_autocast_dtype(device))
+        bias = None if bias is None else bias.to(input.dtype)
     with torch.autocast(device, enabled=False):
         return layer(input, weight.int8, bias, *args, **kwargs)
 

@@ -1,0 +1,155 @@
+import shutil
+from pathlib import Path
+
+import diffusers
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.torch import load_file, save_file
+
+import onediff_sd as od
+from onediff_sd.pipeline.loading import FIRST_LAYER, check_model, checkpoint_class, find_calibration
+from onediff_sd.pipeline.models import calibration_path
+from tests import models
+from tests.quant.common import calibration, int8_layers, step, store_as_integers
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    models.sd_pipeline().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def folder(saved, tmp_path, monkeypatch):
+    """A float model called `model`. The hub is the folder `hub`."""
+
+    def download(repository, name, **options):
+        if not (path := Path("hub", repository, name)).exists():
+            raise LocalEntryNotFoundError(name)
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.chdir(tmp_path)
+    return Path(shutil.copytree(saved, "model"))
+
+
+def error(pipe):
+    return models.relative_error(step(pipe.unet).cpu(), step(models.unet()))
+
+
+def test_the_demo_draws_what_its_float_model_does(device):
+    pipes = [od.load_pipeline("demo", bits=bits, device=device) for bits in (8, 16)]
+    assert [bool(int8_layers(pipe.unet)) for pipe in pipes] == [True, False]
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    assert pipes[0].unet.dtype == pipes[0].text_encoder.dtype == dtype
+    request = {"prompt": "a red star on snow", "num_inference_steps": 8, "output_type": "pt"}
+    pictures = [pipe(**request, generator=torch.Generator().manual_seed(1)).images for pipe in pipes]
+    assert models.relative_error(*pictures) < 0.1
+
+
+def test_a_missing_calibration_names_both_cures(folder):
+    folder.rename("my model")
+    with pytest.raises(od.CalibrationError, match=r"`onediff-sd quantize --model 'my model'`.*--bits 16"):
+        od.load_pipeline("my model")
+    assert error(od.load_pipeline("my model", bits=16, device="cpu")) < 1e-6
+
+
+def test_the_models_own_calibration_wins_and_says_so(folder, caplog):
+    calibration().save(calibration_path("model"))
+    assert find_calibration("model") == find_calibration(f"{folder.resolve()}/") == calibration_path("model")
+    calibration().save(folder / "calibrate_info.txt")
+    assert find_calibration("model") == folder / "calibrate_info.txt"
+    assert f"wins over {calibration_path('model')}" in caplog.text
+
+
+def test_no_two_models_share_a_calibration():
+    for name in ("a/sd", "b/sd", "demo"):
+        Path(name).mkdir(parents=True)
+    names = ["a/sd", "b/sd", "c/sd", "c_sd", "C/sd", "demo", "./demo"]
+    assert len({calibration_path(name) for name in names}) == len(names)
+    assert {calibration_path(name).parent for name in names} == {Path("calibration")}
+
+
+@pytest.mark.parametrize("stored", [torch.int8, torch.float16])
+def test_a_model_stored_as_integers(folder, stored):
+    weights = store_as_integers(models.unet(), calibration().layers, stored).state_dict()
+    save_file(weights, folder / "unet" / "diffusion_pytorch_model.safetensors")
+    with pytest.raises(od.CalibrationError, match="stores weights as integers"):
+        od.load_pipeline(folder, bits=16)
+    calibration().without_input_ranges().save(folder / "calibrate_info.txt")
+    int8, floats = (od.load_pipeline(folder, bits=bits) for bits in (8, 16))
+    assert (len(int8_layers(int8.unet)), int8_layers(floats.unet)) == (len(calibration().layers), [])
+    assert error(floats) < error(int8) < 0.05
+
+
+def test_from_quantized_takes_the_fp16_variant(folder):
+    weights = folder / "unet" / "diffusion_pytorch_model.safetensors"
+    save_file({name: w.half() for name, w in load_file(weights).items()}, weights.with_suffix(".fp16.safetensors"))
+    weights.unlink()
+    calibration().save(folder / "calibrate_info.txt")
+    kind = diffusers.StableDiffusionImg2ImgPipeline
+    pipe = od.QuantPipeline.from_quantized(kind, folder, torch_dtype=torch.bfloat16)
+    assert (type(pipe), pipe.unet.dtype) == (kind, torch.bfloat16)
+    assert len(int8_layers(pipe.unet)) > 0
+    assert error(pipe) < 0.06
+
+
+def test_a_hub_model(folder, monkeypatch):
+    calibration().save(folder / "calibrate_info.txt")
+    shutil.copytree(folder, "hub/owner/name")
+    monkeypatch.setattr(diffusers.DiffusionPipeline, "download", lambda name, **options: f"hub/{name}")
+    assert find_calibration("owner/name") == Path("hub/owner/name/calibrate_info.txt")
+    assert sorted(int8_layers(od.load_pipeline("owner/name").unet)) == sorted(calibration().layers)
+
+
+@pytest.mark.parametrize(
+    ("channels", "text_encoder", "kind"),
+    [
+        (4, "cond_stage_model.transformer", "StableDiffusionPipeline"),
+        (9, "cond_stage_model.model", "StableDiffusionInpaintPipeline"),
+        (4, "conditioner.embedders.1.model", "StableDiffusionXLPipeline"),
+        (4, "conditioner.embedders.0.model", "StableDiffusionXLImg2ImgPipeline"),
+    ],
+)
+def test_a_single_checkpoint_chooses_its_pipeline(channels, text_encoder, kind, monkeypatch):
+    save_file({FIRST_LAYER: torch.zeros(1, channels, 3, 3), text_encoder: torch.zeros(1)}, "one.safetensors")
+    assert checkpoint_class(Path("one.safetensors")).__name__ == kind
+    monkeypatch.setattr(getattr(diffusers, kind), "from_single_file", lambda path, dtype: models.sd_pipeline())
+    assert int8_layers(od.load_pipeline("one.safetensors", calibration=calibration()).unet)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("", "no model_index"),
+        ("nowhere", "There is no model"),
+        ("./nowhere", "There is no model"),
+        ("a/missing.safetensors", "There is no model"),
+        ("owner/nothing", "could be fetched from the hub"),
+        ("model/unet", "no model_index"),
+        ("model/model_index.json", "not a .safetensors file"),
+    ],
+)
+def test_a_missing_model(model, cause):
+    with pytest.raises(od.OneDiffError, match=cause):
+        check_model(model)
+
+
+def test_a_damaged_model(folder):
+    with pytest.raises(od.OneDiffError, match="not a whole SD"):
+        od.load_pipeline(weights := folder / "unet" / "diffusion_pytorch_model.safetensors", bits=16)
+    weights.write_bytes(b"cut short")
+    for model in (weights, folder):
+        with pytest.raises(od.OneDiffError, match="Cannot load the model"):
+            od.load_pipeline(model, bits=16)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"bits": 4}, "Choose 8 or 16"), ({"device": "gpu"}, "not a device"), ({"device": "cuda:99"}, "no cuda:99")],
+)
+def test_bad_options(options, cause):
+    with pytest.raises(od.OneDiffError, match=cause):
+        od.load_pipeline("demo", **options)
