@@ -6,14 +6,12 @@ does its job. It imports PyTorch only inside `run`, so that `--help` and bad fla
 
 import argparse
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tqdm import tqdm
-
-from onediff_sd.errors import OneDiffError, log
+from onediff_sd.cli.console import showing_progress
+from onediff_sd.errors import OneDiffError
 
 COMMANDS = ("generate", "quantize")
 
@@ -23,26 +21,16 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
-class _AboveProgressBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    handler = _AboveProgressBars()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    logging.getLogger("transformers.utils.import_utils").setLevel(logging.ERROR)  # it misses torchvision; we do not
     try:
-        args.run(args)
+        with showing_progress():
+            args.run(args)
     except OneDiffError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    finally:
-        log.removeHandler(handler)
     return 0
 
 

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bits", type=int, choices=(8, 16), default=8, help="8 needs a calibration file (default: 8)")
     add("--calibration", type=Path, metavar="FILE", help="default: the model's own, else the one that quantize wrote")
     add("--lora", type=values.weighted_path, action="append", default=[], metavar="PATH[:WEIGHT]", help="repeatable")
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add("--device", type=values.device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16 on a GPU, else float32")
 
     add = parser.add_argument_group("picture").add_argument
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
                 part.load_graph(args.graph_dir / name)
         _report("warmup with loading graph", timing.seconds)
     elif compiled:
-        log.info("The first run compiles. With --save_graph now and --load_graph later, that is done only once.")
+        log.info("The first run compiles; --load_graph skips that once --save_graph has saved the graphs.")
 
     pipe.set_progress_bar_config(desc="Warming up")
     with profiling.timed(pipe.device) as timing:

@@ -1,6 +1,7 @@
 """The kinds of value that flags take, as argparse types."""
 
 import math
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
@@ -49,6 +50,12 @@ def text(given: str) -> str:
         given.encode()
     except UnicodeEncodeError:
         raise ArgumentTypeError("it has bytes that are not UTF-8") from None
+    return given
+
+
+def device(given: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", given):
+        raise ArgumentTypeError(f"{given!r} is none of cpu, cuda and cuda:N")
     return given
 
 

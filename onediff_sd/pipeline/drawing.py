@@ -41,7 +41,7 @@ def to_pictures(images: torch.Tensor, model_dtype: torch.dtype) -> list[Image.Im
         cause = (
             "The likely cause is an overflow of float16 in the VAE or in attention: try --dtype bfloat16."
             if model_dtype == torch.float16
-            else "The likely cause is a damaged checkpoint or LoRA, or an extreme LoRA weight or guidance scale."
+            else "The likely cause is a damaged checkpoint or LoRA, or an extreme LoRA weight, guidance or step count."
         )
         raise OneDiffError(f"The picture came out as NaNs. {cause}")
     return [Image.fromarray(picture) for picture in pixels.cpu().numpy()]

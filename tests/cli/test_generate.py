@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 from PIL import Image
@@ -75,7 +76,7 @@ def save_lora(path, layout, channels=64, layer=LAYER):
         (["--guidance_scale", "nan"], "finite"),
         (["--prompt", "caf\udce9"], "UTF-8"),
         (["--device", "cuda:99"], "cuda:99"),
-        (["--device", "gpu"], "gpu"),
+        (["--device", "mps"], "mps"),
         (["--compile", "false", "--save_graph"], "--compile false"),
         (["--compile", "false", "--load_graph"], "--compile false"),
         (["--negative_prompt", "blue", "--guidance_scale", 1], "above 1"),
@@ -170,6 +171,19 @@ def test_loras_in_both_layouts_are_weighted_and_add_up(generate):
     assert abs(whole - without).max() > 20
     assert abs(picture("kohya.safetensors:0.25", "peft.safetensors:0.75") - whole).max() <= 1
     assert np.array_equal(picture("peft.safetensors:0"), without)
+
+
+@pytest.mark.parametrize("saved", ["model/adapter_model.safetensors", "unet/pytorch_lora_weights.safetensors"])
+def test_a_unet_lora_saved_by_peft_keeps_its_alpha(generate, saved):
+    pipe = od.load_pipeline("demo", bits=16, device="cpu")
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_v", "conv1"], init_lora_weights=False)
+    if saved.startswith("model"):
+        peft.get_peft_model(pipe.unet, config).save_pretrained("model")
+    else:
+        pipe.unet.add_adapter(config)
+        pipe.unet.save_lora_adapter("unet")
+    generate(*PLAIN, "--lora", saved, "--prompt", "a star")
+    assert np.array_equal(pixels("a.png"), drawing.draw(pipe, [1], prompt="a star", num_inference_steps=2)[0])
 
 
 @pytest.mark.parametrize("fault", [{"channels": 48}, {"layer": "mid_block.attentions.7.proj_in"}])
