@@ -80,7 +80,7 @@ class QuantizedWeight(Tensor):
         floats[index] = value
         self.copy_(floats)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         ranges = "static" if self.int8.static else "run-time"
         return f"QuantizedWeight({list(self.shape)}, {self.dtype}, {self.device}, {ranges} input range)"
 
