@@ -31,6 +31,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
     warnings.filterwarnings("ignore", "`upcast_vae` is deprecated")  # SDXL's pipeline calls it itself
+    warnings.filterwarnings("ignore", "Already found a `peft_config`")  # as it should with a second --lora
     with contextlib.ExitStack() as undo:
         for logger in map(logging.getLogger, NOISE):
             logger.addFilter(_is_news)
