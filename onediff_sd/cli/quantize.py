@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--height", type=values.pixels, help="a multiple of 8 (default: the model's own)")
     add("--width", type=values.pixels, help="a multiple of 8 (default: the model's own)")
     add("--seed", type=values.seed, default=0, help="default: 0")
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add("--device", type=values.device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16 on a GPU, else float32")
 
 

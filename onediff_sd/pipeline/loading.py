@@ -92,8 +92,10 @@ def _usable(device: torch.device | str | None) -> torch.device:
         chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     except RuntimeError:
         raise OneDiffError(f"{device!r} is not a device. Choose cpu, cuda or cuda:N.") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise OneDiffError(f"There is no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs. Choose another.")
+    present = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+    count = torch.accelerator.device_count() if chosen.type == present else 0
+    if chosen.type != "cpu" and (chosen.index or 0) >= count:
+        raise OneDiffError(f"There is no {chosen}: PyTorch sees {count} such devices. Choose another.")
     return chosen
 
 

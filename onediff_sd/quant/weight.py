@@ -63,7 +63,7 @@ class QuantizedWeight(Tensor):
             gain, static = self.int8.gain.to(floats.device), self.int8.static
             if floats.shape[1] != len(gain):  # the calibration says nothing of these inputs
                 gain, static = gain.new_ones(floats.shape[1]), False
-            return self.holding(round_weight(floats, gain, static), floats.dtype)
+            return self.holding(round_weight(_as_floats(floats), gain, static), floats.dtype)
 
     @property
     def data(self) -> Tensor:
@@ -74,11 +74,6 @@ class QuantizedWeight(Tensor):
         new = value if isinstance(value, QuantizedWeight) else self.successor(value)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.int8, self.history = new.int8, new.history
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        floats = self.floats()
-        floats[index] = value
-        self.copy_(floats)
 
     def __repr__(self) -> str:  # type: ignore[override]
         ranges = "static" if self.int8.static else "run-time"
@@ -145,6 +140,36 @@ class QuantizedWeight(Tensor):
         return self
 
 
+class WeightView(Tensor):
+    """Part of an 8-bit weight, such as `weight[0]`. Writing to it writes to the weight."""
+
+    weight: QuantizedWeight
+    take: Callable[[Tensor], Tensor]  # this part of the weight's floats
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight, take: Callable[[Tensor], Tensor]) -> "WeightView":
+        part = take(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        layout = part.shape, part.stride(), part.storage_offset()
+        view = Tensor._make_wrapper_subclass(cls, *layout, dtype=part.dtype, device=weight.device)
+        view.weight, view.take = weight, take
+        return view
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if (parts := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+            return parts
+        with ordinary_tensors():
+            return _run_on_floats(func, args, kwargs or {})
+
+
 def round_weight(floats: Tensor, gain: Tensor, static: bool) -> Int8Weight:
     return laid_out(Int8Weight.from_float(floats.detach(), gain, static))
 
@@ -184,6 +209,8 @@ def _rebuild(int8: Int8Weight, dtype: torch.dtype, history: History, is_paramete
 
 
 def _as_floats(value: Any) -> Any:
+    if isinstance(value, WeightView):
+        return value.take(value.weight.floats())
     return value.floats() if isinstance(value, QuantizedWeight) else value
 
 
@@ -202,9 +229,32 @@ def _run_layer(
         return layer(input, weight.int8, bias, *args, **kwargs)
 
 
+def _views(func: Any, source: QuantizedWeight | WeightView, *args: Any, **kwargs: Any) -> Any:
+    """What a view op gives: one part of the weight, or a list of them."""
+    weight = source.weight if isinstance(source, WeightView) else source
+
+    def take(floats: Tensor) -> Any:
+        return func(source.take(floats) if isinstance(source, WeightView) else floats, *args, **kwargs)
+
+    def one_of(index: int) -> WeightView:
+        return WeightView.of(weight, lambda floats: take(floats)[index])
+
+    parts = take(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    return WeightView.of(weight, take) if isinstance(parts, Tensor) else list(map(one_of, range(len(parts))))
+
+
 def _run_on_floats(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run any other op on floats, and quantize those that it wrote."""
-    float_args, float_kwargs = pytree.tree_map(_as_floats, (args, kwargs))
+    if func.is_view:
+        return _views(func, *args, **kwargs)
+    wholes: dict[Int8Weight, Tensor] = {}
+
+    def floats_of(x: Any) -> Any:
+        if isinstance(x, WeightView):
+            return x.take(floats_of(x.weight))
+        return wholes.setdefault(x.int8, x.floats()) if isinstance(x, QuantizedWeight) else x
+
+    float_args, float_kwargs = pytree.tree_map(floats_of, (args, kwargs))
     result = func(*float_args, **float_kwargs)
     for index, argument in enumerate(func._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:
@@ -212,8 +262,9 @@ def _run_on_floats(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             given = (
                 (args[index], float_args[index]) if index < len(args) else (kwargs.get(name), float_kwargs.get(name))
             )
-            for weight, floats in zip(*map(pytree.tree_leaves, given)):
+            for written, floats in zip(*map(pytree.tree_leaves, given)):
+                weight = written.weight if isinstance(written, WeightView) else written
                 if isinstance(weight, QuantizedWeight):
-                    weight._assign(floats)
-                    result = weight if result is floats else result
+                    weight._assign(wholes[weight.int8])
+                    result = written if result is floats else result
     return result

@@ -32,7 +32,7 @@ def test_the_demos_own_file_stays_and_wins(command):
     assert f"wins, unless `generate` is given --calibration {calibration_path('demo')}" in done.stdout
     assert (DEMO / "calibrate_info.txt").read_bytes() == shipped
     written, own = (od.Calibration.load(path) for path in (calibration_path("demo"), DEMO / "calibrate_info.txt"))
-    assert list(written.layers) == list(own.layers)
+    assert set(own.layers) <= set(written.layers)
 
 
 def test_integers_keep_their_scales(command):

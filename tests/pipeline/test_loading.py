@@ -148,7 +148,12 @@ def test_a_damaged_model(folder):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"bits": 4}, "Choose 8 or 16"), ({"device": "gpu"}, "not a device"), ({"device": "cuda:99"}, "no cuda:99")],
+    [
+        ({"bits": 4}, "Choose 8 or 16"),
+        ({"device": "gpu"}, "not a device"),
+        ({"device": "cuda:99"}, "no cuda:99"),
+        ({"device": "mps:9"}, "no mps:9"),
+    ],
 )
 def test_bad_options(options, cause):
     with pytest.raises(od.OneDiffError, match=cause):

@@ -80,6 +80,8 @@ WRITES = {
     "load": lambda layer, new: layer.load_state_dict({"weight": new}, strict=False),
     "assign": lambda layer, new: layer.load_state_dict({"weight": new}, strict=False, assign=True),
     "slice": lambda layer, new: layer.weight.data.__setitem__(slice(None), new),
+    "halves": lambda layer, new: [part.copy_(half) for part, half in zip(layer.weight.chunk(2), new.chunk(2))],
+    "view of a view": lambda layer, new: layer.weight.data.transpose(0, 1)[:].copy_(new.transpose(0, 1)),
     "in place": lambda layer, new: layer.weight.data.zero_().addcmul_(new, torch.ones_like(new)),
     "out": lambda layer, new: torch.mul(new, 1, out=layer.weight),
 }
@@ -100,6 +102,17 @@ def test_new_floats_are_quantized_and_a_compiled_layer_follows(write, mode, devi
     assert not layer.weight.int8.values.is_inference()
     assert relative_error(layer(x), floats(x)) < 0.02
     torch.testing.assert_close(compiled(x), layer(x))
+
+
+def test_a_view_reads_and_writes_the_weight(device):
+    layer, *_ = prepared(device=device)
+    row, expected = layer.weight[0], layer.weight.floats()
+    layer.weight.data[:, :4].zero_()
+    layer.weight.data[1] *= 2
+    expected[:, :4] = 0
+    expected[1] *= 2
+    assert relative_error(layer.weight.floats(), expected) < 0.01
+    assert row.tolist() == layer.weight.floats()[0].tolist()
 
 
 def test_data_that_was_set_aside_can_be_put_back():
