@@ -1,0 +1,108 @@
+"""Adapters are a change of weights: right at once, and never a reason to capture."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+from tests import models
+from tests.scenarios.twins import Twins, draw, step
+
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+OTHERS = ("attn1.to_v", "conv1", "conv2", "proj_in", "ff.net.0.proj", "time_emb_proj")
+
+
+def load(name, targets, hotswap=False, **options):
+    weights = models.lora(models.unet(), targets, **options)
+    return lambda pipe: pipe.load_lora_weights(copy.deepcopy(weights), adapter_name=name, hotswap=hotswap)
+
+
+def test_switching_mixing_scaling_and_unloading(twins):
+    without = twins.check()
+    first = twins.follow(load("a", ATTENTION))
+    twins.change(load("b", OTHERS, rank=8, seed=1))
+    twins.follow(lambda pipe: pipe.set_adapters("b"))
+    twins.follow(lambda pipe: pipe.set_adapters(["a", "b"], [0.5, 1.0]))
+    twins.follow(lambda pipe: pipe.set_adapters(["a", "b"], [1.0, -0.5]))
+    twins.follow(cross_attention_kwargs={"scale": 0.5})
+    twins.tested.set_adapters("a")
+    assert torch.equal(draw(twins.tested), first)
+    twins.tested.disable_lora()
+    assert torch.equal(draw(twins.tested), without)
+    twins.tested.enable_lora()
+    twins.tested.delete_adapters("b")
+    assert torch.equal(draw(twins.tested), first)
+    twins.change(lambda pipe: pipe.unload_lora_weights())
+    assert torch.equal(twins.check(), without)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_adapter_loaded_before_compiling(device, bits, fused):
+    twins = Twins(device, bits)
+    twins.change(load("a", ATTENTION + OTHERS))
+    if fused:
+        twins.change(lambda pipe: pipe.fuse_lora())
+    twins.compile().check()
+    if fused:
+        twins.change(lambda pipe: pipe.unfuse_lora())
+    twins.follow(lambda pipe: pipe.unload_lora_weights())
+
+
+def test_fusing_and_unfusing(twins):
+    twins.change(load("a", ATTENTION + OTHERS))
+    twins.check()
+    twins.follow(lambda pipe: pipe.fuse_lora(lora_scale=0.5))
+    twins.follow(lambda pipe: pipe.unfuse_lora())
+    twins.change(lambda pipe: pipe.fuse_lora())
+    twins.follow(lambda pipe: pipe.unload_lora_weights())
+
+
+def test_new_weights_in_a_loaded_adapter(twins):
+    def negate(pipe):
+        for name, parameter in pipe.unet.named_parameters():
+            if "lora_B" in name:
+                parameter.data.neg_()
+
+    twins.change(load("a", OTHERS))
+    twins.check()
+    twins.follow(negate)
+    twins.follow(load("a", OTHERS, hotswap=True, seed=1))
+
+
+def test_a_small_adapter_is_not_rounded_away(twins):
+    """It is under half a step of an 8-bit weight. A large batch averages out the activations' rounding."""
+    call = {"run": step, "shape": (16, 16, 16)}
+    twins.check(**call)
+    twins.follow(load("a", ("conv1", "conv2", "proj_in", "ff.net.2"), size=0.003), **call)
+
+
+def test_text_encoder_adapters(device, bits):
+    def load_both(pipe):
+        weights = {}
+        for part in ("text_encoder", "text_encoder_2"):
+            weights |= models.lora(getattr(pipe, part), ("q_proj", "v_proj", "out_proj", "fc1"), size=3, part=part)
+        pipe.load_lora_weights(weights, adapter_name="a")
+
+    twins = Twins(device, bits, models.sdxl_pipeline).compile()
+    without = twins.check()
+    twins.follow(load_both)
+    twins.follow(cross_attention_kwargs={"scale": 0.25})
+    assert torch.equal(twins.follow(lambda pipe: pipe.unload_lora_weights()), without)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(r=4, target_modules=["to_q", "conv1"], init_lora_weights=False, use_dora=True),
+        peft.IA3Config(target_modules=["to_v", "conv2"], feedforward_modules=[], init_ia3_weights=False),
+    ],
+    ids=["dora", "ia3"],
+)
+def test_an_adapter_that_cannot_be_merged_is_still_right(twins, config):
+    def add(pipe):
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(config, pipe.unet)
+
+    twins.check(step)
+    twins.follow(add, run=step, slow="cannot be merged")

@@ -1,0 +1,180 @@
+"""Memory stays flat, is given back, and may run out. Pipelines move between devices."""
+
+import copy
+import gc
+import itertools
+import weakref
+
+import accelerate
+import diffusers
+import pytest
+import torch
+
+import onediff_sd as od
+from onediff_sd.quant.calibrating import measure
+from onediff_sd.quant.layers import quantize_module
+from tests.models import relative_error
+from tests.scenarios.twins import TOLERANCES, Twins, captures_of, denoise, draw, gpu_memory, step, unet_inputs
+
+GPU = torch.device("cuda")
+LARGE = {"height": 1024, "width": 1024}
+
+
+@pytest.fixture
+def assert_freed(bits):
+    """Asserts that the GPU holds no more than now. PyTorch keeps some memory from a first use on, so that is past."""
+    draw(Twins(GPU, bits).compile().tested, **LARGE)
+    in_tensors, in_all = gpu_memory()
+
+    def check():
+        now = gpu_memory()
+        assert now[0] <= in_tensors + (64 << 10)  # a tenth of the UNet
+        assert now[1] <= in_all + (32 << 20)  # one activation of a large picture
+
+    return check
+
+
+def alone_on_the_gpu(bits):
+    twins = Twins(GPU, bits)
+    del twins.plain
+    return twins
+
+
+def test_a_deleted_pipeline_is_collected(device, bits):
+    pipe = Twins(device, bits).compile().tested
+    draw(pipe)
+    references = [weakref.ref(x) for x in (pipe.unet, pipe.unet.conv_in, pipe.vae.decoder, pipe.text_encoder)]
+    del pipe
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
+@pytest.mark.gpu
+def test_memory_stays_flat_and_is_given_back(bits, assert_freed):
+    pipe, sizes = Twins(GPU, bits).compile().tested, itertools.cycle([64, 72, 128, 256, 512])
+
+    def memory_after(pictures):
+        for side in itertools.islice(sizes, pictures):
+            draw(pipe, height=side, width=side, num_inference_steps=1)
+        return gpu_memory()
+
+    early, late = memory_after(100), memory_after(900)
+    assert late[0] <= early[0]
+    assert late[1] <= early[1]
+    draw(pipe, **LARGE)
+    pipe = None
+    assert_freed()
+
+
+@pytest.mark.gpu
+def test_the_call_after_running_out_of_memory_works(bits):
+    """The limit rises in small steps, so that memory runs out at each stage of a new shape's first call."""
+    twins = Twins(GPU, bits).compile()
+    unet, small = twins.tested.unet, twins.check(step)
+    inputs, failures = unet_inputs(unet, (32, 128, 128)), 0
+    while failures < 40:
+        limit = gpu_memory()[1] + (16 << 20) * 1.2**failures
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+        try:
+            with torch.no_grad():
+                denoise(unet, *inputs)
+            break
+        except torch.OutOfMemoryError:
+            failures += 1
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert torch.equal(step(twins.tested), small)
+    assert 0 < failures < 40
+    twins.check(step, shape=(32, 128, 128))
+
+
+@torch.no_grad()
+def decode(pipe, side):
+    latents = torch.randn(1, 4, side // 8, side // 8, generator=torch.Generator().manual_seed(0))
+    return pipe.vae.decode(latents.to(pipe.device, pipe.dtype)).sample.float().cpu()
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_decoding_a_large_picture(device, tiled):
+    twins, side = Twins(device, 16).compile(), 2048 if device.type == "cuda" else 256
+    for vae in (twins.tested.vae, twins.plain.vae) if tiled else ():
+        vae.enable_tiling()
+        vae.tile_sample_min_size, vae.tile_latent_min_size = side // 4, side // 32
+    assert twins.check(decode, side=side).shape == (1, 3, side, side)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_activations_with_more_elements_than_32_bits_count():
+    """Nine pictures of 2048² in 64 channels. Both precisions share the test, so that they never need 20 GB at once."""
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    vae = diffusers.AutoencoderKL(block_out_channels=(64, 64), mid_block_add_attention=False, **blocks)
+    plain = vae.decoder.eval().to(GPU, torch.float16)
+    latents = torch.randn(9, 4, 1024, 1024, device=GPU, dtype=torch.float16)
+    for dtype in (torch.float16, torch.int8):
+        decoder = copy.deepcopy(plain)
+        if dtype == torch.int8:
+            quantize_module(decoder, measure(plain, lambda: plain(latents[:1])))
+        pictures = od.oneflow_compile(decoder)(latents)
+        del decoder
+        gpu_memory()
+        errors = [relative_error(pictures[index], plain(latents[index, None])[0]) for index in range(9)]
+        assert all(error < TOLERANCES[dtype] for error in errors), errors
+    gpu_memory()
+
+
+def offloaded(twins, when):
+    if when == "before compiling":
+        twins.tested.enable_model_cpu_offload(device=twins.device)
+    twins.compile()
+    if when == "after compiling":
+        twins.tested.enable_model_cpu_offload(device=twins.device)
+    return twins
+
+
+@pytest.mark.parametrize("when", ["before compiling", "after compiling"])
+def test_model_offload_draws_the_same_picture_compiled(twins, when):
+    picture, other = twins.check(), offloaded(Twins(twins.device, twins.bits), when)
+    for _ in range(3):  # diffusers installs its hooks anew after each picture
+        assert torch.equal(other.check(fresh=False), picture)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("when", ["before compiling", "after compiling"])
+def test_model_offload_frees_the_gpu(bits, when, assert_freed):
+    pipe = offloaded(alone_on_the_gpu(bits), when).tested
+    for _ in range(3):
+        draw(pipe, **LARGE)
+        assert_freed()
+
+
+def test_sequential_offload_takes_the_slow_path(twins):
+    for part in (twins.tested.text_encoder, twins.tested.unet, twins.tested.vae):
+        accelerate.cpu_offload(part, twins.device)  # as `enable_sequential_cpu_offload` does, which needs a GPU
+    twins.check(slow="offloading")
+
+
+@pytest.mark.gpu
+def test_to_the_cpu_and_back(bits, assert_freed):
+    pipe = alone_on_the_gpu(bits).compile().tested
+    picture = draw(pipe)
+    draw(pipe, **LARGE)
+    pipe.to("cpu")
+    assert_freed()
+    assert relative_error(draw(pipe), picture) < TOLERANCES[torch.int8 if bits == 8 else torch.float16]
+    before = captures_of(pipe)
+    pipe.to(GPU)
+    for _ in range(2):
+        assert torch.equal(draw(pipe), picture)
+    assert captures_of(pipe) == before
+    assert pipe.unet.graph_stats().shapes
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_to_a_second_gpu(bits, assert_freed):
+    twins = Twins(GPU, bits).compile()
+    twins.check()
+    twins.change(lambda pipe: pipe.to("cuda:1"))
+    twins.check()
+    assert_freed()

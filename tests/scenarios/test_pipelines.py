@@ -1,0 +1,48 @@
+"""Other kinds of pipeline, through their own calls."""
+
+import diffusers
+import pytest
+import torch
+
+from tests import models
+from tests.scenarios.twins import Twins, draw, noise
+
+MODELS = [models.sd21_pipeline, models.lcm_pipeline, models.inpainting_pipeline, models.refiner_pipeline]
+
+
+@pytest.mark.parametrize("build", MODELS)
+def test_other_models(device, bits, build):
+    Twins(device, bits, build).compile().check(num_inference_steps=4, num_images_per_prompt=2)
+
+
+def test_bfloat16(device, bits):
+    Twins(device, bits, dtype=torch.bfloat16).compile().check()
+
+
+def test_from_pipe_shares_the_compiled_parts(twins):
+    text_to_image, picture = twins.tested, draw(twins.tested)
+    twins.become(diffusers.StableDiffusionImg2ImgPipeline)
+    assert twins.tested.unet is text_to_image.unet
+    twins.check(captures=1)  # of the VAE's encoder
+    twins.check(image=noise(1, 3, 72, 40), num_inference_steps=4)
+    twins.become(diffusers.StableDiffusionInpaintPipeline)
+    twins.check()
+    assert torch.equal(draw(text_to_image), picture)
+
+
+def test_several_controlnets(twins):
+    nets = diffusers.MultiControlNetModel([models.controlnet(0), models.controlnet(1)])
+    twins.become(diffusers.StableDiffusionControlNetPipeline, controlnet=nets)
+    images = [noise(1, 3, 64, 64, seed=seed) for seed in (0, 1)]
+    twins.check(image=images, controlnet_conditioning_scale=[1.0, 0.2], captures=3)
+    twins.follow(image=images, controlnet_conditioning_scale=[0.2, 1.0])
+    twins.check(image=images, controlnet_conditioning_scale=[0.5, 0.5], height=72, width=40)
+
+
+def test_other_schedulers(twins):
+    """Their timesteps are integers or floats, and some take two calls a step."""
+    config = twins.plain.scheduler.config
+    for name in ("DDIM", "DPMSolverMultistep", "EulerAncestralDiscrete", "HeunDiscrete", "LCM"):
+        for pipe in (twins.tested, twins.plain):
+            pipe.scheduler = getattr(diffusers, f"{name}Scheduler").from_config(config)
+        twins.check(fresh=name == "DDIM")
