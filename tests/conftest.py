@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -7,6 +8,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+logging.getLogger("torch.__trace").disabled = True  # if pytest listens, PyTorch walks the stack for every guard
 
 
 def pytest_runtest_setup(item):

@@ -10,9 +10,8 @@ from onediff_sd.ops.launch import has_kernels, rehearse
 
 
 class Executable:
-    def __init__(self, graph: fx.Graph, device: torch.device, random: bool) -> None:
-        self.device, self.random = device, random
-        self.kernels: set[Variant] = set()
+    def __init__(self, graph: fx.Graph, device: torch.device, random: bool, kernels: set[Variant]) -> None:
+        self.device, self.random, self.kernels = device, random, kernels
         self.host_work = next(filter(self._needs_host, graph.nodes), None)  # a CUDA graph could not replay it
         self._rehearsed: set[Any] = set()
         namespace = (code := graph.python_code("self")).globals

@@ -27,6 +27,8 @@ class Replays:
 
     def __init__(self) -> None:
         self.recordings: OrderedDict[tuple[Executable, Any], Recording] = OrderedDict()
+        self._moving = False  # whether the weights have ever moved from under a recording
+        self._seen: set[tuple[Executable, Any]] = set()  # since they last did
         self._stream: torch.cuda.Stream | None = None
 
     @contextlib.contextmanager
@@ -42,13 +44,18 @@ class Replays:
             self._stream = stream
             yield
 
-    def run(self, executable: Executable, fixed: list[Any], inputs: list[Tensor], limit: int) -> list[Any]:
+    def run(
+        self, executable: Executable, weights: list[Any], sizes: tuple[Any, ...], inputs: list[Tensor], limit: int
+    ) -> list[Any]:
         """Outputs that the caller owns. At most `limit` recordings are kept."""
-        shapes = tuple(tensor.shape for tensor in inputs)
+        shapes = tuple(tensor.shape for tensor in inputs), sizes
         if (recording := self.recordings.get((executable, shapes))) is None or limit < 1:
-            inputs = [tensor.contiguous() for tensor in inputs]
+            fixed, inputs = [*weights, *sizes], [tensor.contiguous() for tensor in inputs]
             executable.prepare(fixed, inputs, shapes)
-            if limit < 1 or not self._can_record(executable):
+            # Weights that move for every picture, as an upcast VAE's do, would make each recording in vain.
+            wait = self._moving and (executable, shapes) not in self._seen
+            self._seen.add((executable, shapes))
+            if limit < 1 or wait or not self._can_record(executable):
                 return _owned(executable(fixed, inputs))
             while len(self.recordings) >= limit:
                 self.recordings.popitem(last=False)
@@ -77,7 +84,9 @@ class Replays:
         self.recordings = OrderedDict(item for item in self.recordings.items() if item[0][0] is not executable)
 
     def clear(self) -> None:
+        self._moving |= bool(self.recordings)
         self.recordings.clear()
+        self._seen.clear()
 
 
 @functools.cache

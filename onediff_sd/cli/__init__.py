@@ -13,7 +13,7 @@ from typing import NoReturn
 from onediff_sd.cli.console import showing_progress
 from onediff_sd.errors import OneDiffError
 
-COMMANDS = ("generate", "quantize")
+COMMANDS = ("generate", "quantize", "bench", "inspect")
 
 
 class _Parser(argparse.ArgumentParser):

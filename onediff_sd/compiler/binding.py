@@ -28,7 +28,7 @@ class Binder:
     def bind(self, slots: list[Slot], survey: Survey, scale: float) -> tuple[list[Tensor | Int8Weight], list[Tensor]]:
         """The slots' weights, and the tensors that were copied to make them."""
         self._copies = {slot: copy for slot, copy in self._copies.items() if _needs_copy(slot, survey)}
-        weights, copied = [], []
+        weights, copied = [], list[Tensor]()
         for slot in slots:
             weight = _in_place(slot, survey)
             if _needs_copy(slot, survey):
@@ -75,7 +75,9 @@ def _merged(weight: Tensor, adapters: list[LowRank], scale: float, as_float: boo
         up = torch.cat([a.up.flatten(1).float() * (a.strength * scale) for a in adapters], 1)
         delta = (up @ torch.cat([a.down.flatten(1).float() for a in adapters])).view(weight.shape)
     if int8 and not as_float:
-        return replace(int8, values=int8.values.clone(), scale=int8.scale.clone()) if delta is None else int8.plus(delta)
+        return (
+            replace(int8, values=int8.values.clone(), scale=int8.scale.clone()) if delta is None else int8.plus(delta)
+        )
     floats = int8.dequantize() if int8 else weight.detach()
     return (floats if delta is None else floats + delta).to(weight.dtype, copy=delta is None)
 

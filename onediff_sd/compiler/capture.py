@@ -1,9 +1,10 @@
 """Turns one call of a module into a graph, with the conditions under which that graph stands for the module."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from onediff_sd.compiler.call import Call
-from onediff_sd.compiler.expressions import Tree, evaluate
+from onediff_sd.compiler.expressions import Tree, function_of
 from onediff_sd.compiler.survey import BOOKKEEPING, MEMBERS, Facts, Survey
 from onediff_sd.errors import CaptureError
 
@@ -37,7 +38,17 @@ class Capture:
         values = {}
         for name, (kind, path, *axis) in self.symbols.items():
             values[name] = call[path][axis[0]] if kind == "size" else (call if kind == "argument" else module)[path]
-        return values if all(evaluate(guard, values) for guard in self.guards) else None
+        try:
+            return values if all(self._guards(values)) else None
+        except ArithmeticError:  # an earlier guard fails, such as one against zero
+            return None
+
+    def to_json(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+    @functools.cached_property
+    def _guards(self) -> Any:
+        return function_of(self.guards)
 
 
 def as_assumed(assumed: Facts, facts: Facts) -> Facts:
@@ -106,8 +117,8 @@ def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Colle
     for was, now in zip(before, [_state(twin), _state(arguments)]):
         if changed := next((path for path in now | was if was.get(path, was) is not now.get(path, now)), None):
             raise CaptureError(
-                f"Cannot compile {type(survey.root).__name__}: a call changes {changed.lstrip('.')}, and a graph has no "
-                "side effects. Leave this module uncompiled."
+                f"Cannot compile {type(survey.root).__name__}: a call changes {changed.lstrip('.')}, and a graph "
+                "has no side effects. Leave this module uncompiled."
             )
 
     def facts(of: Survey, kind: str) -> Facts:
@@ -118,11 +129,13 @@ def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Colle
 
 
 def _state(twin: Survey) -> dict[str, Any]:
-    state = {}
+    state: dict[str, Any] = {}
     for path, part in twin.copies.items():
         if isinstance(part, Tensor):
             continue
-        members = dict(enumerate(part)) if isinstance(part, list | set) else part if isinstance(part, dict) else vars(part)
+        members = (
+            dict(enumerate(part)) if isinstance(part, list | set) else part if isinstance(part, dict) else vars(part)
+        )
         if isinstance(part, nn.Module):
             members = members | {key: value for name in MEMBERS for key, value in members[name].items()}
         state |= {f"{path}.{k}": v for k, v in members.items() if k not in BOOKKEEPING and k not in twin.hints.ignored}
@@ -130,7 +143,9 @@ def _state(twin: Survey) -> dict[str, Any]:
 
 
 def _explain(error: Exception, module: nn.Module, op: Any) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(NOT_THE_USERS)]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(NOT_THE_USERS)
+    ]
     where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
     reads_values = type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
     reason = "the code that follows depends on a tensor's values" if reads_values else str(error)

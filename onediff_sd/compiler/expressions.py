@@ -1,5 +1,6 @@
 """Sizes, floats and guards as JSON trees: a number, a symbol's name, or `[operation, *operands]`."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -49,6 +50,16 @@ def to_tree(expression: Any) -> Tree:
     if name not in OPERATIONS:
         raise KeyError(name)
     return [name, *map(to_tree, expression.args)]
+
+
+def function_of(trees: list[Tree]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    """The trees' values for the symbols' values. It remembers the last ones, as a picture's steps repeat them."""
+
+    @functools.lru_cache(16)
+    def values(*symbols: tuple[str, Any]) -> tuple[Any, ...]:
+        return tuple(evaluate(tree, dict(symbols)) for tree in trees)
+
+    return lambda symbols: values(*symbols.items())
 
 
 def evaluate(tree: Tree, symbols: Mapping[str, Any]) -> Any:

@@ -14,7 +14,7 @@ class LowRank(NamedTuple):
     strength: float
 
 
-class SlowPath(Exception):  # noqa: N818
+class SlowPath(Exception):
     """The module has to run uncompiled, for the reason given."""
 
 
@@ -38,6 +38,10 @@ class Hints:
 
         Returns whether its `forward` tests sizes only to choose between equal results.
         """
+        return False
+
+    def widened_for_range(self, module: nn.Module) -> bool:
+        """Asked when compiling: whether float32, should the module be moved to it later, is only against overflow."""
         return False
 
     def ones_are_ordinary(self, module: nn.Module, classes: Collection[type]) -> bool:

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import os
+import types
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -15,6 +17,13 @@ from onediff_sd.compiler.runtime import Runtime
 from onediff_sd.errors import notice_once
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class GraphStats:
+    captures: list[str]  # the reason for each capture made in this process
+    rebinds: int  # how often a graph was given its weights, the first time included
+    shapes: list[list[tuple[int, ...]]]  # the input shapes of each CUDA graph now held
 
 
 class CompiledModule:
@@ -31,6 +40,12 @@ class CompiledModule:
     def load_graph(self, path: str | os.PathLike[str], device: Any = None, run_warmup: bool = True) -> None:
         """Take graphs and kernels from a file. `device`, if given, must be where the module is."""
         saving.load(self._runtime, path, device, run_warmup)
+
+    def graph_stats(self) -> GraphStats:
+        """What compiling has done so far."""
+        with self._runtime.lock:
+            shapes = [[tuple(shape) for shape in shapes] for _, (shapes, _) in self._runtime.replays.recordings]
+            return GraphStats(list(self._runtime.reasons), self._runtime.binds, shapes)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         runtime = self._runtime
@@ -72,10 +87,20 @@ def compile_module(module: Module, options: OneflowCompileOptions, hints: Hints)
     if isinstance(module, CompiledModule):
         module._runtime.options = options
         return module
-    compiled = object.__new__(_compiled_class(type(module)))
+    compiled = object.__new__(_compiled_class(module.__class__))
     object.__setattr__(compiled, "__dict__", module.__dict__)
     object.__setattr__(compiled, "_runtime", Runtime(module, options, hints))
+    _reclaim_forward(compiled)
     return compiled
+
+
+def _reclaim_forward(compiled: Any) -> None:
+    """Offloading wraps a module's bound `forward` and keeps it on the instance, where it would hide ours."""
+    plain, attributes = compiled.uncompiled_class.forward, vars(compiled)
+    held = [name for name in ("forward", "_old_forward") if getattr(attributes.get(name), "__func__", None) is plain]
+    attributes |= dict.fromkeys(held, types.MethodType(type(compiled).forward, compiled))
+    if "forward" in attributes and not held:
+        notice_once(f"{type(compiled).__name__} runs uncompiled, because its forward was replaced before compiling.")
 
 
 @functools.cache
@@ -86,4 +111,6 @@ def _compiled_class(kind: Any) -> Any:
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     members = {"__slots__": ("_runtime",), "forward": forward, "uncompiled_class": kind}
-    return type(kind)(kind.__name__, (CompiledModule, kind), names | members)
+    # `from_pipe` compares a component's exact class with the one it expects.
+    alike = {"__eq__": lambda cls, other: other is cls or other is kind, "__hash__": lambda _: hash(kind)}
+    return type("CompiledType", (type(kind),), alike)(kind.__name__, (CompiledModule, kind), names | members)

@@ -10,19 +10,32 @@ from torch.utils import _pytree as pytree
 from onediff_sd.backends.fused import Executable
 from onediff_sd.compiler import graph as graphs
 from onediff_sd.compiler.capture import Capture
-from onediff_sd.compiler.expressions import evaluate
+from onediff_sd.compiler.expressions import function_of
 from onediff_sd.compiler.passes import fuse
+from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.compiler.passes.rewrite import is_random
+from onediff_sd.ops.build import Variant
 from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.ops.launch import has_kernels
 
 
 class Program:
     """Its graph takes the weights, the constants, the sizes, the input tensors and the floats, in that order."""
 
-    def __init__(self, capture: Capture, int8: Mapping[str, Int8Weight], device: torch.device) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        int8: Mapping[str, Int8Weight],
+        device: torch.device,
+        narrow: bool,
+        kernels: set[Variant],
+    ) -> None:
+        """It adds the kernels that it uses to `kernels`."""
         self.device, self.structure = device, pytree.treespec_loads(capture.outputs)
         self.graph = graph = graphs.to_fx(capture.nodes, device)
-        fuse(graph, int8)
+        fuse(graph, int8, narrow and has_kernels(device))
+        if device.type == "cuda":
+            name_layers(graph)
         placeholders = [node for node in graph.nodes if node.op == "placeholder"]
         kinds = ("weight", "slot", "constant", "size", "input", "floats")
         nodes = {kind: [node for node in placeholders if node.meta["source"][0] == kind] for kind in kinds}
@@ -30,17 +43,20 @@ class Program:
         for node in (node for kind in kinds for node in nodes[kind]):
             first.prepend(node)
         self._sources = {kind: [node.meta["source"][1] for node in nodes[kind]] for kind in kinds}
+        self._sizes, self._floats = function_of(self._sources["size"]), [*map(function_of, self._sources["floats"])]
         self.slots = [graphs.Slot((name,), as_float=True) for name in self._sources["weight"]] + self._sources["slot"]
         self.constants = [
             torch.tensor(values, dtype=node.meta["dtype"], device=node.meta["device"]).reshape(node.meta["shape"])
             for values, node in zip(self._sources["constant"], nodes["constant"])
         ]
-        self.input_types = {node.meta["source"][1]: (node.meta["dtype"], node.meta["device"]) for node in nodes["input"]}
-        self.executable = Executable(graph, device, random=any(map(is_random, graph.nodes)))
+        self.input_types = {
+            node.meta["source"][1]: (node.meta["dtype"], node.meta["device"]) for node in nodes["input"]
+        }
+        self.executable = Executable(graph, device, any(map(is_random, graph.nodes)), kernels)
 
     def inputs(self, tensors: Mapping[str, Tensor], symbols: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
         """The sizes, and the tensors that change from call to call."""
-        sizes = tuple(evaluate(tree, symbols) for tree in self._sources["size"])
-        floats = [[evaluate(tree, symbols) for tree in trees] for trees in self._sources["floats"]]
+        sizes = self._sizes(symbols)
+        floats = [function(symbols) for function in self._floats]
         moved = [torch.tensor(f, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True) for f in floats]
         return sizes, [tensors[path] for path in self.input_types] + moved

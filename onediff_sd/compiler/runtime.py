@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ from onediff_sd.compiler.snapshot import Snapshot
 from onediff_sd.compiler.survey import Survey, difference
 from onediff_sd.compiler.weights import int8_of
 from onediff_sd.errors import log
+from onediff_sd.ops.build import Variant
+
+MANY_CAPTURES = 10  # from here on, each is a warning
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Runtime:
@@ -31,9 +36,15 @@ class Runtime:
         self.captures: list[Capture] = []
         self.reasons: list[str] = []  # for each capture made in this process
         self.sources: set[str] = set()  # the Python modules whose code was captured
+        self._unproven: set[Capture] = set()
         self.binds = 0
-        self.kernels: set[Any] = set()  # the variants that a graph file should hold
+        self.kernels: set[Variant] = set()  # that a graph file should hold
         self.replays = Replays()
+        self.narrow = hints.widened_for_range(module)
+        self._programs: dict[Capture, Program] = {}
+        self._int8: dict[str, Any] = {}
+        self.fitting: list[Capture] = []  # the captures that fit the last survey
+        self.device: torch.device | None = None
         self.release()
 
     def release(self) -> None:
@@ -41,10 +52,10 @@ class Runtime:
         self._survey: Survey | None = None
         self._snapshot: Snapshot | None = None
         self._binder, self._scale = Binder(), 1.0
-        self._programs: dict[Capture, Program] = {}
         self._bound: dict[Program, list[Any]] = {}
         self._copied: list[Tensor] = []
-        self._int8: dict[str, Any] = {}
+        if self._int8:
+            self._programs, self._int8 = {}, {}
         self._addresses: dict[Program, list[int]] = {}
         self.replays.clear()
 
@@ -64,7 +75,7 @@ class Runtime:
             if len(devices - {torch.device("cpu")}) > 1:
                 survey.slow = "its weights are on several GPUs"
             int8 = {name: weight for name, tensor in survey.tensors.items() if (weight := int8_of(tensor))}
-            layers = {name: (id(weight.gain), weight.static, weight.gain.device) for name, weight in int8.items()}
+            layers = {name: (id(weight.gain), weight.static, weight.values.dtype) for name, weight in int8.items()}
             if layers != {name: key for name, (key, _) in self._int8.items()}:
                 self._programs, self._addresses = {}, {}
                 self.replays.clear()
@@ -72,22 +83,57 @@ class Runtime:
         return self._survey
 
     def add(self, captures: list[Capture]) -> None:
+        """Take captures from a file."""
         self.captures += captures
+        self._unproven |= set(captures)
         self._snapshot = None
 
+    def drop_unproven(self) -> None:
+        """Forget the captures from files that have yet to run."""
+        self.captures = [found for found in self.captures if found not in self._unproven]
+        self._programs, self._unproven = {}, set()
+        self.release()
+
     def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Raises `SlowPath` before it has done anything, if the module has to run uncompiled."""
+        """Raises `SlowPath` if the module has to run uncompiled."""
         with self.lock:
-            survey = self.survey()
-            if survey.slow or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
-                raise SlowPath(survey.slow or "a global forward hook is registered")
-            call = Call(self.module, args, kwargs, self.hints, self.device)
-            if torch.is_grad_enabled():
-                tensors = [*call.survey.tensors.values(), *self.module.parameters()]
-                if any(tensor.requires_grad for tensor in tensors):
-                    raise SlowPath("gradients are on; call it under torch.no_grad()")
-            found = self._find(call, survey) or self._capture(call, survey)
-            return self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
+            if (guess := self._guess(args, kwargs)) is not None:
+                return guess[0]
+            survey, found = self.survey(), None
+            call = self._call(survey, args, kwargs)
+            try:
+                found = self._find(call, survey) or self._capture(call, survey)
+                return self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
+            except MALFORMED as error:
+                if isinstance(error, torch.OutOfMemoryError) or not (
+                    found in self._unproven if found else self._unproven
+                ):
+                    raise
+                log.warning("A loaded graph failed on its first call (%r), so it is captured again.", error)
+            self.drop_unproven()
+            return self(args, kwargs)
+
+    def _guess(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any] | None:
+        """Starts the GPU on the last survey's graph, and checks the module meanwhile. A stale result is dropped."""
+        survey, snapshot = self._survey, self._snapshot
+        if not (survey and snapshot and self.replays.recordings and not survey.slow and snapshot.memory_holds()):
+            return None
+        call = self._call(survey, args, kwargs)
+        found = self._find(call, survey)
+        program = self._programs.get(found) if found else None
+        if not (found and program in self._bound and call.adapter_scale == self._scale) or program.executable.random:
+            return None
+        result = self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
+        return (result,) if snapshot.objects_hold() else None
+
+    def _call(self, survey: Survey, args: Any, kwargs: dict[str, Any]) -> Call:
+        if survey.slow or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+            raise SlowPath(survey.slow or "a global forward hook is registered")
+        call = Call(self.module, args, kwargs, self.hints, self.device)
+        tensors = chain(call.survey.tensors.values(), self.module.parameters())
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise SlowPath("gradients are on; call it under torch.no_grad()")
+        return call
 
     def _find(self, call: Call, survey: Survey) -> Capture | None:
         for found in self.fitting:
@@ -105,8 +151,11 @@ class Runtime:
         self.captures.append(found)
         self.fitting.append(found)
         self.reasons.append(reason)
-        self.sources |= {base.__module__ for kind in set(map(type, survey.objects)) for base in kind.__mro__}
-        level = logging.WARNING if self.options.debug_level >= 0 else logging.INFO
+        homes = {base.__module__ for kind in set(map(type, survey.objects)) for base in kind.__mro__}
+        self.sources |= homes | {home.partition(".")[0] for home in homes} - {
+            "torch"
+        }  # a package's top has its version
+        level = logging.WARNING if self.options.debug_level >= 0 or len(self.reasons) >= MANY_CAPTURES else logging.INFO
         log.log(level, "Captured %s in %.1f s: %s", type(self.module).__name__, time.perf_counter() - start, reason)
         return found
 
@@ -122,7 +171,8 @@ class Runtime:
     def program(self, found: Capture, device: torch.device) -> Program:
         if found not in self._programs or self._programs[found].device != device:
             with _plain_mode(device):
-                self._programs[found] = Program(found, {name: w for name, (_, w) in self._int8.items()}, device)
+                int8 = {name: weight for name, (_, weight) in self._int8.items()}
+                self._programs[found] = Program(found, int8, device, self.narrow, self.kernels)
         return self._programs[found]
 
     def run(
@@ -135,15 +185,16 @@ class Runtime:
             weights = self._bind(program, self._survey, scale)
             sizes, inputs = program.inputs(tensors, found.values_for(self._survey.facts, numbers) or {})
             limit = options.max_cached_graph_size if options.use_graph else 0
-            outputs = self.replays.run(program.executable, [*weights, *sizes], inputs, limit)
-        self.kernels |= program.executable.kernels
+            outputs = self.replays.run(program.executable, weights, sizes, inputs, limit)
+        self._unproven.discard(found)
         others = [example for example in found.examples if _shapes(example) != _shapes(numbers)]
         found.examples = [*others, numbers][-max(1, options.max_cached_graph_size) :]
         return program.structure.unflatten(outputs)
 
     def _bind(self, program: Program, survey: Survey, scale: float) -> list[Any]:
         if scale != self._scale and survey.adapters:
-            self._scale, self._bound, self._copied = scale, {}, []
+            self._bound, self._copied = {}, []
+        self._scale = scale
         if program not in self._bound:
             self._snapshot = None  # it holds the memory that weights move out of
             before = _places(survey)

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 
 from onediff_sd.compiler import graph_file
-from onediff_sd.compiler.capture import Capture
+from onediff_sd.compiler.capture import Capture, as_assumed
 from onediff_sd.compiler.graph import to_fx
-from onediff_sd.compiler.runtime import Runtime
+from onediff_sd.compiler.runtime import MALFORMED, Runtime
 from onediff_sd.compiler.survey import Facts, Survey, difference
 from onediff_sd.errors import GraphFileError, log
 from onediff_sd.ops import build, launch
 from onediff_sd.ops.driver import Binary
-
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
 
 def architecture(survey: Survey) -> Facts:
@@ -32,8 +30,10 @@ def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
         contents = {
             "architecture": architecture(survey),
             "torch": str(torch.__version__),
-            "code": {name: _digest(name) for name in sorted(runtime.sources | {__package__})},
-            "captures": [vars(found) for found in runtime.captures],
+            "code": {
+                name: _digest(name) for name in sorted(runtime.sources | {__package__, type(runtime.hints).__module__})
+            },
+            "captures": [found.to_json() for found in runtime.captures],
             "toolchain": build.toolchain(),
             "kernels": [[variant, launch.binaries[variant].to_json()] for variant in sorted(runtime.kernels, key=str)],
         }
@@ -52,17 +52,30 @@ def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup
             return
         try:
             if (saved := contents["architecture"]) != (present := architecture(survey)):
-                raise GraphFileError(f"{path} was saved for another model: {difference(saved, present)}.")
+                raise GraphFileError(
+                    f"{path} was saved for another model: {difference(saved, present)}. Save one for this model."
+                )
             captures, kernels = _captures(contents, path, here), _kernels(contents, path, here)
+            known = [found.to_json() | {"examples": None} for found in runtime.captures]
+            runtime.add([found for found in captures if found.to_json() | {"examples": None} not in known])
+            launch.binaries.update(kernels)
+            _notice_misfit(runtime, captures, path)
+            if run_warmup:
+                _warm_up(runtime, here)
+        except torch.OutOfMemoryError:
+            raise
         except MALFORMED as error:
-            raise graph_file.damaged(path, f"it does not hold graphs ({error!r})") from error
-        launch.binaries.update(kernels)
+            runtime.drop_unproven()
+            raise graph_file.damaged(path, f"it does not hold graphs that run ({error!r})") from error
         runtime.kernels |= kernels.keys()
         runtime.sources |= contents["code"].keys() if captures else set()
-        known = [vars(found) | {"examples": None} for found in runtime.captures]
-        runtime.add([found for found in captures if vars(found) | {"examples": None} not in known])
-        if run_warmup:
-            _warm_up(runtime, here)
+
+
+def _notice_misfit(runtime: Runtime, captures: list[Capture], path: Any) -> None:
+    facts = runtime.survey().facts
+    if captures and not runtime.fitting and not runtime.narrow:  # such a module is saved in another dtype by design
+        change = difference(captures[-1].module, as_assumed(captures[-1].module, facts))
+        log.warning("The graphs in %s will be rebuilt, because %s.", path, change)
 
 
 def _captures(contents: dict[str, Any], path: Any, device: torch.device) -> list[Capture]:
@@ -74,21 +87,23 @@ def _captures(contents: dict[str, Any], path: Any, device: torch.device) -> list
     captures = [Capture(**fields) for fields in contents["captures"]]
     for found in captures:
         to_fx(found.nodes, device)
-    if not any(node.get("device") == device.type for found in captures for node in found.nodes):
-        log.warning("%s was not captured on a %s device, so its graphs will be rebuilt.", path, device.type)
+        if not all(isinstance(x, dict) for x in (found.module, found.call, found.symbols, *found.examples)):
+            raise TypeError("a capture's facts are not a mapping")
     return captures
 
 
 def _kernels(contents: dict[str, Any], path: Any, device: torch.device) -> dict[build.Variant, Binary]:
     kernels = {
-        build.Variant(*options, tuple(map(tuple, parameters))): Binary.from_json(binary)
+        build.Variant._make([*options, tuple(map(tuple, parameters))]): Binary.from_json(binary)
         for (*options, parameters), binary in contents["kernels"]
     }
     if not kernels or device.type != "cuda":
         return {}
     built_for = {variant.capability for variant in kernels}
     if contents["toolchain"] != build.toolchain() or launch.gpu_of(device).capability not in built_for:
-        log.warning("%s has kernels for sm_%d from %s, so they will be rebuilt.", path, min(built_for), contents["toolchain"])
+        log.warning(
+            "%s has kernels for sm_%d from %s, so they will be rebuilt.", path, min(built_for), contents["toolchain"]
+        )
     return kernels if contents["toolchain"] == build.toolchain() else {}
 
 

@@ -29,7 +29,9 @@ def _linear(input: Tensor, weight: Tensor, **_: Any) -> list[Any]:
     return [*input.shape[:-1], *weight.shape[:-1]]
 
 
-def _conv2d(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int, **_: Any) -> list[Any]:
+def _conv2d(
+    input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int, **_: Any
+) -> list[Any]:
     _same_dtype(input, weight)
     _equal(input.shape[-3], weight.shape[1] * groups, "channels")
     sides = zip(input.shape[-2:], weight.shape[2:], pair(stride), pair(padding), pair(dilation))

@@ -1,8 +1,9 @@
 """The check before each call: is the module as it was surveyed?"""
 
 import types
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from itertools import chain, repeat
+from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from onediff_sd.compiler.survey import Survey
 from onediff_sd.compiler.weights import int8_of, storage_of
 
+SIMPLE = frozenset({type(None), bool, int, float, str, tuple, set, dict, OrderedDict})
 _version, _contents = attrgetter("_version"), attrgetter("cell_contents")
 
 
@@ -20,7 +22,7 @@ class Snapshot:
     def __init__(self, survey: Survey, copied: Collection[Tensor] = ()) -> None:
         weights = survey.tensors.values()
         containers = survey.containers + [vars(x) for w in weights if int8_of(w) for x in (w, int8_of(w))]
-        attributes = {id(vars(x)) for x in survey.objects if isinstance(x, nn.Module) and not _has_tensor(x)}
+        attributes = {id(vars(x)) for x in survey.objects if isinstance(x, nn.Module) and _is_simple(x)}
         dicts = [c for c in containers if isinstance(c, dict)]
         self._empty = [d for d in dicts if not d]
         self._dicts = [d for d in dicts if d and id(d) not in attributes]
@@ -38,13 +40,20 @@ class Snapshot:
         self._members, self._numbers = [*self._present_members(), self], self._present_numbers()
 
     def holds(self) -> bool:
+        return self.memory_holds() and self.objects_hold()
+
+    def memory_holds(self) -> bool:
+        """The quick half, which makes it safe to run what was bound."""
+        return self._present_numbers() == self._numbers
+
+    def objects_hold(self) -> bool:
         try:
             if any(self._empty) or self._attributes != self._attributes_then:
                 return False
         except (RuntimeError, ValueError):  # a tensor or an array has taken a number's place
             return False
         members = chain(self._present_members(), [self])  # the last catches a change in their number
-        return all(map(is_, members, self._members)) and self._present_numbers() == self._numbers
+        return all(map(is_, members, self._members))
 
     def _present_members(self) -> Iterable[Any]:
         return chain(
@@ -60,5 +69,6 @@ class Snapshot:
         return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(_version, self._copied)]
 
 
-def _has_tensor(module: nn.Module) -> bool:
-    return any(map(isinstance, vars(module).values(), repeat(Tensor)))
+def _is_simple(module: nn.Module) -> bool:
+    """Whether its attributes are all of types whose equality leaves nothing out."""
+    return SIMPLE.issuperset(map(type, vars(module).values()))

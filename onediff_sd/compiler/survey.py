@@ -86,23 +86,37 @@ class Survey:
             return self._keep(value, path, self.stand_in(path, value) if self.stand_in else value)
         if isinstance(value, nn.Module):
             return self._module(value, path)
-        if isinstance(value, list | set):
-            self.containers.append(value)
-            copy = self._keep(value, path, [] if isinstance(value, list) else set())
-            (copy.extend if isinstance(value, list) else copy.update)(self._items(value, path))
-            return copy
-        if isinstance(value, dict):
-            self._keep(value, path, value)
-            entries = self._entries(value, path)
-            factory = [value.default_factory] if isinstance(value, defaultdict) else []
-            return self._keep(value, path, type(value)(*factory, entries) if self.stand_in else value)
         if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
             return self._function(value, path)
-        self.facts[path] = name_of(type(value))
-        if not hasattr(value, "__dict__") or type(value).__new__ not in (object.__new__, types.SimpleNamespace.__new__):
-            return Unreadable(path, type(value))
+        if type(value) in (list, set):
+            self.containers.append(value)
+            copy = self._keep(value, path, type(value)())
+            (copy.extend if isinstance(value, list) else copy.update)(self._items(value, path))
+            return copy
+        return self._dict(value, path) if isinstance(value, dict) else self._object(value, path)
+
+    def _dict(self, value: Any, path: str) -> Any:
+        self._keep(value, path, value)
+        entries, attributes = self._entries(value, path), getattr(value, "__dict__", {})
+        if type(value) is not dict:  # diffusers' configs have each item as an attribute too, which may be set apart
+            alike = frozenset(key for key in attributes if key in value and attributes[key] is value[key])
+            attributes = {k: entries[k] for k in alike & entries.keys()} | self._entries(attributes, f"{path}.", alike)
+        if not self.stand_in:
+            return value
+        factory = [value.default_factory] if isinstance(value, defaultdict) else []
+        copy = self._keep(value, path, type(value)(*factory, entries))
+        if attributes:
+            vars(copy).update(attributes)
+        return copy
+
+    def _object(self, value: Any, path: str) -> Any:
+        kind: Any = type(value)
+        self.facts[path] = name_of(kind)
+        plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__) and hasattr(value, "__dict__")
+        if not plain or any(vars(base).get("__slots__") for base in kind.__mro__):
+            return Unreadable(path, kind)
         self.objects.append(value)
-        copy = self._keep(value, path, type(value).__new__(type(value)) if self.stand_in else value)
+        copy = self._keep(value, path, kind.__new__(kind) if self.stand_in else value)
         entries = self._entries(vars(value), path)
         if self.stand_in:
             vars(copy).update(entries)

@@ -10,11 +10,18 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from onediff_sd.compiler.expressions import Tree, to_tree
 
 
+class _Float(torch.SymFloat):
+    def __bool__(self) -> bool:  # PyTorch's own would guard on the very value
+        return bool(self != 0)
+
+
 class Symbols:
     def __init__(self, ones_are_ordinary: bool) -> None:
         self.shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.ones_are_ordinary = ones_are_ordinary
-        self.sources: dict[str, list[Any]] = {}  # name -> ["size", path, axis], ["argument", path] or ["attribute", path]
+        self.sources: dict[
+            str, list[Any]
+        ] = {}  # name -> ["size", path, axis], ["argument", path] or ["attribute", path]
         self._examples: dict[Any, Any] = {}
         self._guards: list[Tree] = []
 
@@ -35,7 +42,7 @@ class Symbols:
         source = ConstantSource(f"n{len(self.sources)}")
         symbol = self.shape_env.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
         self.sources[symbol.name], self._examples[symbol] = [kind, path], example
-        return self.shape_env.create_symfloatnode(symbol, hint=example)
+        return _Float(self.shape_env.create_symfloatnode(symbol, hint=example).node)  # type: ignore[union-attr]
 
     def varies_at_one_size(self, value: Any) -> bool:
         symbols = value.node.expr.free_symbols if isinstance(value, torch.SymFloat) else ()

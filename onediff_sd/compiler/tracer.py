@@ -31,7 +31,7 @@ class Traced:
     """What a fake tensor stands for. A view is made again from its base once their memory has been written."""
 
     node: int
-    fake: Tensor
+    fake: Any
     layout: int  # equal for tensors of one shape, strides, dtype and device
     view: tuple["Traced", Any, list[Any], dict[str, Any], int | None] | None = None  # base, op, the rest, which output
     writes: int = 0  # to its memory, that `node` reflects
@@ -85,6 +85,8 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             return self._constant(args[0])
+        if op is aten.detach_.default:
+            return args[0]
         if op.namespace == "prim" or op.__name__.startswith(("sym_", "is_contiguous", "is_strides_like")):
             with self.fake_mode:
                 return op(*args, **kwargs)
@@ -184,7 +186,9 @@ class Tracer(TorchDispatchMode):
             shape, device = self._encode(list(root.fake.shape)), graph.encode(root.fake.device)
             numbers = self._emit(aten.arange.default, [self._encode(root.fake.numel())], {"device": device}, None)
             numbers = self._replay(target, self._emit(aten.reshape.default, [{"node": numbers}, shape], {}, None))
-            flat = [self._emit(aten.reshape.default, [{"node": n}, [-1]], {}, None) for n in (root.node, numbers, value)]
+            flat = [
+                self._emit(aten.reshape.default, [{"node": n}, [-1]], {}, None) for n in (root.node, numbers, value)
+            ]
             value = self._emit(aten.scatter.src, [{"node": flat[0]}, 0, {"node": flat[1]}, {"node": flat[2]}], {}, None)
             value = self._emit(aten.reshape.default, [{"node": value}, shape], {}, root.fake)
         root.node, root.writes = value, root.writes + 1
@@ -206,7 +210,13 @@ class Tracer(TorchDispatchMode):
         return traced.node
 
     def _emit(
-        self, op: Any, args: list[Any], kwargs: dict[str, Any], like: Any, index: int | None = None, repeat: bool = False
+        self,
+        op: Any,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        like: Any,
+        index: int | None = None,
+        repeat: bool = False,
     ) -> int:
         """Add a node, unless an equal one stands. Random ops are never equal, but for a later output of the last."""
         if index is not None:
@@ -261,7 +271,9 @@ class Tracer(TorchDispatchMode):
         return self.source("constant", value.tolist(), value.shape, value)
 
     def _describe(self, fake: Tensor) -> dict[str, Any]:
-        sizes = [size if isinstance(size, int) else self.symbols.shape_env.replace(size.node.expr) for size in fake.shape]
+        sizes = [
+            size if isinstance(size, int) else self.symbols.shape_env.replace(size.node.expr) for size in fake.shape
+        ]
         shape = [int(size) if isinstance(size, int) or size.is_Integer else str(size) for size in sizes]
         return {"shape": shape, **graph.encode(fake.dtype), **graph.encode(fake.device)}
 

@@ -16,10 +16,17 @@ from triton.compiler.compiler import ASTSource, make_backend, parse
 from triton.runtime.cache import get_cache_manager
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from onediff_sd.ops.async_dots import overlap_steps
 from onediff_sd.ops.driver import Binary
+from onediff_sd.ops.main_loop import drop_barriers, overlap_steps
 
-ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32", torch.int8: "i8"}
+ELEMENTS = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int8: "i8",
+    torch.float8_e4m3fn: "fp8e4nv",
+}
 
 
 class Variant(NamedTuple):
@@ -36,7 +43,7 @@ class Variant(NamedTuple):
 
 def variant_of(kernel: Any, arguments: dict[str, Any], *options: Any) -> Variant:
     parameters = tuple(_specialize(parameter, arguments[parameter.name]) for parameter in kernel.params)
-    return Variant(kernel.__name__, *options, parameters)
+    return Variant._make([kernel.__name__, *options, parameters])
 
 
 def _specialize(parameter: Any, value: Any) -> tuple[str, Any]:
@@ -70,7 +77,9 @@ def lower(kernel: Any, variant: Variant) -> tuple[dict[str, Any], dict[str, Any]
     )
     target = GPUTarget("cuda", variant.capability, 32)
     backend, context = make_backend(target), ir.context()
-    options = backend.parse_options({"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers})
+    options = backend.parse_options(
+        {"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers}
+    )
     ir.load_dialects(context)
     backend.load_dialects(context)
     stages: dict[str, Any] = {}
@@ -79,6 +88,8 @@ def lower(kernel: Any, variant: Variant) -> tuple[dict[str, Any], dict[str, Any]
     code, outputs, metadata = source.make_ir(target, options, codegen, modules, context), {}, dict(vars(options))
     for name, stage in stages.items():
         code = outputs[name] = stage(code, metadata)
+        if name == "ptx":
+            code = outputs[name] = drop_barriers(code)
         if name == "ttgir" and (rewritten := overlap_steps(str(code))) != str(code):
             with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
                 print(rewritten, file=file, flush=True)
@@ -100,7 +111,6 @@ def build(kernel: Any, variant: Variant) -> Binary:
         cubin=outputs["cubin"],
         warps=metadata["num_warps"],
         shared=metadata["shared"],
-        overlaps="griddepcontrol.wait" in outputs["ptx"],
         parameters=parameters,
         tensor_maps={name: [m["swizzle"], m["block_size"][-1]] for name, m in zip(descriptors, layouts, strict=True)},
     )

@@ -1,17 +1,19 @@
 """A channels-last convolution as an implicit matrix product, with its bias, time embedding and residual."""
 
+import math
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onediff_sd.ops import tiles
 from onediff_sd.ops.epilogue import finish, k_range, launch_product, load_terms, rescaled
 from onediff_sd.ops.int8 import Int8Weight, Quantized, values_of
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, gpu_of, in_blocks, op
-from onediff_sd.ops.linear import load_rows
+from onediff_sd.ops.launch import Value, dense, empty, gpu_of, in_blocks, op
+from onediff_sd.ops.linear import load_rows, rows_source
 
 
 def reference(
@@ -30,49 +32,58 @@ def conv2d(
     x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None, stride: int, padding: int,
     shift: Tensor | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    a, w = dense(values_of(x)), dense(values_of(weight).movedim(1, -1))
-    if a.dtype == torch.float32:
+    if values_of(x).dtype == torch.float32:
         return reference(x, weight, bias, stride, padding, shift, residual)
-    (batch, height, width, channels), (outputs, tall, wide, _), gpu = a.shape, w.shape, gpu_of(a.device)
-    out_height, out_width = (height + 2 * padding - tall) // stride + 1, (width + 2 * padding - wide) // stride + 1
-    out = empty((batch, out_height, out_width, outputs), x.dtype, a.device)
-    bulk = gpu.hopper and channels * a.element_size() % 16 == 0
-    patches = bulk and stride == 1
-    tile = tiles.for_conv2d(gpu, out.shape, channels, tall * wide, a.element_size(), patches)
-    patch = tiles.patch(tile.m, out.shape) if patches else (1, 1, 1)
-    w = w.flatten(1)
-    if shift is not None and residual is not None:  # the kernel adds one tensor
-        return conv2d(x, weight, bias, stride, padding, shift) + residual.reshape(out.shape)
+    outputs, _, *taps = values_of(weight).shape
+    sides = [(side + 2 * padding - tap) // stride + 1 for side, tap in zip(x.shape[1:3], taps)]
+    out = empty((x.shape[0], *sides, outputs), x.dtype, x.device)
     if shift is not None:
         shift = shift.reshape(len(shift), outputs)
         shift = shift if shift.stride(1) == 1 else dense(shift)
+    both = shift is not None and residual is not None  # the kernel adds one tensor
+    convolve(x, weight, out, stride, (padding, padding), bias=bias, shift=shift, residual=None if both else residual)
+    return out + residual.reshape(out.shape) if both and residual is not None else out
 
-    def filters(count: int) -> Tensor | TensorDescriptor | None:
-        if not count:
-            return None
-        return in_blocks(w, [count, tile.k]) if bulk else w
 
+def loads_in_bulk(x: Tensor | Quantized) -> bool:
+    return gpu_of(x.device).hopper and x.shape[-1] * values_of(x).element_size() % 16 == 0
+
+
+def convolve(
+    x: Tensor | Quantized, weight: Tensor | Int8Weight, out: Tensor, stride: int, padding: tuple[int, int], **terms: Any
+) -> None:
+    """`padding` is that above and to the left. `out` may have gaps if `x` loads in bulk and the stride is 1."""
+    a, w, bulk = dense(values_of(x)), dense(values_of(weight).movedim(1, -1)), loads_in_bulk(x)
+    (_, height, width, channels), (outputs, tall, wide, _), size = a.shape, w.shape, a.element_size()
+    patches = bulk and stride == 1
+    shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
+    product = tiles.Product(shape, outputs, channels * size, tall * wide, splittable=out.is_contiguous())
+    tile = tiles.choose(gpu_of(a.device), product)
+    if channels * size <= 32:  # a latent or a picture: most of a longer step would be padding
+        tile = tile._replace(k=32, splits=1)
+    patch = tiles.block(tile.m, shape) if patches else (1, 1, 1)
     launch_product(
-        conv2d_tiles, tile, tiles.row_tiles(tile.m, out.shape, patches), x, weight, out,
-        patch=patch if patches else None, bias=bias, shift=shift, residual=residual,
-        a=in_blocks(a, [*patch, tile.k]) if patches else a,
-        w=filters(tile.n), w_extra=filters(tile.extra), H=height, W=width, C=channels, OH=out_height, OW=out_width,
-        stride=stride, padding=padding, TALL=tall, WIDE=wide, BM=tile.m, PATCHES=patches, BULK=bulk,
-        log_lines=patch[1].bit_length() - 1, log_columns=patch[2].bit_length() - 1,
+        conv2d_tiles, product, tile, x, weight, out=out, bulk_out=patches, **terms,
+        a=in_blocks(a, [*patch, tile.k // size]) if patches else a,
+        w=rows_source(w.flatten(1), tile.n, tile, bulk), w_extra=rows_source(w.flatten(1), tile.extra, tile, bulk),
+        H=height, W=width, C=channels, OH=out.shape[1], OW=out.shape[2], stride=stride, above=padding[0],
+        before=padding[1], log_lines=patch[1].bit_length() - 1, log_columns=patch[2].bit_length() - 1,
+        TALL=tall, WIDE=wide, PATCHES=patches, BULK=bulk,
     )  # fmt: skip
-    return out
 
 
-@triton.jit(
-    do_not_specialize=["M", "H", "W", "OH", "OW", "stride", "padding", "log_lines", "log_columns", "run", "sample_rows"]
-)
+SIZES = ["M", "H", "W", "OH", "OW", "stride", "above", "before", "log_lines", "log_columns", "run", "sample_rows"]
+
+
+@triton.jit(do_not_specialize=SIZES)
 def conv2d_tiles(
     a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, H: Value, W: Value, C: Value,
-    OH: Value, OW: Value, stride: Value, padding: Value, w_scale: Value, x_scale: Value, run: Value, bias: Value,
-    shift: Value, sample_rows: Value, shift_stride: Value, residual: Value, TALL: tl.constexpr, WIDE: tl.constexpr,
+    OH: Value, OW: Value, stride: Value, above: Value, before: Value, log_lines: Value, log_columns: Value,
+    w_scale: Value, x_scale: Value, run: Value, bias: Value,
+    shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
     out_map: Value, out_extra: Value, residual_map: Value, residual_extra: Value,
-    BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
-    log_lines: Value, log_columns: Value, PATCHES: tl.constexpr, INT8: tl.constexpr, BULK: tl.constexpr, OVERLAP: tl.constexpr,
+    TALL: tl.constexpr, WIDE: tl.constexpr, PATCHES: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's rows are a patch of the pictures, which the bulk copy engine pads, or else a run of pixels."""
     SUM: tl.constexpr = tl.int32 if INT8 else tl.float32
@@ -89,33 +100,28 @@ def conv2d_tiles(
         row = tile * BM + i
         live = row < M
         b0, h0, w0 = row // (OH * OW), row // OW % OH * stride, row % OW * stride
-        corner = a + ((b0 * H + h0) * W + w0).to(tl.int64) * C
+        pixel = a + ((b0.to(tl.int64) * H + h0) * W + w0) * C
 
     acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
-    first, last = k_range(TALL * WIDE * tl.cdiv(C, BK))
-    n, n_extra = left + tl.arange(0, BN), left + BN + tl.arange(0, extra.shape[1])
-    await_inputs(OVERLAP)
-    if OVERLAP == 3:
-        admit_next(1)
+    where, beside = (row, live, left + tl.arange(0, BN), N), (row, live, left + BN + tl.arange(0, extra.shape[1]), N)
     scaling, adding = (w_scale, x_scale, run, bias), (shift, sample_rows, shift_stride, residual)
-    terms = load_terms(row, live, n, n_extra, N, scaling, adding) if EARLY else None
+    terms = load_terms(where, beside, scaling, adding) if EARLY else None
+    first, last = k_range(TALL * WIDE * tl.cdiv(C, BK))
     for step in range(first, last):
         tap, c = step % (TALL * WIDE), step // (TALL * WIDE) * BK
-        dh, dw = tap // WIDE - padding, tap % WIDE - padding
+        dh, dw = tap // WIDE - above, tap % WIDE - before
         if PATCHES:
             x = a.load([b0, h0 + dh, w0 + dw, c]).reshape(BM, BK)
         else:
             inside = live & (h0 + dh >= 0) & (h0 + dh < H) & (w0 + dw >= 0) & (w0 + dw < W)
             channel = c + tl.arange(0, BK)
-            at = (corner + (dh * W + dw) * C)[:, None] + channel[None, :]
+            at = (pixel + (dh * W + dw) * C)[:, None] + channel[None, :]
             x = tl.load(at, inside[:, None] & (channel < C)[None, :], 0.0)
         # Past a tap's last channel these read the next tap's weights, which meet the zeros in `x`.
         y = load_rows(w, left, tap * C + c, N, TALL * WIDE * C, BN, BK, BULK)
         if EXTRA:
             z = load_rows(w_extra, left + BN, tap * C + c, N, TALL * WIDE * C, EXTRA, BK, BULK)
-        acc = tl.dot(x, y.T, acc, out_dtype=SUM)
-        if EXTRA:
             extra = tl.dot(x, z.T, extra, out_dtype=SUM)
-    admit_next(OVERLAP)
-
-    finish(acc, extra, terms, row, live, n, n_extra, out, M, N, scaling, adding, (out_map, out_extra, residual_map, residual_extra), (b0, h0, w0), left, EXTRA)
+        acc = tl.dot(x, y.T, acc, out_dtype=SUM)
+    maps = (out_map, out_extra, residual_map, residual_extra)
+    finish(acc, extra, where, beside, terms, scaling, adding, out, M, maps, (b0, h0, w0), left, EXTRA, SPLIT)

@@ -9,14 +9,13 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_uint, c_uint64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
-PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType; a plain copy cares only for the size
 L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 SCALARS = {"i32": c_int, "i64": c_int64, "fp32": c_float}
@@ -30,7 +29,6 @@ class Binary:
     cubin: bytes
     warps: int
     shared: int  # bytes
-    overlaps: bool  # may start before the kernel ahead of it has ended
     parameters: dict[str, str]  # name -> Triton type, in order
     tensor_maps: dict[str, list[int]]  # descriptor's name -> CUtensorMapSwizzle, and the columns of one copy
 
@@ -39,25 +37,7 @@ class Binary:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Binary":
-        return cls(**fields | {"cubin": base64.b64decode(fields["cubin"])})
-
-
-class _Attribute(ctypes.Structure):
-    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
-
-
-class _Config(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared", c_uint),
-        ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
-        ("count", c_uint),
-    )
-
-
-_OVERLAP = ctypes.pointer(_Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+        return replace(cls(**fields), cubin=base64.b64decode(fields["cubin"]))
 
 
 @functools.cache
@@ -129,8 +109,6 @@ def start(binary: Binary, grid: Sequence[int], arguments: dict[str, Any], device
         _call("cuCtxSetCurrent", _context(device.index))  # a new thread has none yet
         function = _function(binary.cubin, binary.name, binary.shared, device.index)
         values = pack(binary, arguments)
-        stream = torch.cuda.current_stream(device).cuda_stream
-        block = (32 * binary.warps, 1, 1)
-        config = _Config((*grid, 1, 1)[:3], block, binary.shared, stream, _OVERLAP, binary.overlaps)
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        _call("cuLaunchKernelEx", byref(config), function, pointers, None)
+        stream, block = c_void_p(torch.cuda.current_stream(device).cuda_stream), (32 * binary.warps, 1, 1)
+        _call("cuLaunchKernel", function, *(*grid, 1, 1)[:3], *block, binary.shared, stream, pointers, None)

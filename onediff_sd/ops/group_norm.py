@@ -15,14 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, round_to_int8
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, gpu_of, launch, op
+from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, rounded_for
+from onediff_sd.ops.launch import Value, dense, empty, gpu_of, launch, op
 from onediff_sd.ops.quantize import written_for
 
 BLOCK_CHANNELS, BLOCK_ROWS = 64, 32
 FEW_CHUNKS, MANY_CHUNKS = 32, 256
-PROGRAMS_PER_PROCESSOR = 4
+PROGRAMS_PER_PROCESSOR = 3
 MAX_GROUP_WIDTH = 512
+MAX_WHOLE_GROUP = 32768  # elements that one program holds in registers
 
 
 def reference(
@@ -55,6 +56,19 @@ def group_norm(
     x, device = dense(x), x.device
     batch, pixels, channels = len(x), math.prod(x.shape[1:-1]), len(weight)
     shape, blocks = (*x.shape[:-1], channels), triton.cdiv(channels, BLOCK_CHANNELS)
+    measured = to is not None and not to.static
+    joined = x if skip is None else empty(shape, x.dtype, device)
+    out = empty(shape, to.values.dtype if to else x.dtype, device)
+    whole_rows, whole_width = max(64, triton.next_power_of_2(pixels)), triton.next_power_of_2(channels // groups)
+    if whole_rows * whole_width <= MAX_WHOLE_GROUP and not measured:
+        launch(
+            group_norm_whole, (batch * groups,), warps=min(16, max(4, whole_rows * whole_width // 1024)),
+            x=x, skip=dense(skip), joined=None if skip is None else joined, weight=dense(weight), bias=dense(bias),
+            gain=to and to.gain, out=out, eps=float(eps), pixels=pixels, first=x.shape[-1], C=channels,
+            WIDTH=channels // groups, SILU=silu, BR=whole_rows, BC=whole_width,
+        )  # fmt: skip
+        result = Quantized(out, None, x.dtype) if to else out
+        return result if skip is None else (result, joined)
     most_chunks = MANY_CHUNKS if pixels > 128 * 128 else FEW_CHUNKS
     wanted = min(most_chunks, triton.cdiv(PROGRAMS_PER_PROCESSOR * gpu_of(device).processors, batch * blocks))
     chunk_rows = triton.cdiv(pixels, wanted * BLOCK_ROWS) * BLOCK_ROWS
@@ -66,8 +80,6 @@ def group_norm(
     }  # fmt: skip
     rows = {"chunk_rows": chunk_rows, "BR": BLOCK_ROWS}
 
-    measured = to is not None and not to.static
-    joined = x if skip is None else empty(shape, x.dtype, device)
     moments = empty((batch, groups, 3, max(2, pieces) * most_chunks), torch.float32, device)
     extremes = empty((batch, chunks, 2, channels), torch.float32, device) if measured else None
     launch(
@@ -81,7 +93,6 @@ def group_norm(
     if measured:
         peaks, scale = empty((batch, blocks), torch.float32, device), empty((batch,), torch.float32, device)
         launch(group_norm_peaks, (batch * blocks,), extremes=extremes, out=peaks, **affine)
-    out = empty(shape, torch.int8 if to else x.dtype, device)
     launch(
         group_norm_apply, (batch * blocks, chunks), stages=3, x=joined, peaks=peaks, scale=scale, out=out,
         BLOCKS=max(64, triton.next_power_of_2(blocks)), **affine, **rows,
@@ -112,14 +123,11 @@ def group_norm_moments(
     x: Value, skip: Value, joined: Value, out: Value, extremes: Value,
     pixels: Value, chunks: Value, chunk_rows: Value, first: Value, C: Value, width: Value,
     BR: tl.constexpr, BC: tl.constexpr, BG: tl.constexpr, PIECES: tl.constexpr, CHUNKS: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     sample, block, c, group, member = _locate(C, width, BC, BG)
     chunk = tl.program_id(1)
     top = sample * pixels + chunk * chunk_rows
     count = tl.minimum(chunk_rows, pixels - chunk * chunk_rows)
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
     pivot = _load(x, skip, top, count > 0, c, first, C).to(tl.float32)
     total, squares = tl.zeros((BR, BC), tl.float32), tl.zeros((BR, BC), tl.float32)
     low, high = tl.zeros((BR, BC), tl.float32), tl.zeros((BR, BC), tl.float32)
@@ -180,13 +188,11 @@ def _silu(x: Value) -> Value:
 def group_norm_peaks(
     moments: Value, extremes: Value, weight: Value, bias: Value, gain: Value, out: Value,
     eps: Value, pixels: Value, chunks: Value, C: Value, width: Value, SILU: tl.constexpr,
-    BC: tl.constexpr, BG: tl.constexpr, PIECES: tl.constexpr, CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
+    BC: tl.constexpr, BG: tl.constexpr, PIECES: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Bounds the output from the input's extremes, without another pass over it."""
     sample, _, c, _, _ = _locate(C, width, BC, BG)
     chunk = tl.arange(0, CHUNKS)[:, None]
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
     mean, slope, offset = _coefficients(moments, weight, bias, eps, pixels, chunks, C, width, BC, BG, PIECES, CHUNKS)
     ends = extremes + (sample * chunks + tl.minimum(chunk, chunks - 1)) * 2 * C + c[None, :]
     a = (tl.min(tl.load(ends, (c < C)[None, :], 0.0), 0) - mean) * slope + offset
@@ -202,14 +208,12 @@ def group_norm_apply(
     x: Value, moments: Value, weight: Value, bias: Value, gain: Value, peaks: Value, scale: Value, out: Value,
     eps: Value, pixels: Value, chunks: Value, chunk_rows: Value, C: Value, width: Value, SILU: tl.constexpr,
     BR: tl.constexpr, BC: tl.constexpr, BG: tl.constexpr, PIECES: tl.constexpr, CHUNKS: tl.constexpr,
-    BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     sample, block, c, _, _ = _locate(C, width, BC, BG)
     chunk = tl.program_id(1)
     top = sample * pixels + chunk * chunk_rows
     count = tl.minimum(chunk_rows, pixels - chunk * chunk_rows)
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
     if gain is not None:
         gains = tl.load(gain + c, c < C, 0.0)
     mean, slope, offset = _coefficients(moments, weight, bias, eps, pixels, chunks, C, width, BC, BG, PIECES, CHUNKS)
@@ -225,5 +229,30 @@ def group_norm_apply(
         if SILU:
             y = _silu(y)
         if gain is not None:
-            y = round_to_int8(y * gains[None, :])
-        tl.store(out + at, y, live)
+            y *= gains[None, :]
+        tl.store(out + at, rounded_for(out, y), live)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def group_norm_whole(
+    x: Value, skip: Value, joined: Value, weight: Value, bias: Value, gain: Value, out: Value, eps: Value,
+    pixels: Value, first: Value, C: Value, WIDTH: tl.constexpr, SILU: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
+) -> None:  # fmt: skip
+    """For a small picture, one program holds a whole group, and no other kernel is needed."""
+    sample, group = tl.program_id(0) // (C // WIDTH), tl.program_id(0) % (C // WIDTH)
+    r, within = tl.arange(0, BR)[:, None], tl.arange(0, BC)[None, :]
+    row, c, live = sample.to(tl.int64) * pixels + r, group * WIDTH + within, (r < pixels) & (within < WIDTH)
+    y = _load(x, skip, row, live, c, first, C)
+    slope, offset = tl.load(weight + c, within < WIDTH), tl.load(bias + c, within < WIDTH)
+    if gain is not None:
+        gains = tl.load(gain + c, within < WIDTH)
+    if joined is not None:
+        tl.store(joined + row * C + c, y, live)
+    y = y.to(tl.float32)
+    y = tl.where(live, y - tl.sum(y) / (pixels * WIDTH), 0.0)
+    y = y * (slope * tl.rsqrt(tl.sum(y * y) / (pixels * WIDTH) + eps)) + offset
+    if SILU:
+        y = _silu(y)
+    if gain is not None:
+        y *= gains
+    tl.store(out + row * C + c, rounded_for(out, y), live)

@@ -8,9 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.ops.launch import Value
+from onediff_sd.errors import OneDiffError
+from onediff_sd.ops.launch import Value, gpu_of
 
+FP8 = torch.float8_e4m3fn
 TINY = tl.constexpr(1e-30)  # the least scale, so that zeros divide by something
+NOISE_SEED = 0x5D1F0C8B  # not one that weights are likely to have been drawn with
 
 
 @dataclass(eq=False)
@@ -18,30 +21,36 @@ class Int8Weight:
     """The weight `values * scale[output channel] * gain[input channel]` of a Linear or a Conv2d.
 
     The layer's input is multiplied by `gain` before it is rounded, which undoes the smoothing in `values`. A static
-    layer's gain also brings the input into ±127; any other layer then measures the range at run time.
+    layer's gain also brings the input into ±127; any other layer then measures the range at run time. FP8 has
+    the same scales, so it has room up to 448 to spare.
     """
 
-    values: Tensor  # int8, in the float weight's shape
+    values: Tensor  # int8 or FP8, in the float weight's shape
     scale: Tensor  # float32
     gain: Tensor  # float32
     static: bool
 
     @classmethod
-    def from_float(cls, weight: Tensor, gain: Tensor, static: bool) -> "Int8Weight":
+    def from_float(cls, weight: Tensor, gain: Tensor, static: bool, dtype: torch.dtype = torch.int8) -> "Int8Weight":
         smoothed = weight.float() / along(gain, 1, weight)
         scale = (smoothed.abs().flatten(1).amax(1) / 127).clamp_min(TINY.value)
-        return cls((smoothed / along(scale, 0, weight)).round().to(torch.int8), scale, gain, static)
+        return cls(rounded(smoothed / along(scale, 0, weight), dtype), scale, gain, static)
 
     def dequantize(self) -> Tensor:
-        return self.values * along(self.scale, 0, self.values) * along(self.gain, 1, self.values)
+        return self.values.float() * along(self.scale, 0, self.values) * along(self.gain, 1, self.values)
 
     def plus(self, delta: Tensor) -> "Int8Weight":
         """A new weight with `delta` added. Rounding to nearest would drop most of a small one; this is unbiased."""
-        steps = self.values + delta.float() / along(self.gain, 1, delta) / along(self.scale, 0, delta)
+        steps = self.values.float() + delta.float() / along(self.gain, 1, delta) / along(self.scale, 0, delta)
         widening = (steps.abs().flatten(1).amax(1) / 127).clamp_min(1)
-        seeded = torch.Generator(delta.device).manual_seed(0)
+        seeded = torch.Generator(delta.device).manual_seed(NOISE_SEED)
         noise = torch.rand(delta.shape, generator=seeded, device=delta.device, dtype=torch.float32)
-        values = (steps / along(widening, 0, delta) + noise).floor().clamp(-128, 127).to(torch.int8)
+        steps /= along(widening, 0, delta)
+        if self.values.dtype == FP8:
+            spacing = torch.exp2(torch.frexp(steps).exponent.clamp_min(-5) - 4.0)  # three bits of mantissa
+            values = ((steps / spacing + noise).floor() * spacing).to(FP8)
+        else:
+            values = (steps + noise).floor().clamp(-128, 127).to(torch.int8)
         return replace(self, values=values, scale=self.scale * widening)
 
 
@@ -49,7 +58,7 @@ class Int8Weight:
 class Quantized:
     """An activation rounded for one `Int8Weight`."""
 
-    values: Tensor  # int8
+    values: Tensor  # in the weight's format
     scale: Tensor | None  # measured at run time: one for each of so many equal runs of rows
     dtype: torch.dtype  # of the floats it stands for
 
@@ -78,7 +87,22 @@ def scale_of(operand: Tensor | Int8Weight | Quantized) -> Tensor | None:
     return None if isinstance(operand, Tensor) else operand.scale
 
 
+def check_format(dtype: torch.dtype, device: torch.device) -> None:
+    if dtype == FP8 and device.type == "cuda" and gpu_of(device).capability < 89:
+        name = torch.cuda.get_device_name(device)
+        raise OneDiffError(f"FP8 needs an Ada or Hopper GPU or a later one, and this is a {name}. Use int8.")
+
+
+def rounded(steps: Tensor, dtype: torch.dtype) -> Tensor:
+    return (steps.clamp(-448, 448) if dtype == FP8 else steps.round().clamp(-127, 127)).to(dtype)
+
+
 @triton.jit
-def round_to_int8(x: Value) -> Value:
-    # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, at a fraction of a conversion's cost.
-    return (tl.minimum(tl.maximum(x, -127.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+def rounded_for(out: Value, x: Value) -> Value:
+    """`x` in the type that `out` points to."""
+    if out.dtype.element_ty == tl.int8:
+        # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, at a fraction of a conversion's cost.
+        x = (tl.minimum(tl.maximum(x, -127.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True)
+    elif out.dtype.element_ty == tl.float8e4nv:
+        x = tl.minimum(tl.maximum(x, -448.0), 448.0)
+    return x.to(out.dtype.element_ty)

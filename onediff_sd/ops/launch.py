@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onediff_sd.errors import notice_once
@@ -23,7 +21,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Value: TypeAlias = tl.tensor  # inside a kernel: a pointer, a scalar or a block
 
 INTERPRETED = triton.knobs.runtime.interpret
-MODE = 1
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 binaries: dict[build.Variant, driver.Binary] = {}
@@ -104,20 +101,25 @@ def dense(x: Any) -> Any:
 
 
 def in_blocks(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
-    """A dense tensor, as Hopper's bulk copy engine takes it."""
-    return TensorDescriptor(x, x.shape, [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)], list(block))
+    """`x` as Hopper's bulk copy engine takes it. An axis of size one may come with a stride that it would refuse."""
+    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride())]
+    return TensorDescriptor(x, x.shape, [*strides, 1], list(block))
 
 
 def launch(
     kernel: Any, grid: Sequence[int], *, warps: int = 4, stages: int = 1, registers: int | None = None, **arguments: Any
 ) -> None:
-    """Run `kernel`, which has a tensor parameter `out` and a constant `OVERLAP` for `await_inputs`."""
+    """Run `kernel` on the device of its argument `out`."""
     if INTERPRETED:
-        kernel[tuple(grid)](**arguments, OVERLAP=False)
+        kernel[tuple(grid)](**arguments)
         return
     device = arguments["out"].device
+    for value in arguments.values():
+        tensor = value.base if isinstance(value, TensorDescriptor) else value
+        if isinstance(tensor, Tensor) and tensor.device != device:
+            raise RuntimeError(f"Expected all tensors to be on {device}, but one is on {tensor.device}.")
     capability = gpu_of(device).capability
-    variant = build.variant_of(kernel, arguments | {"OVERLAP": MODE if capability >= 90 else 0}, capability, warps, stages, registers)
+    variant = build.variant_of(kernel, arguments, capability, warps, stages, registers)
     if rehearsal := _rehearsal.get():
         rehearsal.used.add(variant)
         if variant not in binaries and variant not in rehearsal.missing:
@@ -127,17 +129,3 @@ def launch(
     elif variant not in binaries:
         binaries[variant] = build.build(kernel, variant)
     driver.start(binaries[variant], grid, arguments, device)
-
-
-@triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Every kernel calls this before it touches memory: from Hopper on, it is launched while the last one runs."""
-    if OVERLAP:
-        gdc_wait()
-
-
-@triton.jit
-def admit_next(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel be launched. It waits in its own `await_inputs` until this one has ended."""
-    if OVERLAP % 2 == 1:
-        gdc_launch_dependents()

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, round_to_int8
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, launch, op
+from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, rounded_for
+from onediff_sd.ops.launch import Value, dense, empty, launch, op
 from onediff_sd.ops.quantize import written_for
 
 MAX_CHANNELS = 16384  # a row stays in registers
@@ -25,11 +25,11 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, to: Int8Weig
     # Two blocks cover a row, since SD's widths are a power of two and a quarter of it: 1280 = 1024 + 256.
     head = triton.next_power_of_2(channels + 1) // 2 if channels & (channels - 1) else max(1, channels // 2)
     tail = triton.next_power_of_2(max(1, channels - head))
-    block_rows = max(1, 4096 // head)
-    out = empty(x.shape, torch.int8 if to else x.dtype, x.device)
+    block_rows = max(1, 2048 // head)
+    out = empty(x.shape, to.values.dtype if to else x.dtype, x.device)
     scale = empty((rows,), torch.float32, x.device) if to and not to.static else None
     launch(
-        layer_norm_rows, (triton.cdiv(rows, block_rows),), warps=4,
+        layer_norm_rows, (triton.cdiv(rows, block_rows),), warps=2 if head <= 2048 else 8,
         x=dense(x), weight=dense(weight), bias=dense(bias), gain=to and to.gain, scale=scale, out=out,
         rows=rows, eps=float(eps), C=channels, BR=block_rows, HEAD=head, TAIL=tail,
     )  # fmt: skip
@@ -37,35 +37,35 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, to: Int8Weig
 
 
 @triton.jit
-def _affine(x: Value, weight: Value, bias: Value, gain: Value, c: Value, C: tl.constexpr) -> Value:
-    y = x * tl.load(weight + c, c < C, 0.0).to(tl.float32) + tl.load(bias + c, c < C, 0.0).to(tl.float32)
+def _affine(weight: Value, bias: Value, gain: Value, c: Value, C: tl.constexpr) -> Value:
+    slope, offset = tl.load(weight + c, c < C, 0.0).to(tl.float32), tl.load(bias + c, c < C, 0.0).to(tl.float32)
     if gain is not None:
-        y *= tl.load(gain + c, c < C, 0.0)
-    return y
+        gains = tl.load(gain + c, c < C, 0.0)
+        slope, offset = slope * gains, offset * gains
+    return slope, offset
 
 
 @triton.jit(do_not_specialize=["rows"])
 def layer_norm_rows(
     x: Value, weight: Value, bias: Value, gain: Value, scale: Value, out: Value, rows: Value, eps: Value,
-    C: tl.constexpr, BR: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, OVERLAP: tl.constexpr,
+    C: tl.constexpr, BR: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR))[:, None]
     head, tail = tl.arange(0, HEAD)[None, :], HEAD + tl.arange(0, TAIL)[None, :]
     live = row < rows
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
     a = tl.load(x + row * C + head, live, 0.0).to(tl.float32)
     b = tl.load(x + row * C + tail, live & (tail < C), 0.0).to(tl.float32)
+    slope_a, offset_a = _affine(weight, bias, gain, head, C)
+    slope_b, offset_b = _affine(weight, bias, gain, tail, C)
     mean = (tl.sum(a, 1) + tl.sum(b, 1))[:, None] / C
     a, b = a - mean, tl.where(tail < C, b - mean, 0.0)
     inverse = tl.rsqrt((tl.sum(a * a, 1) + tl.sum(b * b, 1))[:, None] / C + eps)
-    a = _affine(a * inverse, weight, bias, gain, head, C)
-    b = _affine(b * inverse, weight, bias, gain, tail, C)
+    a, b = a * inverse * slope_a + offset_a, b * inverse * slope_b + offset_b
     if scale is not None:
         step = tl.maximum(tl.maximum(tl.max(tl.abs(a), 1), tl.max(tl.abs(b), 1)) / 127, TINY)[:, None]
         tl.store(scale + row, step, live)
         a, b = a * (1 / step), b * (1 / step)
-    if gain is not None:
-        a, b = round_to_int8(a), round_to_int8(b)
-    tl.store(out + row * C + head, a, live)
-    tl.store(out + row * C + tail, b, live & (tail < C))
+    a, b = rounded_for(out, a), rounded_for(out, b)
+    # Eight to a thread, as they were loaded: sixteen bytes of int8 would take a shuffle.
+    tl.store(tl.max_contiguous(out + row * C + head, (1, 8)), a, live)
+    tl.store(tl.max_contiguous(out + row * C + tail, (1, 8)), b, live & (tail < C))

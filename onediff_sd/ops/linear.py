@@ -1,17 +1,19 @@
 """The matrix product of a Linear layer, at 8 or 16 bits, with its bias and a residual or GEGLU."""
 
-import torch
+from typing import Any
+
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onediff_sd.ops import tiles
 from onediff_sd.ops.epilogue import finish, k_range, launch_product, load_scales, load_terms, rescale, rescaled, store
-from onediff_sd.ops.int8 import Int8Weight, Quantized, round_to_int8, values_of
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, gpu_of, in_blocks, op
+from onediff_sd.ops.int8 import Int8Weight, Quantized, rounded_for, values_of
+from onediff_sd.ops.launch import Value, dense, empty, gpu_of, in_blocks, op
 from onediff_sd.ops.quantize import quantize, written_for
+
+CUBLAS_ELEMENTS = 3 << 19  # in the weight and in the output, from which cuBLAS is faster where there is nothing to fuse
 
 
 def reference(
@@ -30,29 +32,32 @@ def reference(
 def linear(
     x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None,
     residual: Tensor | None = None, geglu: bool = False, to: Int8Weight | None = None,
-) -> Tensor | Quantized:  # fmt: skip
+) -> Any:  # fmt: skip
     if to and not to.static:  # no program sees a whole row, so none knows its range
         return quantize(linear(x, weight, bias, geglu=geglu), to)
     a, w = dense(values_of(x)).view(-1, x.shape[-1]), dense(values_of(weight).flatten(1))
-    if a.dtype == torch.float32:
+    (rows, depth), size, gpu = a.shape, a.element_size(), gpu_of(a.device)
+    if size == 4:
         return reference(x, weight, bias, residual, geglu, to)
-    (rows, depth), gpu = a.shape, gpu_of(a.device)
-    out = empty((*x.shape[:-1], len(w) // 2 if geglu else len(w)), torch.int8 if to else x.dtype, a.device)
-    tile = tiles.for_linear(gpu, rows, len(w), depth, a.element_size(), geglu)
-    bulk = gpu.hopper and depth * a.element_size() % 16 == 0
-
-    def source(matrix: Tensor, block_rows: int) -> Tensor | TensorDescriptor | None:
-        if not block_rows:
-            return None
-        return in_blocks(matrix, [block_rows, tile.k]) if bulk else matrix
-
-    halves = in_blocks(w.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k]) if geglu and bulk else None
+    if size == 2 and residual is None and not geglu and min(w.numel(), rows * len(w)) >= CUBLAS_ELEMENTS:
+        return F.linear(a, w, bias).view(*x.shape[:-1], len(w))
+    out = empty((*x.shape[:-1], len(w) // 2 if geglu else len(w)), to.values.dtype if to else x.dtype, a.device)
+    product = tiles.Product((rows,), len(w), depth * size, geglu=geglu)
+    tile, bulk = tiles.choose(gpu, product), gpu.hopper and depth * size % 16 == 0
+    halves = in_blocks(w.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k // size]) if geglu and bulk else None
     launch_product(
-        linear_tiles, tile, triton.cdiv(rows, tile.m), x, weight, out, bias=bias, residual=residual,
-        a=source(a, tile.m), w=halves or source(w, tile.n), w_extra=source(w, tile.extra), gain=to and to.gain,
-        patch=(tile.m,) if bulk else None, K=depth, BM=tile.m, GEGLU=geglu, BULK=bulk,
+        linear_tiles, product, tile, x, weight, out=out, bulk_out=bulk, bias=bias, residual=residual,
+        a=rows_source(a, tile.m, tile, bulk), w=halves or rows_source(w, tile.n, tile, bulk),
+        w_extra=rows_source(w, tile.extra, tile, bulk), gain=to and to.gain, K=depth, GEGLU=geglu, BULK=bulk,
     )  # fmt: skip
     return Quantized(out, None, x.dtype) if to else out
+
+
+def rows_source(matrix: Tensor, rows: int, tile: tiles.Tile, bulk: bool) -> Any:
+    """What `load_rows` takes, to load so many rows a step."""
+    if not rows:
+        return None
+    return in_blocks(matrix, [rows, tile.k // matrix.element_size()]) if bulk else matrix
 
 
 @triton.jit
@@ -93,47 +98,40 @@ def _gelu(x: Value) -> Value:
 
 @triton.jit(do_not_specialize=["M", "run", "sample_rows"])
 def linear_tiles(
-    a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, K: Value, w_scale: Value, x_scale: Value,
-    run: Value, bias: Value, shift: Value, sample_rows: Value, shift_stride: Value, residual: Value, gain: Value,
+    a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, K: Value, gain: Value,
+    w_scale: Value, x_scale: Value, run: Value, bias: Value,
+    shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
     out_map: Value, out_extra: Value, residual_map: Value, residual_extra: Value,
-    BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
-    INT8: tl.constexpr, GEGLU: tl.constexpr, BULK: tl.constexpr, OVERLAP: tl.constexpr,
+    GEGLU: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = BN // 2 if GEGLU else BN + EXTRA
     SUM: tl.constexpr = tl.int32 if INT8 else tl.float32
     down, across = tl.cdiv(M, BM), tl.cdiv(N, WIDTH)
     i, j = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, down, across, 16)
     top, left = i * BM, j * WIDTH
-    acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
-    row = top + tl.arange(0, BM)
-    live = row < M
-    n, n_extra = left + tl.arange(0, WIDTH if GEGLU else BN), left + BN + tl.arange(0, extra.shape[1])
+    row, n = top + tl.arange(0, BM), left + tl.arange(0, WIDTH if GEGLU else BN)
 
-    first, last = k_range(tl.cdiv(K, BK))
-    await_inputs(OVERLAP)
-    if OVERLAP == 3:
-        admit_next(1)
+    acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
+    where, beside = (row, row < M, n, N), (row, row < M, left + BN + tl.arange(0, extra.shape[1]), N)
     scaling, adding = (w_scale, x_scale, run, bias), (shift, sample_rows, shift_stride, residual)
-    terms = load_terms(row, live, n, n_extra, N, scaling, adding) if EARLY else None
+    terms = load_terms(where, beside, scaling, adding) if EARLY else None
+    first, last = k_range(tl.cdiv(K, BK))
     for step in range(first, last):
-        x = load_rows(a, top, step * BK, M, K, BM, BK, BULK)
-        if GEGLU:
-            y = _load_halves(w, left, step * BK, N, K, BN, BK, BULK)
-        else:
-            y = load_rows(w, left, step * BK, N, K, BN, BK, BULK)
-        if EXTRA:
-            z = load_rows(w_extra, left + BN, step * BK, N, K, EXTRA, BK, BULK)
+        k = step * BK
+        x = load_rows(a, top, k, M, K, BM, BK, BULK)
+        y = _load_halves(w, left, k, N, K, BN, BK, BULK) if GEGLU else load_rows(w, left, k, N, K, BN, BK, BULK)
+        if EXTRA:  # the small product first: the large one keeps the tensor cores busy until the next step
+            extra = tl.dot(x, load_rows(w_extra, left + BN, k, N, K, EXTRA, BK, BULK).T, extra, out_dtype=SUM)
         acc = tl.dot(x, y.T, acc, out_dtype=SUM)
-        if EXTRA:
-            extra = tl.dot(x, z.T, extra, out_dtype=SUM)
-    admit_next(OVERLAP)
 
     if GEGLU:
         values, gates = acc.reshape(BM, 2, WIDTH).permute(0, 2, 1).split()
-        result = _gelu(rescale(gates, load_scales(row, live, N + n, 2 * N, *scaling)))
-        result *= rescale(values, load_scales(row, live, n, N, *scaling))
+        result = _gelu(rescale(gates, load_scales(row, row < M, N + n, 2 * N, *scaling)))
+        result *= rescale(values, load_scales(*where, *scaling))
         if gain is not None:
-            result = round_to_int8(result * tl.load(gain + n, n < N, 0.0)[None, :])
-        store(result.to(out.dtype.element_ty), row, live, n, out, N, out_map, (top, left))
+            result *= tl.load(gain + n, n < N, 0.0)[None, :]
+        store(rounded_for(out, result), *where, out, out_map, (top, left))
     else:
-        finish(acc, extra, terms, row, live, n, n_extra, out, M, N, scaling, adding, (out_map, out_extra, residual_map, residual_extra), (top,), left, EXTRA)
+        maps = (out_map, out_extra, residual_map, residual_extra)
+        finish(acc, extra, where, beside, terms, scaling, adding, out, M, maps, (top,), left, EXTRA, SPLIT)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, round_to_int8
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, launch, op
+from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, rounded, rounded_for
+from onediff_sd.ops.launch import Value, dense, empty, launch, op
 
 WIDEST_BLOCK = 2048
 
@@ -20,7 +20,7 @@ def reference(x: Tensor, to: Int8Weight, per_sample: bool = False) -> Quantized:
         runs = y.flatten(1) if per_sample else y.reshape(-1, x.shape[-1])
         scale = (runs.abs().amax(1) / 127).clamp_min(TINY.value)
         y = (runs / scale[:, None]).reshape(x.shape)
-    return Quantized(y.round().clamp(-127, 127).to(torch.int8), scale, x.dtype)
+    return Quantized(rounded(y, to.values.dtype), scale, x.dtype)
 
 
 def written_for(y: Tensor, to: Int8Weight | None, dtype: torch.dtype, per_sample: bool = False) -> Tensor | Quantized:
@@ -37,7 +37,7 @@ def quantize(x: Tensor, to: Int8Weight, per_sample: bool = False) -> Quantized:
     rows = math.prod(x.shape[:-1])
     block = min(channels & -channels if channels % 64 == 0 else triton.next_power_of_2(channels), WIDEST_BLOCK)
     block_rows = max(1, 1024 // block)
-    out = empty(x.shape, torch.int8, x.device)
+    out = empty(x.shape, to.values.dtype, x.device)
     scale = None if to.static else empty((rows,), torch.float32, x.device)
     common = {"x": x, "gain": to.gain, "rows": rows, "C": channels, "BR": block_rows, "BC": block}
     grid = (triton.cdiv(rows, block_rows),)
@@ -64,23 +64,17 @@ def _row_scales(x: Value, gain: Value, row: Value, rows: Value, C: Value, BR: tl
 
 
 @triton.jit(do_not_specialize=["rows"])
-def measure_rows(
-    x: Value, gain: Value, out: Value, rows: Value, C: Value, BR: tl.constexpr, BC: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
+def measure_rows(x: Value, gain: Value, out: Value, rows: Value, C: Value, BR: tl.constexpr, BC: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
     tl.store(out + row, _row_scales(x, gain, row, rows, C, BR, BC), row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "run"])
 def quantize_rows(
     x: Value, gain: Value, scale: Value, out: Value, rows: Value, run: Value, C: Value,
-    MEASURE: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, OVERLAP: tl.constexpr,
+    MEASURE: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
     step = tl.full((BR,), 1.0, tl.float32)
     if MEASURE:
         step = _row_scales(x, gain, row, rows, C, BR, BC)
@@ -89,5 +83,5 @@ def quantize_rows(
         step = tl.load(scale + row // run, row < rows, 1.0)
     for start in tl.range(0, C, BC, loop_unroll_factor=5):
         c = start + tl.arange(0, BC)
-        y = round_to_int8(_gained(x, gain, row, rows, c, C) * (1 / step)[:, None])
+        y = rounded_for(out, _gained(x, gain, row, rows, c, C) * (1 / step)[:, None])
         tl.store(out + row[:, None] * C + c[None, :], y, (row < rows)[:, None] & (c < C)[None, :])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.ops.launch import Value, admit_next, await_inputs, dense, empty, launch, op
+from onediff_sd.ops.launch import Value, dense, empty, launch, op
 
 
 def reference(x: Tensor, size: list[int] | None) -> Tensor:
@@ -36,12 +36,10 @@ def _nearest(index: Value, size: Value, out_size: Value) -> Value:
 @triton.jit(do_not_specialize=["rows", "H", "W", "OH", "OW"])
 def upsample_nearest(
     x: Value, out: Value, rows: Value, H: Value, W: Value, OH: Value, OW: Value, C: Value,
-    BR: tl.constexpr, BC: tl.constexpr, OVERLAP: tl.constexpr,
+    BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     row, c = tl.program_id(0) * BR + tl.arange(0, BR), (tl.program_id(1) * BC + tl.arange(0, BC))[None, :]
     source = (row // (OH * OW) * H + _nearest(row // OW % OH, H, OH)) * W + _nearest(row % OW, W, OW)
     inside = (row < rows)[:, None] & (c < C)
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
     y = tl.load(x + source.to(tl.int64)[:, None] * C + c, inside)
     tl.store(out + row.to(tl.int64)[:, None] * C + c, y, inside)

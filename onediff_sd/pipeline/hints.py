@@ -11,7 +11,8 @@ from onediff_sd.pipeline import adapters
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
 DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
-ANY_SIZE = DENOISERS | {"Decoder", "Encoder", "CLIPTextModel", "CLIPTextModelWithProjection"}
+VAE_HALVES = {"Decoder", "Encoder"}
+ANY_SIZE = DENOISERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjection"}
 LORA_ARGUMENTS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
 
 
@@ -24,6 +25,7 @@ class DiffusersHints(Hints):
     ignored = frozenset({
         "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
         "_use_default_values", "peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed",
+        "lora_scale", "_safe_fusing", "_weight_conversions",
     })  # fmt: skip
 
     def unwrap(self, module: nn.Module) -> tuple[nn.Module, list[LowRank]]:
@@ -35,7 +37,11 @@ class DiffusersHints(Hints):
         return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
     def prepare(self, module: nn.Module, arguments: dict[str, Any], device: Any) -> float:
-        if _name(module) in DENOISERS and isinstance(sample := arguments.get("sample"), Tensor) and "timestep" in arguments:
+        if (
+            _name(module) in DENOISERS
+            and isinstance(sample := arguments.get("sample"), Tensor)
+            and "timestep" in arguments
+        ):
             arguments["timestep"] = _timesteps(arguments["timestep"], sample, _name(module) == "UNet2DModel")
         scale = 1.0
         for name in LORA_ARGUMENTS if _name(module) else ():
@@ -50,6 +56,10 @@ class DiffusersHints(Hints):
             # two to this power.
             copy.num_upsamplers = 30
         return _name(copy) == "Upsample2D"  # it tests sizes to choose a memory layout
+
+    def widened_for_range(self, module: nn.Module) -> bool:
+        # SDXL's pipelines move a float16 VAE to float32 for each call, and back.
+        return _name(module) in VAE_HALVES and all(p.dtype == torch.float16 for p in module.parameters())
 
     def ones_are_ordinary(self, module: nn.Module, classes: Collection[type]) -> bool:
         return _name(module) in ANY_SIZE and all(kind.__module__.startswith(LIBRARIES) for kind in classes)

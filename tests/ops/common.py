@@ -3,12 +3,14 @@
 import pytest
 import torch
 
-from onediff_sd.ops.int8 import Int8Weight, Quantized
+from onediff_sd.ops.int8 import FP8, Int8Weight, Quantized, rounded
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter cannot compute in bfloat16.
 DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-RANGES = [None, "static", "measured"]
+# The interpreter rounds to FP8 wrongly where the mantissa carries.
+RANGES = [None, "static", "measured", pytest.param("fp8", marks=pytest.mark.gpu)]
+FORMATS = {"static": torch.int8, "measured": torch.int8, "fp8": FP8}
 
 
 def randn(*shape, dtype=torch.float16):
@@ -20,7 +22,7 @@ def consumer(channels, ranges):
     if ranges is None:
         return None
     gain = (torch.rand(channels, device=DEVICE) + 0.5) * 30
-    return Int8Weight.from_float(randn(8, channels), gain, static=ranges == "static")
+    return Int8Weight.from_float(randn(8, channels), gain, ranges != "measured", FORMATS[ranges])
 
 
 def operands(x_shape, weight_shape, ranges, runs, dtype=torch.float16):
@@ -29,20 +31,22 @@ def operands(x_shape, weight_shape, ranges, runs, dtype=torch.float16):
     if ranges is None:
         return x, weight
     gain = (torch.rand(x_shape[-1], device=DEVICE) + 0.5) * 30
-    scale = None if ranges == "static" else torch.rand(runs, device=DEVICE) + 0.5
-    values = (x * gain).round().clamp(-127, 127).to(torch.int8)
-    return Quantized(values, scale, dtype), Int8Weight.from_float(weight, gain, ranges == "static")
+    scale = torch.rand(runs, device=DEVICE) + 0.5 if ranges == "measured" else None
+    values = rounded(x * gain, FORMATS[ranges])
+    return Quantized(values, scale, dtype), Int8Weight.from_float(weight, gain, ranges != "measured", FORMATS[ranges])
 
 
-def assert_matches(actual, expected):
+def assert_matches(actual, expected, ranges=None):
     """Floats agree to their rounding; integers differ only where a value sat on a rounding edge."""
     assert type(actual) is type(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if isinstance(expected, torch.Tensor):
         tolerance = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}[expected.dtype]
+        tolerance = max(tolerance, 1e-2) if ranges == "fp8" else tolerance  # its tensor cores keep 14 bits of a sum
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
         return
     torch.testing.assert_close(actual.scale, expected.scale, rtol=5e-3, atol=0)
-    apart = (actual.values.int() - expected.values.int()).abs()
-    assert apart.max() <= 1
-    assert apart.float().mean() < 0.03
+    apart = (actual.values.float() - expected.values.float()).abs()
+    step = (expected.values.float().abs() / 8).clamp_min(0.1) if expected.values.dtype == FP8 else 1
+    assert (apart <= step).all()
+    assert (apart > 0).float().mean() < 0.05

@@ -1,9 +1,18 @@
-import math
-
 import pytest
 import torch
 
-from onediff_sd.ops import conv2d, epilogue, group_norm, launch, layer_norm, linear, quantize, upsample
+from onediff_sd.ops import (
+    attention,
+    conv2d,
+    epilogue,
+    group_norm,
+    launch,
+    layer_norm,
+    linear,
+    quantize,
+    upsample,
+    upsampled_conv2d,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -11,10 +20,10 @@ def kernels_on_poisoned_outputs(monkeypatch):
     """Ops take the kernel's path on any device, and an element that a kernel does not write shows."""
 
     def poisoned(shape, dtype, device):
-        return torch.full(shape, math.nan if dtype.is_floating_point else -128, dtype=dtype, device=device)
+        return torch.full(shape, torch.nan if dtype.is_floating_point else -128, device=device).to(dtype)
 
     monkeypatch.setattr(launch, "has_kernels", lambda device: True)
-    for module in (conv2d, epilogue, group_norm, layer_norm, linear, quantize, upsample):
+    for module in (attention, conv2d, epilogue, group_norm, layer_norm, linear, quantize, upsample, upsampled_conv2d):
         monkeypatch.setattr(module, "empty", poisoned)
 
 

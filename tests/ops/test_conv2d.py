@@ -13,7 +13,7 @@ def check(shape, outputs, ranges, taps=(3, 3), stride=1, padding=1, dtype=torch.
     shift = randn(shape[0], 1, 1, 3 * outputs, dtype=dtype)[..., outputs : 2 * outputs]
     residual = randn(*plain.shape, dtype=dtype)
     added = {"shift": shift / 4} if ranges == "static" else {"residual": residual / 4}
-    assert_matches(conv2d(*arguments, **added), reference(*arguments, **added))
+    assert_matches(conv2d(*arguments, **added), reference(*arguments, **added), ranges)
     return arguments, shift
 
 
@@ -33,9 +33,11 @@ def test_strides_and_paddings(ranges, taps, stride, padding):
 def test_shift_sliced_from_merged_projections(dtype):
     arguments, shift = check((3, 6, 6, 32), 32, "static", dtype=dtype)
     assert_matches(conv2d(*arguments, shift), reference(*arguments, shift))
+    residual = randn(3, 6, 6, 32, dtype=dtype) / 4
+    assert_matches(conv2d(*arguments, shift / 4, residual), reference(*arguments, shift / 4, residual))
 
 
 @pytest.mark.parametrize("ranges", RANGES)
 def test_split_along_k(loads, monkeypatch, ranges):
-    monkeypatch.setattr(tiles, "for_conv2d", lambda *_: tiles.Tile(128, 128, 32, 64, 8, 3, 5))
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(128, 128, 32, 64, 3, splits=5))
     check((3, 8, 7, 96), 176, ranges)

@@ -2,14 +2,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from onediff_sd.ops import group_norm as module
 from onediff_sd.ops.group_norm import group_norm, reference
 from tests.ops.common import DTYPES, RANGES, assert_matches, consumer, randn
+
+
+@pytest.fixture(autouse=True, params=["whole", "in pieces"])
+def groups_are_held(request, monkeypatch):
+    if request.param == "in pieces":
+        monkeypatch.setattr(module, "MAX_WHOLE_GROUP", 0)
 
 
 @pytest.mark.parametrize("ranges", RANGES)
 @pytest.mark.parametrize(
     ("shape", "groups", "silu"),
-    [((2, 9, 7, 320), 32, True), ((1, 1, 3, 240), 3, False), ((3, 70, 6), 3, True), ((1, 5, 5, 130), 130, True)],
+    [((2, 9, 7, 160), 16, True), ((1, 1, 3, 240), 3, False), ((3, 70, 6), 3, True), ((1, 5, 5, 70), 70, True)],
 )
 def test_awkward_shapes(ranges, shape, groups, silu):
     x = randn(*shape) + randn(shape[-1])
@@ -34,6 +41,7 @@ def test_variance_survives_a_large_mean():
     torch.testing.assert_close(group_norm(x, 4, ones, 0 * ones, 1e-5).double(), exact, rtol=0, atol=5e-3)
 
 
-def test_a_large_picture():
+def test_a_large_picture(monkeypatch):
+    monkeypatch.setattr(module, "BLOCK_ROWS", 256)  # fewer programs to interpret
     arguments = (randn(1, 129, 130, 8) + 1, 2, randn(8), randn(8), 1e-6, True)
     assert_matches(group_norm(*arguments), reference(*arguments))

@@ -12,23 +12,23 @@ from tests.ops.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, o
 def test_product(loads, ranges, rows, columns, depth):
     x, weight = operands((2, rows, depth), (columns, depth), ranges, runs=2 * rows)
     bias, residual = randn(columns), randn(2 * rows, columns)
-    assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
+    assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual), ranges)
 
 
 @pytest.mark.parametrize("ranges", RANGES)
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
 def test_pointwise_convolution_with_a_scale_per_sample(ranges, dtype):
     x, weight = operands((3, 5, 7, 48), (32, 48, 1, 1), ranges, runs=3, dtype=dtype)
-    assert_matches(linear(x, weight, None), reference(x, weight, None))
+    assert_matches(linear(x, weight, None), reference(x, weight, None), ranges)
 
 
 @pytest.mark.parametrize("ranges", RANGES)
 @pytest.mark.parametrize("splits", [1, 3, 7])
 def test_split_along_k(monkeypatch, ranges, splits):
-    monkeypatch.setattr(tiles, "for_linear", lambda *_: tiles.Tile(64, 128, 32, 64, 4, 3, splits))
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(64, 128, 32, 64, 3, splits=splits))
     x, weight = operands((70, 720), (176, 720), ranges, runs=70)
     bias, residual = randn(176), randn(70, 176)
-    assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
+    assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual), ranges)
 
 
 @pytest.mark.parametrize(("ranges", "onward"), [(None, None), ("static", "static"), ("measured", "measured")])
@@ -37,6 +37,35 @@ def test_geglu(loads, ranges, onward, columns):
     x, weight = operands((133, 80), (2 * columns, 80), ranges, runs=133)
     bias, to = randn(2 * columns), consumer(columns, onward)
     assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
+
+
+@pytest.mark.parametrize("ranges", RANGES[:2])
+@pytest.mark.parametrize("tile", [*tiles.HOPPER, *tiles.OTHERS], ids=str)
+def test_every_tile(monkeypatch, ranges, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    x, weight = operands((130, 1168), (176, 1168), ranges, runs=1)
+    bias, residual = randn(176), randn(130, 176)
+    assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
+
+
+@pytest.mark.parametrize("tile", tiles.HOPPER_GEGLU, ids=str)
+def test_every_geglu_tile(monkeypatch, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    x, weight = operands((130, 656), (160, 656), "static", runs=1)
+    bias, to = randn(160), consumer(80, "static")
+    assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
+def test_integer_sums_are_exact_on_a_full_gpu(monkeypatch, tile):
+    """A step that read its buffers too early or too late would show here."""
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    x, weight = operands((8192, 2560), (1280, 2560), "static", runs=1, dtype=torch.float32)
+    weight.scale.fill_(1)
+    exact = (x.values.double() @ weight.values.double().T).float()
+    for _ in range(20):
+        assert torch.equal(linear(x, weight, None), exact)
 
 
 def test_gelu_is_exact_over_the_whole_range():

@@ -1,11 +1,11 @@
 import pytest
 
 from onediff_sd.ops.quantize import quantize, reference
-from tests.ops.common import assert_matches, consumer, randn
+from tests.ops.common import RANGES, assert_matches, consumer, randn
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
-@pytest.mark.parametrize("ranges", ["static", "measured"])
+@pytest.mark.parametrize("ranges", RANGES[1:])
 @pytest.mark.parametrize("shape", [(2, 3, 5), (3, 7, 9, 320), (2, 2, 2500)])
 def test_awkward_shapes(shape, ranges, per_sample):
     x, to = randn(*shape) * 2, consumer(shape[-1], ranges)

@@ -1,4 +1,4 @@
-"""Finds ATen's layers: linear, conv2d, group_norm, layer_norm and nearest upsampling.
+"""Finds ATen's layers: linear, conv2d, group_norm, layer_norm, unmasked attention and nearest upsampling.
 
 Leaves our ops, between permutations that put the channels last and back.
 """
@@ -10,6 +10,7 @@ from torch import fx
 from onediff_sd.compiler.graph import by_name
 from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, permuted, shape_of, slot
 from onediff_sd.compiler.shapes import pair
+from onediff_sd.ops.attention import attention
 from onediff_sd.ops.conv2d import conv2d
 from onediff_sd.ops.group_norm import MAX_GROUP_WIDTH, group_norm
 from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
@@ -51,7 +52,9 @@ def _conv2d(
         return None
     if shape_of(weight)[2:] == (1, 1) and (stride, padding) == ({1}, {0}):
         return _channels_last(node, linear, input, weight=_stored(weight), bias=bias)
-    return _channels_last(node, conv2d, input, weight=_stored(weight), bias=bias, stride=stride.pop(), padding=padding.pop())
+    return _channels_last(
+        node, conv2d, input, weight=_stored(weight), bias=bias, stride=stride.pop(), padding=padding.pop()
+    )
 
 
 def _group_norm(node: fx.Node, input: Any, num_groups: int, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
@@ -66,6 +69,11 @@ def _layer_norm(node: fx.Node, input: Any, normalized_shape: Any, weight: Any, b
     return None
 
 
+def _attention(node: fx.Node, query: Any, key: Any, value: Any, scale: Any, **options: Any) -> fx.Node | None:
+    plain = not any(options.values()) and all(len(shape_of(x)) == 4 for x in (query, key, value))
+    return insert(node, attention, query, key=key, value=value, scale=scale) if plain else None
+
+
 def _upsample(node: fx.Node, input: fx.Node, output_size: Any, scale_factors: Any) -> fx.Node | None:
     return _channels_last(node, upsample, input, size=output_size) if output_size or scale_factors == [2, 2] else None
 
@@ -75,5 +83,6 @@ RULES: dict[Any, Any] = {
     aten.conv2d.default: _conv2d,
     aten.group_norm.default: _group_norm,
     aten.layer_norm.default: _layer_norm,
+    aten.scaled_dot_product_attention.default: _attention,
     aten.upsample_nearest2d.vec: _upsample,
 }

@@ -23,7 +23,10 @@ def merge_linears(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
             continue
         weight, bias = node.kwargs["weight"], node.kwargs["bias"]
         # A tensor can lie in one stack only. Slices that are not multiples of 16 bytes would slow their readers.
-        if all(names_of(x) and readers[names_of(x)[0]] == 1 for x in (weight, bias) if x) and shape_of(weight)[0] % 8 == 0:
+        if (
+            all(names_of(x) and readers[names_of(x)[0]] == 1 for x in (weight, bias) if x)
+            and shape_of(weight)[0] % 8 == 0
+        ):
             candidates = groups.setdefault((source(node), bias and bias.meta["dtype"], shape_of(weight)[1:]), [])
             group = next((g for g in candidates if _same_input(_int8(g[0], int8), _int8(node, int8))), None)
             candidates.append([node]) if group is None else group.append(node)
@@ -36,7 +39,9 @@ def _int8(node: Any, int8: Mapping[str, Int8Weight]) -> Int8Weight | None:
 
 
 def _same_input(a: Int8Weight | None, b: Int8Weight | None) -> bool:
-    return a.static == b.static and torch.equal(a.gain, b.gain) if a and b else a is b
+    return (
+        (a.static, a.values.dtype) == (b.static, b.values.dtype) and torch.equal(a.gain, b.gain) if a and b else a is b
+    )
 
 
 def _merge(group: list[Any]) -> None:

@@ -62,7 +62,7 @@ def only_user(node: fx.Node) -> Any:
 
 def names_of(node: Any) -> tuple[str, ...]:
     """The weights that a node stands for, if any."""
-    kind, name = node.meta.get("source", (None, None)) if isinstance(node, fx.Node) else (None, None)
+    kind, name = getattr(node, "meta", {}).get("source", (None, ""))
     return (name,) if kind == "weight" else name.names if kind == "slot" else ()
 
 

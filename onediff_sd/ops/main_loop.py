@@ -1,8 +1,6 @@
-"""Keeps Hopper's int8 tensor cores busy across the steps of a loop.
+"""Two rewrites of Triton's output that keep Hopper's tensor cores busy from one step of a product to the next.
 
-Triton lets a float32 `wgmma` run on into the next step, but waits for an int32 one at once, so the tensor cores idle
-while each step's copies are issued. It buffers both alike. This moves the waits in its GPU IR to where it puts them
-for floats: one for the previous step's products, and one for the last step's after the loop.
+Each leaves alone any code that is not of the shape it knows.
 """
 
 import re
@@ -13,10 +11,17 @@ WAIT = re.compile(
     r" : (?P<type>tensor<\w+xi32, #\w+>), (?P<operand_types>.+?)(?: loc\(.*\))?\n",
     re.M,
 )
+PTX_LOOP = re.compile(r"^(\$L__BB\w+):(?:(?!^\$L__BB).)*?bra\s+\1;", re.M | re.S)
+THREADS_TOUCH_SHARED = re.compile(r"(ld|st)\.shared|(ld|st)matrix|cp\.async\.c[ag]")
+BARRIER = "bar.sync \t0;"
 
 
 def overlap_steps(ir: str) -> str:
-    """`ir` with its waits moved, or as it was unless it has one int8 loop whose operands are all copied ahead."""
+    """Triton lets a float32 product run on into the next step, but waits for an int32 one at once.
+
+    It buffers both alike, so this moves the waits in its GPU IR to where it puts them for floats: one for the previous
+    step's products, and one for the last step's after the loop.
+    """
     loops = [loop for loop in LOOP.finditer(ir) if WAIT.search(loop[0])]
     if len(loops) != 1 or re.search(r"ttg\.local_(alloc|load|store)", loops[0][0]):
         return ir
@@ -44,3 +49,20 @@ def _wait(name: str, operands: list[str], pending: int, types: list[str]) -> str
         f"{name}:{len(operands)} = ttng.warp_group_dot_wait {', '.join(operands)}"
         f" {{pendings = {pending} : i32}} : {', '.join(types)}\n"
     )
+
+
+def drop_barriers(ptx: str) -> str:
+    """Triton puts a barrier around each bulk copy, five a step.
+
+    Where only the copy engine writes shared memory and only the tensor cores read it, one is enough: that between the
+    wait for the previous step's products and the copies into the buffers that they read.
+    """
+
+    def thinned(loop: re.Match[str]) -> str:
+        before, wait, after = loop[0].partition("wgmma.wait_group")
+        between, barrier, rest = after.partition(BARRIER)
+        if not barrier or "wgmma" in after or "cp.async" in before + between or THREADS_TOUCH_SHARED.search(loop[0]):
+            return loop[0]
+        return before.replace(BARRIER, "") + wait + between + barrier + rest.replace(BARRIER, "")
+
+    return PTX_LOOP.sub(thinned, ptx)

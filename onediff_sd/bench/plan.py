@@ -1,0 +1,17 @@
+"""What a benchmark run measures."""
+
+from dataclasses import dataclass
+
+PEER = "torch.compile"
+CONTENDERS = ("eager", PEER, "16-bit", "8-bit", "8-bit, run-time ranges", "8-bit, loaded")
+ARCHITECTURES = ("sd15", "sdxl")
+EXTRAS = ("picture", "batch", "kernels", "ops", "workloads")
+NEED_A_GPU = ("kernels", "ops", "workloads")
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: tuple[str, ...]  # architectures, or what `load_pipeline` takes
+    contenders: tuple[str, ...]
+    extras: tuple[str, ...]
+    steps: int  # of a picture, and of one round of timing

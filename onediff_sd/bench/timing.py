@@ -1,0 +1,39 @@
+"""Clocks that wait for the GPU."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from onediff_sd.pipeline.profiling import timed
+
+
+def seconds(device: torch.device, run: Callable[[], object], times: int = 1) -> float:
+    """For so many runs back to back."""
+    with timed(device) as timing:
+        for _ in range(times):
+            run()
+    return timing.seconds
+
+
+def milliseconds(device: torch.device, run: Callable[[], object], times: int, rounds: int = 5) -> float:
+    """For one run: the median of some rounds, after one that warms up."""
+    return statistics.median([seconds(device, run, times) for _ in range(rounds + 1)][1:]) / times * 1e3
+
+
+def microseconds(runs: Sequence[Callable[[], object]]) -> float:
+    """The GPU's own time for one of these runs, from a CUDA graph of them all."""
+    graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        runs[0]()
+        graph.capture_begin()
+        for run in runs:
+            run()
+        graph.capture_end()
+        graph.replay()
+        start.record()
+        for _ in range(3):
+            graph.replay()
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / (3 * len(runs))

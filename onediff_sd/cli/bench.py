@@ -1,0 +1,39 @@
+"""Time a UNet step at 8 and 16 bits beside eager PyTorch and torch.compile."""
+
+import argparse
+import json
+from pathlib import Path
+
+from onediff_sd.bench.plan import ARCHITECTURES, CONTENDERS, EXTRAS, PEER, Plan
+from onediff_sd.bench.tables import tables
+from onediff_sd.cli import values
+from onediff_sd.files import check_writable, write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    models = "sd15 or sdxl for that architecture with random weights, or as for generate (default: both of those)"
+    add("--model", nargs="+", default=ARCHITECTURES, help=models)
+    add("--also", nargs="+", choices=EXTRAS, default=(), help="more to measure")
+    add("--no_peer", action="store_true", help=f"leave out {PEER}, which takes minutes to compile")
+    add("--steps", type=values.at_least(1), default=30, help="of a picture, and of a round of timing (default: 30)")
+    add("--output", type=Path, metavar="FILE", help="also write the figures here, as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output:
+        check_writable(args.output)
+
+    from onediff_sd.bench import run as benchmark
+
+    contenders = tuple(name for name in CONTENDERS if not (args.no_peer and name == PEER))
+    plan = Plan(tuple(args.model), contenders, tuple(args.also), args.steps)
+    benchmark.check(plan)
+    machine, results = benchmark.machine(), {}
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    for model in plan.models:
+        results[model] = dict(benchmark.results(model, plan))
+        for table in tables(model, results[model]):
+            print(f"\n{table}", flush=True)
+        if args.output:
+            write_atomically(args.output, json.dumps({"machine": machine, "results": results}, indent=1).encode())

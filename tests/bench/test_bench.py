@@ -1,0 +1,51 @@
+import json
+
+import pytest
+import torch
+
+from onediff_sd.bench import architectures, contenders, layers
+from onediff_sd.bench.plan import PEER, Plan
+from onediff_sd.bench.tables import tables
+from onediff_sd.cli import main
+from tests import models
+
+
+def test_figures_of_the_demo(tmp_path, monkeypatch):
+    for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setenv(cache, str(tmp_path))  # so that they are put back
+    plan = Plan(("demo",), ("eager", "8-bit", "8-bit, loaded"), extras=("picture",), steps=1)
+    results = {name: contenders.figures(name, "demo", plan, tmp_path) for name in plan.contenders}
+    assert results["eager"]["error"] == 0
+    assert 0.001 < results["8-bit"]["error"] == results["8-bit, loaded"]["error"] < 0.05
+    assert results["8-bit, loaded"]["load_s"] < results["8-bit"]["start_s"]
+    assert json.loads(json.dumps(results))["8-bit"]["picture_ms"] > results["8-bit"]["step_ms"]
+
+
+def test_times_are_shown_as_ratios_to_the_peer():
+    (table,) = tables("sd15", {PEER: {"step_ms": 6.0, "error": 0.002}, "8-bit": {"step_ms": 4.0, "error": 0.03}})
+    assert table.splitlines()[-1].split() == ["|", "8-bit", "|", "4.00", "ms", "(1.50\u00d7)", "|", "0.0300", "|"]
+
+
+def test_layers_add_up_to_the_arithmetic_that_pytorch_counts():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    unet = models.unet().requires_grad_(False)
+    arguments = architectures.step_arguments(unet, 2, seed=0)
+    with FlopCounterMode(display=False) as counter:
+        unet(**arguments)
+    counted = counter.get_flop_counts()["Global"]
+    expected = sum(counted[op] for op in (torch.ops.aten.convolution, torch.ops.aten.mm, torch.ops.aten.addmm))
+    upsampler = 2 * (2 * 16 * 16) * 32 * (9 * 32)  # an op of its own
+    found = layers.layers_of(unet, arguments)
+    assert sum(layer.operations * count for layer, count in found.items()) == expected - upsampler
+
+
+@pytest.mark.parametrize(("name", "millions"), [("sd15", 860), ("sdxl", 2567)])
+def test_architectures_have_the_published_sizes(name, millions):
+    unet = architectures.unet(name, torch.device("meta"), torch.float16)
+    assert round(sum(parameter.numel() for parameter in unet.parameters()) / 1e6) == millions
+
+
+def test_a_missing_model_is_refused(tmp_path, capsys):
+    assert main(["bench", "--model", str(tmp_path / "absent")]) == 1
+    assert "absent" in capsys.readouterr().err

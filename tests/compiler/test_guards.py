@@ -1,0 +1,117 @@
+import copy
+import functools
+import pickle
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import onediff_sd as od
+from tests.compiler.common import Function, agree, captures, pair
+
+
+class Config(dict):
+    pass
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def forward(m, x):
+    scale = m.number * m.items[0] * m.table["a"] * m.settings.factor * m.tensor * getattr(m.config, "late", 1)
+    return m.finish(m.layers(x)) * scale
+
+
+def model():
+    torch.manual_seed(0)
+    attributes = {"number": 1, "items": [1.0], "table": {"a": 1.0}, "settings": types.SimpleNamespace(factor=1.0)}
+    attributes |= {"tensor": torch.tensor(1.0), "config": Config(a=1), "finish": torch.tanh}
+    return Function(forward, layers=nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)), **attributes)
+
+
+def reorder(m):
+    m.layers._modules["0"] = m.layers._modules.pop("0")
+
+
+CHANGES = {
+    "number": lambda m: setattr(m, "number", 3),
+    "list item": lambda m: m.items.__setitem__(0, 2.0),
+    "dict item": lambda m: m.table.update(a=0.5),
+    "attribute of a dict": lambda m: setattr(m.config, "late", 4),
+    "nested object": lambda m: setattr(m.settings, "factor", -1.0),
+    "tensor attribute": lambda m: m.tensor.fill_(7),
+    "function": lambda m: setattr(m, "finish", torch.sin),
+    "partial": lambda m: setattr(m, "finish", functools.partial(torch.clamp, max=0.1)),
+    "submodule": lambda m: m.layers.__setitem__(1, nn.GELU()),
+    "one more submodule": lambda m: m.layers.append(nn.Sigmoid()),
+    "order": reorder,
+    "class": lambda m: setattr(m.layers[0], "__class__", Doubled),
+    "a submodule's forward": lambda m: setattr(m.layers[1], "forward", lambda x: -x),
+    "no bias": lambda m: setattr(m.layers[2], "bias", None),
+    "weight through data": lambda m: m.layers[0].weight.data.mul_(2),
+    "weight transposed in place": lambda m: setattr(m.layers[0].weight, "data", m.layers[0].weight.data.T),
+    "tied weights": lambda m: setattr(m.layers[2], "weight", m.layers[0].weight),
+    "hook": lambda m: m.layers[0].register_forward_hook(lambda *args: args[2] + 1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_seen(device, change):
+    (compiled, plain), x = pair(model(), device), torch.randn(3, 4, device=device)
+    before = compiled(x)
+    change(compiled)
+    change(plain)
+    assert not torch.allclose(plain(x), before)
+    agree(compiled, plain, x)
+
+
+def test_an_equal_list_in_place_of_another_is_watched_too():
+    (compiled, plain), x = pair(model()), torch.randn(3, 4)
+    compiled(x)
+    compiled.items = [1.0]
+    compiled(x)
+    compiled.items[0] = plain.items[0] = 5.0
+    agree(compiled, plain, x)
+
+
+def test_a_closure_is_watched():
+    scale, x = 1, torch.ones(2)
+    compiled = od.oneflow_compile(Function(lambda _, x: x * scale))
+    compiled(x)
+    scale = 2
+    assert compiled(x).tolist() == [2, 2]
+
+
+def test_a_float_that_has_changed_once_becomes_an_input(device):
+    (compiled, plain), x = pair(model(), device), torch.randn(3, 4, device=device)
+    for factor in (1.0, 0.9, 0.8, 0.7):
+        compiled.settings.factor = plain.settings.factor = factor
+        agree(compiled, plain, x)
+    assert captures(compiled) == ["first call", "settings.factor changed from 1.0 to 0.9"]
+
+
+def test_the_wrapper_is_the_module():
+    plain, x = nn.Linear(4, 4).requires_grad_(False), torch.randn(2, 4)
+    compiled = od.oneflow_compile(plain)
+    assert isinstance(compiled, nn.Linear)
+    assert compiled.state_dict().keys() == plain.state_dict().keys()
+    assert od.oneflow_compile(compiled) is compiled.double().float() is compiled
+    for twin in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        agree(twin, plain, x)
+        assert captures(twin) == ["first call"]
+    assert captures(compiled) == []
+
+
+def test_a_compiled_module_inside_another():
+    inner, x = od.oneflow_compile(nn.Linear(4, 4).requires_grad_(False)), torch.randn(2, 4)
+    torch.testing.assert_close(od.oneflow_compile(nn.Sequential(inner, nn.ReLU()))(x), inner(x).relu())
+
+
+def test_an_inner_module_compiled_twice_stays_right(device):
+    (_, plain), x = pair(model(), device), torch.randn(3, 4, device=device)
+    first, second = od.oneflow_compile(plain), od.oneflow_compile(plain)
+    for compiled in (first, second, first):
+        agree(compiled, plain, x)
