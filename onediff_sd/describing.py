@@ -1,0 +1,120 @@
+"""What a graph file, a calibration file or this machine is, as labelled lines of text."""
+
+import math
+import platform
+from collections import Counter
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from onediff_sd.compiler import graph_file
+from onediff_sd.errors import CalibrationError, OneDiffError
+from onediff_sd.quant.calibration import Calibration
+
+Description = dict[str, str]
+
+GRAPH_START = b"onediff_sd graph"
+PACKAGES = ("onediff-sd", "torch", "triton", "diffusers", "transformers", "accelerate", "peft")
+
+
+def describe_file(path: Path) -> Description:
+    """Tells the two kinds apart by their contents. Neither needs PyTorch, and no code in a graph file is loaded."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(GRAPH_START))
+    except OSError as error:
+        raise OneDiffError(f"Cannot read {path}: {error.strerror}. Give a graph file or a calibration file.") from error
+    if start == GRAPH_START:
+        return _graph_file(path)
+    try:
+        return _calibration(Calibration.load(path))
+    except CalibrationError as error:
+        raise CalibrationError(f"{path} is neither a graph file nor a whole calibration file.\n{error}") from error
+
+
+def _graph_file(path: Path) -> Description:
+    if (contents := graph_file.read(path)) is None:
+        return {"kind": "graph file in another release's format; loading it rebuilds its graphs"}
+    try:
+        return _graphs(contents)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise graph_file.damaged(path, f"it does not hold graphs ({error!r})") from error
+
+
+def _graphs(contents: dict[str, Any]) -> Description:
+    shapes = [shape.strip("[]") for name, shape in contents["architecture"].items() if name]
+    values = sum(math.prod(int(size) for size in shape.split(",") if size) for shape in shapes)
+    saved_with, here = f"{contents['torch']}", _version("torch")
+    other = saved_with.partition("+")[0] != here.partition("+")[0]
+    built = Counter(f"sm_{capability}" for (_, capability, *_), _ in contents["kernels"])
+    kernels = ", ".join(f"{count} for {gpu}" for gpu, count in built.items())
+    description = {
+        "kind": f"graph file, format {graph_file.VERSION}",
+        "module": f"{contents['architecture']['']}",
+        "weights": f"none stored; it fits a module with {values:,} values in {len(shapes)} tensors",
+        "torch": saved_with + (f"; here it is {here}, so loading it rebuilds its graphs" if other else ""),
+        "kernels": f"{kernels} ({contents['toolchain']})" if kernels else "none",
+    }
+    for number, capture in enumerate(contents["captures"], 1):
+        inputs = [f"{node['args'][0]}: {capture['call'][node['args'][0]]}" for node in _inputs(capture)]
+        description[f"graph {number}"] = "\n".join([f"{len(capture['nodes'])} nodes", *inputs])
+        description[f"graph {number} ran at"] = "\n".join(map(_example, capture["examples"]))
+    return description
+
+
+def _inputs(capture: dict[str, Any]) -> list[dict[str, Any]]:
+    return [node for node in capture["nodes"] if node["op"] == "input"]
+
+
+def _example(numbers: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in numbers.items())
+
+
+def _calibration(calibration: Calibration) -> Description:
+    layers = calibration.layers
+    static = sum(bool(c.smoothing is not None and c.input_scale and not c.zero_point) for c in layers.values())
+    parts = Counter(name.partition(".")[0] for name in layers)
+    return {
+        "kind": "calibration file",
+        "8-bit layers": f"{len(layers)}, with {sum(len(c.weight_scales) for c in layers.values()):,} output channels",
+        "input ranges": f"{static} static, {len(layers) - static} measured at run time",
+        "by part": ", ".join(f"{count} in {part}" for part, count in parts.items()),
+    }
+
+
+def describe_machine() -> Description:
+    """What a support request needs. It has no path, user name or host name."""
+    versions = {package: _version(package) for package in PACKAGES}
+    lora = 'no: peft is not installed; `pip install ".[lora]"`' if versions["peft"] == "not installed" else "yes"
+    return {"system": platform.platform(), "Python": platform.python_version(), **versions, **_gpus(), "LoRA": lora}
+
+
+def _gpus() -> Description:
+    import torch
+
+    if not torch.cuda.is_available():
+        why = "PyTorch finds no NVIDIA GPU or driver" if torch.version.cuda else "this PyTorch was built without CUDA"
+        return {
+            "GPU": f"none: {why}",
+            "fused kernels": "no: they need a GPU, so PyTorch's slower ops run in their place, at 8 bits too",
+            "CUDA graphs": "no: they need a GPU",
+        }
+
+    from onediff_sd.ops.build import toolchain
+    from onediff_sd.ops.launch import gpu_of, has_kernels
+
+    description = {"CUDA": f"{torch.version.cuda}"}
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        gpu, capability = torch.cuda.get_device_properties(device), gpu_of(device).capability
+        description[f"{device}"] = f"{gpu.name}, sm_{capability}, {gpu.total_memory / 2**30:.0f} GiB"
+        fused = f"yes ({toolchain()})" if has_kernels(device) else "no: they need Ampere (sm_80) or later"
+        description[f"fused kernels on {device}"] = fused
+    return description | {"CUDA graphs": "yes"}
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
