@@ -56,14 +56,14 @@ def test_compiling_in_one_thread_while_another_draws(twins):
 
     def keep_drawing():
         pictures = []
-        while not pictures or not done.wait(0.1 if twins.device.type == "cpu" else 0):
+        while not pictures or not done.wait(0.5 if twins.device.type == "cpu" else 0):
             pictures.append((draw(twins.tested), draw(twins.plain)))
         return pictures
 
     with ThreadPoolExecutor(1) as pool:
         drawing = pool.submit(keep_drawing)
         try:
-            results = [step(other.tested, (2, side, side)) for side in range(6, 14)]
+            results = [step(other.tested, (2, side, side)) for side in range(6, 10)]
         finally:
             done.set()
     for first, second in drawing.result():

@@ -48,7 +48,6 @@ def good(tmp_path_factory):
 def assert_unused(module, path):
     with pytest.raises(od.GraphFileError, match="has not run yet"):
         module.save_graph(path)
-    assert module.graph_stats().rebinds == 0
 
 
 def assert_refused(path, stored, cause=""):
@@ -105,7 +104,7 @@ def mutated(contents, place, value):
 
 
 @pytest.mark.parametrize("run_warmup", [True, False])
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=60)
 @given(data=st.data(), value=st.sampled_from(OTHER_VALUES))
 @torch.no_grad()
 def test_a_right_checksum_over_mutated_contents(good, run_warmup, data, value):

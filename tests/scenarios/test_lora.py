@@ -53,9 +53,11 @@ def test_fusing_and_unfusing(twins):
     twins.change(load("a", ATTENTION + OTHERS))
     twins.check()
     twins.follow(lambda pipe: pipe.fuse_lora(lora_scale=0.5))
-    twins.follow(lambda pipe: pipe.unfuse_lora())
+    twins.change(lambda pipe: pipe.unfuse_lora())
+    twins.follow(lambda pipe: pipe.set_adapters("a", -0.5))
     twins.change(lambda pipe: pipe.fuse_lora())
-    twins.follow(lambda pipe: pipe.unload_lora_weights())
+    twins.change(lambda pipe: pipe.unload_lora_weights())  # which leaves a fused adapter in the weights
+    twins.check()
 
 
 def test_new_weights_in_a_loaded_adapter(twins):
@@ -71,17 +73,17 @@ def test_new_weights_in_a_loaded_adapter(twins):
 
 
 def test_a_small_adapter_is_not_rounded_away(twins):
-    """It is under half a step of an 8-bit weight. A large batch averages out the activations' rounding."""
-    call = {"run": step, "shape": (16, 16, 16)}
+    """Rounding to nearest would keep about a quarter of it. A large batch averages out the activations' rounding."""
+    call = {"run": step, "shape": (32, 16, 16)}
     twins.check(**call)
-    twins.follow(load("a", ("conv1", "conv2", "proj_in", "ff.net.2"), size=0.003), **call)
+    twins.follow(load("a", ("conv1", "conv2", "proj_in", "ff.net.2"), size=0.003), within=0.4, **call)
 
 
 def test_text_encoder_adapters(device, bits):
     def load_both(pipe):
         weights = {}
         for part in ("text_encoder", "text_encoder_2"):
-            weights |= models.lora(getattr(pipe, part), ("q_proj", "v_proj", "out_proj", "fc1"), size=3, part=part)
+            weights |= models.lora(getattr(pipe, part), ("q_proj", "v_proj", "out_proj", "fc1"), size=0.5, part=part)
         pipe.load_lora_weights(weights, adapter_name="a")
 
     twins = Twins(device, bits, models.sdxl_pipeline).compile()

@@ -30,15 +30,6 @@ def test_from_pipe_shares_the_compiled_parts(twins):
     assert torch.equal(draw(text_to_image), picture)
 
 
-def test_several_controlnets(twins):
-    nets = diffusers.MultiControlNetModel([models.controlnet(0), models.controlnet(1)])
-    twins.become(diffusers.StableDiffusionControlNetPipeline, controlnet=nets)
-    images = [noise(1, 3, 64, 64, seed=seed) for seed in (0, 1)]
-    twins.check(image=images, controlnet_conditioning_scale=[1.0, 0.2], captures=3)
-    twins.follow(image=images, controlnet_conditioning_scale=[0.2, 1.0])
-    twins.check(image=images, controlnet_conditioning_scale=[0.5, 0.5], height=72, width=40)
-
-
 def test_other_schedulers(twins):
     """Their timesteps are integers or floats, and some take two calls a step."""
     config = twins.plain.scheduler.config

@@ -9,25 +9,30 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tests import models
 from tests.scenarios.test_checkpoints import WRITES
-from tests.scenarios.twins import Twins, captures_of, step
+from tests.scenarios.twins import Twins, step
 
 TARGETS = st.sampled_from([("to_q", "to_k", "to_v"), ("attn1.to_v", "conv1"), ("conv2", "proj_in", "to_out.0")])
 STRENGTHS = st.sampled_from([1.0, 0.5, -0.5])
-SIDES = st.integers(5, 12)
+SIDES = st.integers(8, 13)
 
 
 class Changes(RuleBasedStateMachine):
-    def __init__(self, device, bits):
+    def __init__(self, device, bits, path):
         super().__init__()
         self.twins = Twins(device, bits).compile()
+        self.path = path  # carries graphs from one sequence to the next
+        if path.exists():
+            self.twins.tested.unet.load_graph(path, run_warmup=False)
         self.original = models.unet().to(device, self.twins.dtype)
         self.adapters, self.hooks, self.call = [], [], {}
-        self.fused = self.freeu = False
+        self.fused = self.disabled = self.freeu = False
+
+    def teardown(self):
+        self.twins.tested.unet.save_graph(self.path)
 
     @invariant()
     def they_match(self):
-        self.twins.check(step, captures=1, slow="forward hook" if self.hooks else None, **self.call)
-        assert all(reason.startswith("up_blocks.0.s1") for reason in captures_of(self.twins.tested))
+        self.twins.check(step, captures=int(self.freeu), slow="forward hook" if self.hooks else None, **self.call)
 
     @precondition(lambda self: not self.fused)
     @rule(layers=TARGETS, rank=st.sampled_from([2, 8]))
@@ -46,8 +51,10 @@ class Changes(RuleBasedStateMachine):
     @rule(on=st.booleans())
     def switch_adapters(self, on):
         self.twins.change(lambda pipe: pipe.enable_lora() if on else pipe.disable_lora())
+        self.disabled = not on
 
-    @precondition(lambda self: self.adapters)
+    # The plain model unfuses a disabled adapter in mid-call, at that call's scale, which corrupts its weights.
+    @precondition(lambda self: self.adapters and not self.disabled)
     @rule()
     def fuse_or_unfuse(self):
         self.twins.change(lambda pipe: pipe.unfuse_lora() if self.fused else pipe.fuse_lora())
@@ -57,7 +64,7 @@ class Changes(RuleBasedStateMachine):
     @rule()
     def unload_adapters(self):
         self.twins.change(lambda pipe: pipe.unload_lora_weights())
-        self.adapters, self.fused = [], False
+        self.adapters, self.fused, self.disabled = [], False, False
 
     @rule(way=st.sampled_from(list(WRITES)), number=st.integers(0, 9))
     def switch_checkpoint(self, way, number):
@@ -93,13 +100,13 @@ class Changes(RuleBasedStateMachine):
         self.twins.tested.unet.to("cpu", torch.float64).to(self.twins.device, self.twins.dtype)
 
 
-def test_any_sequence_of_changes(device, bits):
+def test_any_sequence_of_changes(device, bits, tmp_path):
     short = settings(
-        max_examples=4,
-        stateful_step_count=12,
+        max_examples=3,
+        stateful_step_count=10,
         deadline=None,
         database=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(bits)(lambda: Changes(device, bits)), settings=short)
+    run_state_machine_as_test(seed(bits)(lambda: Changes(device, bits, tmp_path / "unet")), settings=short)

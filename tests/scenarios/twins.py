@@ -16,6 +16,7 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.errors import log, notice_once
+from onediff_sd.quant.calibrating import measure
 from tests import models
 from tests.models import projection, relative_error
 
@@ -100,7 +101,13 @@ def _template(build):
 @functools.cache
 def _calibration(build):
     pipe = pickle.loads(_template(build))
-    return od.calibrate(pipe, **request(pipe, num_inference_steps=4, num_images_per_prompt=4, output_type="latent"))
+
+    def run():
+        draw(pipe, num_inference_steps=4, num_images_per_prompt=4, output_type="latent")
+        if build is models.sd_pipeline:
+            step(pipe, (8, 16, 16), seed=99)
+
+    return measure(pipe.unet, run)
 
 
 def pipeline(build, device, bits=16, dtype=None):
@@ -130,7 +137,17 @@ class Twins:
     def __init__(self, device, bits, build=models.sd_pipeline, dtype=None):
         self.device, self.bits, self.build, self.dtype = device, bits, build, dtype or DTYPES[device.type]
         self.tested, self.plain = pipeline(build, device, bits, dtype), pipeline(build, device, 16, dtype)
-        self.tolerance = TOLERANCES[torch.int8 if bits == 8 else self.dtype]
+
+    @property
+    def tolerance(self):
+        return TOLERANCES[torch.int8 if self.bits == 8 else self.dtype]
+
+    def at_16_then_8_bits(self):
+        """Loop over this to make slow captures only once: they serve both precisions."""
+        yield
+        od.quantize(self.tested, _calibration(self.build))
+        self.bits = 8
+        yield
 
     def compile(self, **options):
         od.compile_pipe(self.tested, options=od.OneflowCompileOptions(**options))
@@ -170,13 +187,13 @@ class Twins:
         self.last = actual, expected
         return actual
 
-    def follow(self, change=None, **check):
+    def follow(self, change=None, within=0.2, **check):
         """Make a change and check. However small its effect since the last check, both must show it."""
         actual_before, expected_before = self.last
         if change:
             self.change(change)
         actual = self.check(**check)
-        assert projection(actual - actual_before, self.last[1] - expected_before) == pytest.approx(1, abs=0.2)
+        assert projection(actual - actual_before, self.last[1] - expected_before) == pytest.approx(1, abs=within)
         return actual
 
     def _with_fresh_unet(self):
