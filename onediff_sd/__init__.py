@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from onediff_sd.compiler.options import OneflowCompileOptions
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
     from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
+    from onediff_sd.pipeline.quantizing import calibrate_and_check
     from onediff_sd.quant.calibrating import calibrate
     from onediff_sd.quant.calibration import Calibration
     from onediff_sd.quant.layers import (
@@ -26,6 +27,7 @@ __all__ = [
     "OneflowCompileOptions",
     "QuantPipeline",
     "calibrate",
+    "calibrate_and_check",
     "compile_pipe",
     "enable_load_quantized_model",
     "load_pipe",
@@ -41,6 +43,7 @@ _HOMES = {
     "compiler.options": ["OneflowCompileOptions"],
     "pipeline.compiling": ["compile_pipe", "load_pipe", "oneflow_compile", "save_pipe"],
     "pipeline.loading": ["QuantPipeline", "load_pipeline"],
+    "pipeline.quantizing": ["calibrate_and_check"],
     "quant.calibrating": ["calibrate"],
     "quant.calibration": ["Calibration"],
     "quant.layers": ["enable_load_quantized_model", "quantize", "replace_sub_module_with_quantizable_module"],

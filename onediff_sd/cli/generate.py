@@ -11,13 +11,14 @@ from onediff_sd.pipeline import picture_files
 from onediff_sd.pipeline.schedulers import SCHEDULERS, check_steps, set_scheduler
 
 # Written into the PNG. The flags left out say how a picture is timed or stored, not what it shows.
-RECORDED = ("model", "calibration", "bits", "lora", "scheduler", "compile", "compile_text_encoder")
+RECORDED = ("model", "calibration", "bits", "format", "lora", "scheduler", "compile", "compile_text_encoder")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
     add("--bits", type=int, choices=(8, 16), default=8, help="8 needs a calibration file (default: 8)")
+    add("--format", choices=("int8", "fp8"), help="of the 8 bits (default: int8, or a packed model's own)")
     add("--calibration", type=Path, metavar="FILE", help="default: the model's own, else the one that quantize wrote")
     add("--lora", type=values.weighted_path, action="append", default=[], metavar="PATH[:WEIGHT]", help="repeatable")
     add("--device", type=values.device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
@@ -130,6 +131,7 @@ def _load(args: argparse.Namespace) -> Any:
     pipe = loading.load_pipeline(
         args.model,
         bits=args.bits,
+        format=args.format,
         calibration=args.calibration,
         device=args.device,
         dtype=args.dtype and getattr(torch, args.dtype),

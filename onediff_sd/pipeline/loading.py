@@ -12,8 +12,9 @@ from diffusers.loaders.single_file_utils import SingleFileComponentError
 
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.pipeline.models import OWN_CALIBRATION, check_model, find_calibration, location, model_file
+from onediff_sd.pipeline.packing import read_manifest, unpack
 from onediff_sd.quant.calibration import Calibration
-from onediff_sd.quant.layers import check_bits, integer_layers, quantize_module, restore_floats
+from onediff_sd.quant.layers import check_bits, format_dtype, integer_layers, quantize_module, restore_floats
 from onediff_sd.quant.selection import denoiser_of
 
 FP16_WEIGHTS = [
@@ -28,6 +29,7 @@ def load_pipeline(
     model: str | os.PathLike[str],
     *,
     bits: int = 8,
+    format: str | None = None,
     calibration: Calibration | str | os.PathLike[str] | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
@@ -36,10 +38,10 @@ def load_pipeline(
     """A diffusers pipeline from a folder, a hub id, a .safetensors checkpoint, or "demo".
 
     `calibration` is by default the model's own, else the one that `onediff-sd quantize` wrote for it. `bits=16` gives
-    float layers, and needs one only to scale back weights stored as integers. The default is CUDA and float16, else
-    the CPU and float32.
+    float layers, and needs one only to scale back weights stored as integers. `format` is "int8" or "fp8": by
+    default int8, or a packed model's own. The default is CUDA and float16, else the CPU and float32.
     """
-    return _load(None, model, bits=bits, calibration=calibration, device=device, dtype=dtype, **from_pretrained_kwargs)
+    return _load(None, model, bits, format, calibration, device=device, dtype=dtype, **from_pretrained_kwargs)
 
 
 class QuantPipeline:
@@ -51,10 +53,19 @@ class QuantPipeline:
         return _load(pipeline_class, model, **from_pretrained_kwargs)
 
 
-def _load(pipeline_class: Any, model: Any, bits: int = 8, calibration: Any = None, **options: Any) -> Any:
+def _load(
+    pipeline_class: Any, model: Any, bits: int = 8, format: str | None = None, calibration: Any = None, **options: Any
+) -> Any:
     model = os.fspath(model)
     check_bits(bits)
+    if format and bits == 16:
+        raise OneDiffError(f"The format {format} is one of 8 bits, so it cannot go with 16 bits. Leave one out.")
+    format_dtype(format or "int8", _usable(options.get("device")))
     check_model(model, **options)
+    if manifest := read_manifest(model, **options):
+        _check_packed(model, manifest, bits, format, calibration, options)
+        denoiser = unpack(model, manifest, bits, **options | {"dtype": _dtype(options)})
+        return load_as_stored(model, pipeline_class, **options | {manifest["denoiser"]: denoiser})
     if calibration is None and bits == 8:
         calibration = find_calibration(model, **options)
     if calibration is not None and not isinstance(calibration, Calibration):
@@ -62,17 +73,18 @@ def _load(pipeline_class: Any, model: Any, bits: int = 8, calibration: Any = Non
     pipe = load_as_stored(model, pipeline_class, **options)
     denoiser = denoiser_of(pipe)
     if bits == 8:
-        quantize_module(denoiser, calibration)
+        quantize_module(denoiser, calibration, format or "int8")
     elif integer_layers(denoiser):
         restore_floats(denoiser, calibration or integer_scales(model, **options))
     return pipe
 
 
-def load_as_stored(model: str, pipeline_class: Any = None, device: Any = None, **options: Any) -> Any:
+def load_as_stored(model: str, pipeline_class: Any = None, **options: Any) -> Any:
     """The pipeline on its device. Weights stored as integers are not yet scaled."""
-    device = _usable(device)
-    dtypes = options.get("dtype"), options.pop("torch_dtype", None)
-    options["dtype"] = next(filter(None, dtypes), torch.float16 if device.type == "cuda" else torch.float32)
+    device, dtype = _usable(options.get("device")), _dtype(options)
+    options = {name: value for name, value in options.items() if name not in ("device", "torch_dtype")} | {
+        "dtype": dtype
+    }
     pipe = _open(pipeline_class, model, options)
     return pipe if options.get("device_map") else pipe.to(device)
 
@@ -85,6 +97,23 @@ def integer_scales(model: str, **options: Any) -> Calibration:
             "Put the file that came with the model into its folder."
         )
     return Calibration.load(path)
+
+
+def _check_packed(
+    model: str, manifest: dict[str, Any], bits: int, format: str | None, calibration: Any, options: dict[str, Any]
+) -> None:
+    own, packed_as = model_file(model, OWN_CALIBRATION, **options), manifest["format"]
+    if format not in (None, packed_as):
+        raise OneDiffError(f"{model} is packed as {packed_as}. For {format}, start from the float model.")
+    if isinstance(calibration, Calibration) or (calibration and Path(calibration).resolve() != (own and own.resolve())):
+        raise CalibrationError(f"{model} is packed with its calibration. To use another, start from the float model.")
+    if bits == 8:
+        format_dtype(packed_as, _usable(options.get("device")))
+
+
+def _dtype(options: dict[str, Any]) -> torch.dtype:
+    default = torch.float16 if _usable(options.get("device")).type == "cuda" else torch.float32
+    return options.get("dtype") or options.get("torch_dtype") or default
 
 
 def _usable(device: torch.device | str | None) -> torch.device:

@@ -1,5 +1,6 @@
 """Applies a calibration to a denoiser whose weights are stored as int8, as integer-valued floats or as floats."""
 
+import copy
 import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -9,27 +10,47 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.errors import CalibrationError, OneDiffError
-from onediff_sd.ops.int8 import Int8Weight, along
+from onediff_sd.ops.int8 import FP8, Int8Weight, along, check_format
 from onediff_sd.quant.calibration import Calibration, LayerCalibration
+from onediff_sd.quant.rounding import laid_out, round_weight
 from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, without_adapters
-from onediff_sd.quant.weight import QuantizedWeight, install, laid_out, ordinary_tensors, round_weight
+from onediff_sd.quant.weight import QuantizedWeight, install, ordinary_tensors
 
 Pipeline = TypeVar("Pipeline")
 
+FORMATS = {"int8": torch.int8, "fp8": FP8}
 
-def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str]) -> Pipeline:
-    """Make the layers that `calibration` names 8-bit, in place. On an error the pipeline is left untouched."""
-    quantize_module(
-        denoiser_of(pipe), calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
-    )
+
+def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str], format: str = "int8") -> Pipeline:
+    """Make the layers that `calibration` names "int8" or "fp8", in place. On an error the pipeline is untouched."""
+    calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
+    quantize_module(denoiser_of(pipe), calibration, format)
     return pipe
 
 
-def quantize_module(denoiser: nn.Module, calibration: Calibration) -> None:
+def quantize_module(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> None:
     """Smoothed layers get static input scales; the others measure their input at run time."""
-    for name, layer in _checked_layers(denoiser, calibration).items():
+    layers = _checked_layers(denoiser, calibration)
+    dtype = format_dtype(format, *{layer.weight.device for layer in layers.values()})
+    for name, layer in layers.items():
         entry = calibration.layers[name]
-        install(layer, _quantized(denoiser, layer, entry, static=entry.smoothing is not None))
+        install(layer, _quantized(denoiser, layer, entry, entry.smoothing is not None, dtype))
+
+
+def quantized_copy(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> nn.Module:
+    """An 8-bit denoiser that shares all its other parameters with this one."""
+    twin = copy.deepcopy(denoiser, memo={id(parameter): parameter for parameter in denoiser.parameters()})
+    quantize_module(twin, calibration, format)
+    return twin
+
+
+def format_dtype(format: str, *devices: torch.device) -> torch.dtype:
+    """Refuses a format that one of the devices cannot run."""
+    if format not in FORMATS:
+        raise OneDiffError(f"{format!r} is not an 8-bit format. Choose {' or '.join(FORMATS)}.")
+    for device in devices:
+        check_format(FORMATS[format], device)
+    return FORMATS[format]
 
 
 def restore_floats(denoiser: nn.Module, calibration: Calibration) -> None:
@@ -120,19 +141,21 @@ def _checked_layer(name: str, modules: dict[str, Any], calibration: Calibration)
 
 
 @ordinary_tensors()
-def _quantized(denoiser: nn.Module, layer: Layer, entry: LayerCalibration, static: bool) -> QuantizedWeight:
+def _quantized(
+    denoiser: nn.Module, layer: Layer, entry: LayerCalibration, static: bool, dtype: torch.dtype = torch.int8
+) -> QuantizedWeight:
     weight: Tensor = layer.weight
     static = static and entry.input_scale > 0 and entry.zero_point == 0
     step = entry.input_scale if static else 1.0
     smoothing = torch.ones(weight.shape[1]) if entry.smoothing is None else torch.tensor(entry.smoothing)
     gain = (1 / (smoothing.float() * step)).to(weight.device)
     if not holds_integers(weight):
-        int8 = round_weight(weight, gain, static)
-    elif entry.smoothing is None:
+        int8 = round_weight(weight, gain, static, dtype)
+    elif entry.smoothing is None and dtype == torch.int8:
         scale = torch.tensor(entry.weight_scales, device=weight.device) * step
         int8 = laid_out(Int8Weight(weight.to(torch.int8, copy=True), scale, gain, static))
     else:
-        int8 = round_weight(_scaled(weight, entry), gain, static)
+        int8 = round_weight(_scaled(weight, entry), gain, static, dtype)
     return QuantizedWeight.holding(int8, _float_dtype(denoiser, layer))
 
 

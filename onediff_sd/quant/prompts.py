@@ -1,4 +1,4 @@
-"""The prompts to calibrate on: a text file with one on each line."""
+"""The prompts to calibrate on and to check with: a text file with one on each line."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,8 @@ from onediff_sd.errors import OneDiffError
 
 SHIPPED_PROMPTS = Path(__file__).parents[1] / "data" / "prompts.txt"
 DEMO_PROMPTS = SHIPPED_PROMPTS.with_name("demo_prompts.txt")
+CHECK_PROMPTS = SHIPPED_PROMPTS.with_name("check_prompts.txt")
+DEMO_CHECK_PROMPTS = SHIPPED_PROMPTS.with_name("demo_check_prompts.txt")
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[str]:

@@ -19,9 +19,13 @@ SENSITIVE = re.compile(
 
 
 def denoiser_of(pipe: Any) -> nn.Module:
+    return getattr(pipe, denoiser_name(pipe))
+
+
+def denoiser_name(pipe: Any) -> str:
     for name in ("unet", "transformer"):
-        if isinstance(denoiser := getattr(pipe, name, None), nn.Module):
-            return denoiser
+        if isinstance(getattr(pipe, name, None), nn.Module):
+            return name
     raise OneDiffError(
         f"Expected a pipeline with a `unet` or a `transformer`, but this {type(pipe).__name__} has none."
     )

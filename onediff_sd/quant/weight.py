@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from onediff_sd.ops.int8 import Int8Weight
 from onediff_sd.quant.functional import int8_conv2d, int8_linear
 from onediff_sd.quant.fused_deltas import FusedDeltas
+from onediff_sd.quant.rounding import round_weight
 
 aten = torch.ops.aten
 
@@ -63,7 +64,7 @@ class QuantizedWeight(Tensor):
             gain, static = self.int8.gain.to(floats.device), self.int8.static
             if floats.shape[1] != len(gain):  # the calibration says nothing of these inputs
                 gain, static = gain.new_ones(floats.shape[1]), False
-            return self.holding(round_weight(_as_floats(floats), gain, static), floats.dtype)
+            return self.holding(round_weight(_as_floats(floats), gain, static, self.int8.values.dtype), floats.dtype)
 
     @property
     def data(self) -> Tensor:
@@ -121,11 +122,15 @@ class QuantizedWeight(Tensor):
         return self.holding(Int8Weight(values, scale, int8.gain.to(device), int8.static), dtype, replace(self.history))
 
     def _assign(self, source: Tensor) -> "QuantizedWeight":
-        gain = self.int8.gain
-        if isinstance(source, QuantizedWeight) and torch.equal(source.int8.gain.to(gain.device), gain):
+        gain, dtype = self.int8.gain, self.int8.values.dtype
+        if (
+            isinstance(source, QuantizedWeight)
+            and source.int8.values.dtype == dtype
+            and torch.equal(source.int8.gain.to(gain.device), gain)
+        ):
             return self._store(source.int8, source.history.fused)
         floats = _as_floats(source).to(self.device).expand(self.shape)
-        return self._store(Int8Weight.from_float(floats, gain, self.int8.static), None)
+        return self._store(round_weight(floats, gain, self.int8.static, dtype), None)
 
     def _add(self, delta: Tensor | float) -> "QuantizedWeight":
         before = self.history.fused or FusedDeltas.none_yet(self.int8)
@@ -136,6 +141,8 @@ class QuantizedWeight(Tensor):
         """In place, because a compiled module reads this memory."""
         self.int8.values.copy_(int8.values)
         self.int8.scale.copy_(int8.scale)
+        # Within `__torch_dispatch__` a write does not count, and a compiled module's merged copy watches the count.
+        torch.autograd.graph.increment_version([self.int8.values, self.int8.scale])
         self.history.fused = fused
         return self
 
@@ -144,14 +151,14 @@ class WeightView(Tensor):
     """Part of an 8-bit weight, such as `weight[0]`. Writing to it writes to the weight."""
 
     weight: QuantizedWeight
-    take: Callable[[Tensor], Tensor]  # this part of the weight's floats
+    select_from: Callable[[Tensor], Tensor]  # this part of the weight's floats
 
     @classmethod
-    def of(cls, weight: QuantizedWeight, take: Callable[[Tensor], Tensor]) -> "WeightView":
-        part = take(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    def of(cls, weight: QuantizedWeight, select_from: Callable[[Tensor], Tensor]) -> "WeightView":
+        part = select_from(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         layout = part.shape, part.stride(), part.storage_offset()
         view = Tensor._make_wrapper_subclass(cls, *layout, dtype=part.dtype, device=weight.device)
-        view.weight, view.take = weight, take
+        view.weight, view.select_from = weight, select_from
         return view
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -168,16 +175,6 @@ class WeightView(Tensor):
             return parts
         with ordinary_tensors():
             return _run_on_floats(func, args, kwargs or {})
-
-
-def round_weight(floats: Tensor, gain: Tensor, static: bool) -> Int8Weight:
-    return laid_out(Int8Weight.from_float(floats.detach(), gain, static))
-
-
-def laid_out(int8: Int8Weight) -> Int8Weight:
-    """With the input channels last, as the kernels read them."""
-    layout = torch.channels_last if int8.values.ndim == 4 else torch.contiguous_format
-    return replace(int8, values=int8.values.contiguous(memory_format=layout))
 
 
 def install(layer: nn.Module, weight: QuantizedWeight) -> None:
@@ -210,7 +207,7 @@ def _rebuild(int8: Int8Weight, dtype: torch.dtype, history: History, is_paramete
 
 def _as_floats(value: Any) -> Any:
     if isinstance(value, WeightView):
-        return value.take(value.weight.floats())
+        return value.select_from(value.weight.floats())
     return value.floats() if isinstance(value, QuantizedWeight) else value
 
 
@@ -233,14 +230,14 @@ def _views(func: Any, source: QuantizedWeight | WeightView, *args: Any, **kwargs
     """What a view op gives: one part of the weight, or a list of them."""
     weight = source.weight if isinstance(source, WeightView) else source
 
-    def take(floats: Tensor) -> Any:
-        return func(source.take(floats) if isinstance(source, WeightView) else floats, *args, **kwargs)
+    def select_from(floats: Tensor) -> Any:
+        return func(source.select_from(floats) if isinstance(source, WeightView) else floats, *args, **kwargs)
 
     def one_of(index: int) -> WeightView:
-        return WeightView.of(weight, lambda floats: take(floats)[index])
+        return WeightView.of(weight, lambda floats: select_from(floats)[index])
 
-    parts = take(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
-    return WeightView.of(weight, take) if isinstance(parts, Tensor) else list(map(one_of, range(len(parts))))
+    parts = select_from(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    return WeightView.of(weight, select_from) if isinstance(parts, Tensor) else list(map(one_of, range(len(parts))))
 
 
 def _run_on_floats(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -251,7 +248,7 @@ def _run_on_floats(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def floats_of(x: Any) -> Any:
         if isinstance(x, WeightView):
-            return x.take(floats_of(x.weight))
+            return x.select_from(floats_of(x.weight))
         return wholes.setdefault(x.int8, x.floats()) if isinstance(x, QuantizedWeight) else x
 
     float_args, float_kwargs = pytree.tree_map(floats_of, (args, kwargs))

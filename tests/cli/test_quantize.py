@@ -7,14 +7,16 @@ import onediff_sd as od
 from onediff_sd.pipeline.models import DEMO, calibration_path
 from onediff_sd.quant.calibration import LayerCalibration
 from tests import models
+from tests.cli.common import pixels
 from tests.quant.common import calibration, step, store_as_integers
 
-QUICK = ["--steps", 1, "--height", 32, "--width", 32, "--prompts", "prompts.txt"]
+QUICK = ["--steps", 1, "--height", 32, "--width", 32, "--prompts", "prompts.txt", "--check_prompts", "checks.txt"]
 
 
 @pytest.fixture(autouse=True)
 def prompts(in_an_empty_folder):
     Path("prompts.txt").write_text("a red star on snow\n")
+    Path("checks.txt").write_text("a red ring on snow\n")
 
 
 @pytest.mark.parametrize("build", [models.sd_pipeline, models.sdxl_pipeline])
@@ -28,11 +30,29 @@ def test_generate_finds_the_file(command, build):
 
 def test_the_demos_own_file_stays_and_wins(command):
     shipped = (DEMO / "calibrate_info.txt").read_bytes()
-    done = command("quantize", "--model", "demo", *QUICK[:4], *QUICK[6:])
+    done = command("quantize", "--model", "demo", *QUICK[:4], *QUICK[6:], "--min_psnr", 0)
     assert f"wins, unless `generate` is given --calibration {calibration_path('demo')}" in done.stdout
     assert (DEMO / "calibrate_info.txt").read_bytes() == shipped
     written, own = (od.Calibration.load(path) for path in (calibration_path("demo"), DEMO / "calibrate_info.txt"))
-    assert set(own.layers) <= set(written.layers)
+    assert set(written.layers) <= set(own.layers)
+
+
+def test_packs_a_model_that_generate_opens(command):
+    models.sdxl_pipeline().save_pretrained("model")
+    options = ["--format", "fp8", "--device", "cpu"]
+    assert command("quantize", "--model", "model", "--quantized_model", "packed", *options, *QUICK).returncode == 0
+    assert "a red ring on snow" in calibration_path("model").with_suffix(".html").read_text(encoding="utf-8")
+    for model, given in (("model", options), ("packed", options[2:])):
+        command("generate", "--model", model, "--saved_image", f"{model}.png", "--compile", "no", *given, *QUICK[:6])
+    assert (pixels("model.png") == pixels("packed.png")).all()
+    assert "already packed" in command("quantize", "--model", "packed").stderr
+
+
+def test_a_failed_gate_writes_only_its_report(command):
+    models.sd_pipeline().save_pretrained("model")
+    done = command("quantize", "--model", "model", "--min_psnr", 200, "--quantized_model", "packed", *QUICK)
+    assert (done.returncode, "came no closer" in done.stderr, Path("packed").exists()) == (1, True, False)
+    assert [path.suffix for path in Path("calibration").iterdir()] == [".html"]
 
 
 def test_integers_keep_their_scales(command):
@@ -53,6 +73,9 @@ def test_integers_keep_their_scales(command):
         (["--model", "nowhere"], "There is no model nowhere"),
         (["--model", "demo", "--calibration", "prompts.txt/below"], "Cannot write"),
         (["--model", "demo", "--prompts", "missing"], "Cannot read the prompts"),
+        (["--model", "demo", "--calibration", "a.html"], "cannot be both"),
+        (["--model", "demo", "--quantized_model", "prompts.txt"], "Cannot write"),
+        (["--model", "demo", "--quantized_model", "calibration"], "written whole"),
         (["--model", "demo", "--steps", 5000], "fewer steps"),
     ],
 )

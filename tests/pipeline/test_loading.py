@@ -150,6 +150,8 @@ def test_a_damaged_model(folder):
     ("options", "cause"),
     [
         ({"bits": 4}, "Choose 8 or 16"),
+        ({"format": "int4"}, "Choose int8 or fp8"),
+        ({"format": "fp8", "bits": 16}, "cannot go with 16"),
         ({"device": "gpu"}, "not a device"),
         ({"device": "cuda:99"}, "no cuda:99"),
         ({"device": "mps:9"}, "no mps:9"),

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import onediff_sd as od
+from onediff_sd.quant import smoothing
 from onediff_sd.quant.calibrating import measure
-from onediff_sd.quant.layers import quantize_module
+from onediff_sd.quant.layers import quantize_module, quantized_copy
 from onediff_sd.quant.prompts import SHIPPED_PROMPTS, read_prompts
 from tests import models
 from tests.models import relative_error
@@ -42,6 +43,25 @@ def test_smoothing_tames_large_channels_and_keeps_the_input_scale(device):
         quantize_module(int8 := copy.deepcopy(floats), choice)
         errors.append(relative_error(int8(x), floats(x)))
     assert errors[0] < 0.02 < errors[1] / 5
+
+
+@pytest.mark.parametrize("planted", ["inputs", "weights"])
+def test_smoothing_strength_follows_the_layers_error(planted, monkeypatch):
+    floats, x = nn.Sequential(nn.Linear(256, 64)).requires_grad_(False), torch.randn(500, 256)
+    if planted == "inputs":
+        x[:, :2] *= 100
+    else:
+        floats[0].weight[:, :2] *= 100
+
+    def error():
+        return relative_error(quantized_copy(floats, measure(floats, lambda: floats(x)))(x), floats(x))
+
+    chosen, each = error(), []
+    for strength in smoothing.STRENGTHS:
+        monkeypatch.setattr(smoothing, "STRENGTHS", (strength,))
+        each.append(error())
+    assert chosen < 1.05 * min(each) < 0.02
+    assert chosen < max(each) / 1.2
 
 
 def test_a_silent_input_is_measured_at_run_time():
@@ -104,7 +124,9 @@ def test_a_pipeline_without_prompts():
     blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
     unet = diffusers.UNet2DModel(8, block_out_channels=[16], norm_num_groups=4, **blocks).eval()
     pipe = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
-    od.quantize(pipe, od.calibrate(pipe, num_inference_steps=2))
+    verdict = od.calibrate_and_check(pipe, num_inference_steps=2)
+    od.quantize(pipe, verdict.calibration)
+    assert len({pair.psnr for pair in verdict.pairs}) == 4
     assert "down_blocks.0.attentions.0.to_k" in int8_layers(unet)
 
 

@@ -28,12 +28,12 @@ LAYERS = {
 }
 
 
-def prepared(kind="3x3", device="cpu", static=True):
+def prepared(kind="3x3", device="cpu", static=True, format="int8"):
     """An 8-bit layer, the float layer it came from, and an input."""
     floats = nn.Sequential(LAYERS[kind]()).to(device).requires_grad_(False)
     x = torch.randn((2, 5, 32) if kind == "linear" else (2, 32, 7, 9), device=device)
     calibration, int8 = measure(floats, lambda: floats(x)), copy.deepcopy(floats)
-    quantize_module(int8, calibration if static else calibration.without_input_ranges())
+    quantize_module(int8, calibration if static else calibration.without_input_ranges(), format)
     return int8[0], floats[0], x
 
 
@@ -62,6 +62,16 @@ def test_rounds_its_input_unless_that_needs_gradients(kind):
     x.requires_grad_()
     actual, expected = (torch.autograd.grad(module(x).square().sum(), x)[0] for module in (layer, floats))
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("kind", ["linear", "3x3"])
+def test_fp8_stays_fp8(kind, device):
+    layer, floats, x = prepared(kind, device, format="fp8")
+    assert 0.02 < relative_error(layer(x), floats(x)) < 0.06
+    for write in WRITES.values():
+        write(layer, floats.weight.clone())
+        assert layer.weight.int8.values.dtype == torch.float8_e4m3fn
+        assert relative_error(layer(x), floats(x)) < 0.06
 
 
 def test_autocast(device):

@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+
+import onediff_sd as od
+from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.pipeline.packing import pack
+from onediff_sd.quant.layers import FORMATS
+from tests import models
+from tests.quant.common import CONV, calibration, int8_layers, step
+
+PACKED = Path("packed")
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def picture(pipe):
+    return pipe("a star", 32, 32, 2, generator=torch.Generator().manual_seed(1), output_type="pt").images
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_draws_what_the_float_model_and_its_file_draw(format, device, monkeypatch):
+    models.sd_pipeline().save_pretrained("model")
+    mixed = od.Calibration(calibration().layers | {CONV: calibration().without_input_ranges().layers[CONV]})
+    pack(od.load_pipeline("model", bits=16, device=device), mixed, PACKED, format)
+    expected = picture(od.load_pipeline("model", calibration=mixed, format=format, device=device))
+    monkeypatch.delattr(Int8Weight, "dequantize")  # so no float weight is ever made
+    pipe = od.load_pipeline(PACKED, device=device)
+    assert torch.equal(picture(pipe), expected)
+    assert sorted(int8_layers(pipe.unet)) == sorted(mixed.layers)
+    assert pipe.unet.get_submodule(CONV).weight.int8.values.dtype == FORMATS[format]
+
+
+def test_gives_floats_on_request_and_never_to_plain_diffusers():
+    pack(models.sd_pipeline(), calibration(), PACKED)
+    unet = od.load_pipeline(PACKED, bits=16, device="cpu").unet
+    assert not int8_layers(unet)
+    assert models.relative_error(step(unet), step(models.unet())) < 0.03
+    with pytest.raises(OSError, match="no file named"):
+        diffusers.DiffusionPipeline.from_pretrained(PACKED)
+
+
+def test_replaces_only_a_packed_model_and_only_whole(monkeypatch):
+    pipe = models.sd_pipeline()
+    PACKED.mkdir()
+    pack(pipe, calibration(), PACKED)
+    pack(pipe, calibration(), PACKED, "fp8")
+    assert [path.name for path in PACKED.glob("unet/*.safetensors")] == ["diffusion_pytorch_model.fp8.safetensors"]
+    before = contents(".")
+
+    def full_disk(*args):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(pipe.vae, "save_pretrained", full_disk)
+    with pytest.raises(od.OneDiffError, match="No space left"):
+        pack(pipe, calibration(), PACKED)
+    assert contents(".") == before
+    (PACKED / "unet" / "notes.txt").write_text("mine")
+    for folder, cause in ((PACKED, "holds unet/notes.txt"), (PACKED / "vae", "holds config"), (Path(), "working")):
+        with pytest.raises(od.OneDiffError, match=cause):
+            pack(pipe, calibration(), folder)
+
+
+def test_what_cannot_be_loaded():
+    pack(models.sd_pipeline(), calibration(), PACKED)
+    with pytest.raises(od.OneDiffError, match="packed as int8"):
+        od.load_pipeline(PACKED, format="fp8", device="cpu")
+    with pytest.raises(od.CalibrationError, match="packed with its calibration"):
+        od.load_pipeline(PACKED, calibration=calibration())
+    (PACKED / "unet" / "diffusion_pytorch_model.int8.safetensors").write_bytes(b"cut short")
+    with pytest.raises(od.OneDiffError, match="Cannot load the packed unet"):
+        od.load_pipeline(PACKED)
+    (PACKED / "packed.json").write_text("{}")
+    with pytest.raises(od.OneDiffError, match="damaged or from another release"):
+        od.load_pipeline(PACKED)
