@@ -20,11 +20,11 @@ def load(name, targets, hotswap=False, **options):
 
 def test_switching_mixing_scaling_and_unloading(twins):
     without = twins.check()
-    first = twins.follow(load("a", ATTENTION))
+    first = twins.follow(load("a", ATTENTION, size=0.8))
     twins.change(load("b", OTHERS, rank=8, seed=1))
     twins.follow(lambda pipe: pipe.set_adapters("b"))
-    twins.follow(lambda pipe: pipe.set_adapters(["a", "b"], [0.5, 1.0]))
-    twins.follow(lambda pipe: pipe.set_adapters(["a", "b"], [1.0, -0.5]))
+    twins.follow(lambda pipe: pipe.set_adapters(["a", "b"], [1.0, 0.5]))
+    twins.follow(lambda pipe: pipe.set_adapters(["a", "b"], [0.5, -1.0]))
     twins.follow(cross_attention_kwargs={"scale": 0.5})
     twins.tested.set_adapters("a")
     assert torch.equal(draw(twins.tested), first)
@@ -83,13 +83,13 @@ def test_text_encoder_adapters(device, bits):
     def load_both(pipe):
         weights = {}
         for part in ("text_encoder", "text_encoder_2"):
-            weights |= models.lora(getattr(pipe, part), ("q_proj", "v_proj", "out_proj", "fc1"), size=0.5, part=part)
+            weights |= models.lora(getattr(pipe, part), ("q_proj", "v_proj", "out_proj", "fc1"), size=2, part=part)
         pipe.load_lora_weights(weights, adapter_name="a")
 
     twins = Twins(device, bits, models.sdxl_pipeline).compile()
     without = twins.check()
     twins.follow(load_both)
-    twins.follow(cross_attention_kwargs={"scale": 0.25})
+    twins.follow(cross_attention_kwargs={"scale": 0.5})
     assert torch.equal(twins.follow(lambda pipe: pipe.unload_lora_weights()), without)
 
 

@@ -45,7 +45,7 @@ def test_ip_adapter_scale(twins):
         return lambda pipe: pipe.set_ip_adapter_scale(value)
 
     def off_in_mid_picture(pipe, index, timestep, tensors):
-        pipe.set_ip_adapter_scale(0.0 if index == 0 else 2.0)  # the last step puts it back for the next picture
+        pipe.set_ip_adapter_scale(0.0 if index < 5 else 2.0)  # the last step puts it back for the next picture
         return tensors
 
     image = {"ip_adapter_image_embeds": [noise(2, 1, 32).to(twins.device, twins.dtype)]}
@@ -54,7 +54,8 @@ def test_ip_adapter_scale(twins):
         twins.check(captures=1, **image)
         twins.follow(scale(0.3), captures=1, **image)
         twins.follow(scale(2.0), **image)
-        twins.follow(callback_on_step_end=off_in_mid_picture, captures=1, **image)
+        twins.check(num_inference_steps=6, fresh=False, **image)
+        twins.follow(num_inference_steps=6, callback_on_step_end=off_in_mid_picture, captures=1, **image)
 
     def sweep(pipe, index, timestep, tensors):
         pipe.set_ip_adapter_scale(SCALES[index])
