@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from onediff_sd.ops.build import Variant
-from onediff_sd.ops.launch import has_kernels, rehearse
+from onediff_sd.ops.launch import has_kernels, load, rehearse
 
 
 class Executable:
@@ -24,12 +24,12 @@ class Executable:
 
     def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
         """Build and load all that these shapes need, and draw nothing from the random generator."""
-        while has_kernels(self.device) and shapes not in self._rehearsed:
+        if has_kernels(self.device) and shapes not in self._rehearsed:
             with self.keeping_generators(), rehearse() as rehearsal:
                 self(fixed, inputs)
             self.kernels |= rehearsal.used
-            if not rehearsal.missing:
-                self._rehearsed.add(shapes)
+            load(rehearsal.used, self.device)
+            self._rehearsed.add(shapes)
 
     def keeping_generators(self) -> Any:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled=self.random)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from onediff_sd.bench import architectures, kernels, layers, workloads
@@ -39,6 +41,8 @@ class Shared:
 def figures(contender: str, model: str, plan: Plan, folder: Path) -> dict[str, Any]:
     for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ[cache] = tempfile.mkdtemp(dir=folder)
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
     shared = Shared(folder)
     if contender == "workloads":
         return workloads.figures(lambda: _prepare("8-bit", _pipeline(model), shared), plan.steps)
@@ -89,7 +93,8 @@ def _prepare(contender: str, pipe: Any, shared: Shared) -> Any:
     elif contender != "eager":
         if contender != "16-bit":
             calibration = Calibration.load(shared.calibration)
-            quantize(pipe, calibration.without_input_ranges() if "run-time" in contender else calibration)
+            calibration = calibration.without_input_ranges() if "run-time" in contender else calibration
+            quantize(pipe, calibration, "fp8" if contender == "FP8" else "int8")
         compile_pipe(pipe, ignores=("text_encoder", "text_encoder_2"))  # the peer's are not compiled either
     if pipe.device.type == "cuda":
         gc.collect()

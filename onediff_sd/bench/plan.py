@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 PEER = "torch.compile"
-CONTENDERS = ("eager", PEER, "16-bit", "8-bit", "8-bit, run-time ranges", "8-bit, loaded")
+CONTENDERS = ("eager", "16-bit", "8-bit", "8-bit, run-time ranges", "8-bit, loaded", "FP8", PEER)
 ARCHITECTURES = ("sd15", "sdxl")
 EXTRAS = ("picture", "batch", "kernels", "ops", "workloads")
 NEED_A_GPU = ("kernels", "ops", "workloads")

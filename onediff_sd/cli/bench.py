@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from onediff_sd.bench.plan import ARCHITECTURES, CONTENDERS, EXTRAS, PEER, Plan
 from onediff_sd.bench.tables import tables
@@ -29,11 +30,12 @@ def run(args: argparse.Namespace) -> None:
     contenders = tuple(name for name in CONTENDERS if not (args.no_peer and name == PEER))
     plan = Plan(tuple(args.model), contenders, tuple(args.also), args.steps)
     benchmark.check(plan)
-    machine, results = benchmark.machine(), {}
+    machine, results = benchmark.machine(), {model: dict[str, Any]() for model in plan.models}
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     for model in plan.models:
-        results[model] = dict(benchmark.results(model, plan))
+        for contender, figures in benchmark.results(model, plan):
+            results[model][contender] = figures
+            if args.output:  # as they come, so that a run cut short leaves what it had
+                write_atomically(args.output, json.dumps({"machine": machine, "results": results}, indent=1).encode())
         for table in tables(model, results[model]):
             print(f"\n{table}", flush=True)
-        if args.output:
-            write_atomically(args.output, json.dumps({"machine": machine, "results": results}, indent=1).encode())

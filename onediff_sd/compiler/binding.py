@@ -40,12 +40,13 @@ class Binder:
                 made_from += [[adapter.strength * scale for adapter in layer] for layer in adapters]
                 last = self._copies.get(slot)
                 if last is None or last.made_from != made_from:
-                    merged = [
-                        _merged(survey.tensors[name], layer, scale, slot.as_float)
-                        for name, layer in zip(slot.names, adapters)
-                    ]
-                    held = [source.untyped_storage() for source in sources]
-                    self._copies[slot] = Copy(_overwrite(last and last.weight, _stack(merged)), made_from, held)
+                    copy = _room(weight, last and last.weight)
+                    start = 0
+                    for name, layer in zip(slot.names, adapters):
+                        part = survey.tensors[name]
+                        _merge(copy, slice(start, start + len(part)), part, _delta(layer, scale))
+                        start += len(part)
+                    self._copies[slot] = Copy(copy, made_from, [source.untyped_storage() for source in sources])
                 weight = self._copies[slot].weight
             weights.append(weight)
         return weights, copied
@@ -69,26 +70,37 @@ def _stack(weights: list[Any]) -> Tensor | Int8Weight:
     return replace(weights[0], values=stacked([w.values for w in weights]), scale=stacked([w.scale for w in weights]))
 
 
-def _merged(weight: Tensor, adapters: list[LowRank], scale: float, as_float: bool) -> Tensor | Int8Weight:
-    int8, delta = int8_of(weight), None
-    if adapters:
-        up = torch.cat([a.up.flatten(1).float() * (a.strength * scale) for a in adapters], 1)
-        delta = (up @ torch.cat([a.down.flatten(1).float() for a in adapters])).view(weight.shape)
-    if int8 and not as_float:
-        return (
-            replace(int8, values=int8.values.clone(), scale=int8.scale.clone()) if delta is None else int8.plus(delta)
-        )
-    floats = int8.dequantize() if int8 else weight.detach()
-    return (floats if delta is None else floats + delta).to(weight.dtype, copy=delta is None)
+def _room(like: Any, old: Any) -> Any:
+    """Memory for a copy of `like`: the last copy's, if that fits."""
+    if isinstance(like, Int8Weight):
+        old_values, old_scale = (old.values, old.scale) if isinstance(old, Int8Weight) else (None, None)
+        return replace(like, values=_alike(like.values, old_values), scale=_alike(like.scale, old_scale))
+    return _alike(like, old)
 
 
-def _overwrite(old: Any, new: Any) -> Any:
-    """`new`, in `old`'s memory if it fits there."""
-    if type(old) is not type(new):
-        return new
-    if isinstance(new, Int8Weight):
-        return replace(new, values=_overwrite(old.values, new.values), scale=_overwrite(old.scale, new.scale))
-    return old.copy_(new) if (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device) else new
+def _alike(like: Tensor, old: Any) -> Tensor:
+    if isinstance(old, Tensor) and (old.shape, old.dtype, old.device) == (like.shape, like.dtype, like.device):
+        return old
+    layout = torch.channels_last if like.ndim == 4 else torch.contiguous_format
+    return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def _delta(adapters: list[LowRank], scale: float) -> Tensor | None:
+    delta = None
+    for down, up, strength in adapters:
+        term = (up.flatten(1).float() * (strength * scale)) @ down.flatten(1).float()
+        delta = term if delta is None else delta.add_(term)
+    return delta
+
+
+def _merge(copy: Tensor | Int8Weight, rows: slice, weight: Tensor, delta: Tensor | None) -> None:
+    int8, delta = int8_of(weight), None if delta is None else delta.view(weight.shape)
+    if int8 and isinstance(copy, Int8Weight):
+        merged = int8 if delta is None else int8.plus(delta)
+        copy.values[rows], copy.scale[rows] = merged.values, merged.scale
+    elif isinstance(copy, Tensor):
+        floats = int8.dequantize() if int8 else weight
+        copy[rows] = floats if delta is None else delta.add_(floats)
 
 
 def addresses(weights: list[Any]) -> list[int]:

@@ -14,6 +14,15 @@ class LowRank(NamedTuple):
     strength: float
 
 
+class Unwrapped(NamedTuple):
+    """What a wrapper stands for. It leaves no facts, so it names the dicts and lists whose change would matter."""
+
+    layer: nn.Module
+    adapters: list[LowRank]  # to merge into the layer's weight
+    containers: list[Any]  # besides the wrapper's attributes
+    called: list[nn.Module]  # its other parts, whose hooks would run
+
+
 class SlowPath(Exception):
     """The module has to run uncompiled, for the reason given."""
 
@@ -21,9 +30,9 @@ class SlowPath(Exception):
 class Hints:
     ignored: frozenset[str] = frozenset()  # names of attributes and keys that never change a result
 
-    def unwrap(self, module: nn.Module) -> tuple[nn.Module, list[LowRank]]:
-        """The layer that a submodule stands for, and the adapters to merge into its weight. May raise `SlowPath`."""
-        return module, []
+    def unwrap(self, module: nn.Module) -> Unwrapped | None:
+        """None unless this submodule only wraps a layer. May raise `SlowPath`."""
+        return None
 
     def owns_hook(self, hook: Callable[..., Any]) -> bool:
         """Whether a forward hook is one that the module installs for itself when it needs it."""

@@ -19,7 +19,7 @@ from onediff_sd.compiler.capture import Capture, as_assumed, capture
 from onediff_sd.compiler.hints import Hints, SlowPath
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.program import Program
-from onediff_sd.compiler.snapshot import Snapshot
+from onediff_sd.compiler.snapshot import MemorySnapshot, ObjectSnapshot
 from onediff_sd.compiler.survey import Survey, difference
 from onediff_sd.compiler.weights import int8_of
 from onediff_sd.errors import log
@@ -50,7 +50,8 @@ class Runtime:
     def release(self) -> None:
         """Let go of all that holds the module's memory or the GPU's. Captures stay."""
         self._survey: Survey | None = None
-        self._snapshot: Snapshot | None = None
+        self._objects: ObjectSnapshot | None = None
+        self._memory: MemorySnapshot | None = None
         self._binder, self._scale = Binder(), 1.0
         self._bound: dict[Program, list[Any]] = {}
         self._copied: list[Tensor] = []
@@ -61,14 +62,18 @@ class Runtime:
 
     def release_if_changed(self) -> None:
         with self.lock:
-            if self._snapshot and not self._snapshot.holds():
+            if self._survey and not self._unchanged():
                 self.release()
+
+    def _unchanged(self) -> bool:
+        return bool(self._objects and self._memory and self._objects.holds() and self._memory.holds())
 
     def survey(self) -> Survey:
         """The module as it is now."""
-        if self._survey is None or self._snapshot is None or not self._snapshot.holds():
+        if self._survey is None or not self._unchanged():
             self._survey = survey = Survey(self.module, self.hints)
-            self._snapshot, self._bound, self._copied = Snapshot(survey), {}, []
+            self._objects, self._memory = ObjectSnapshot(survey), MemorySnapshot(survey)
+            self._bound, self._copied = {}, []
             self.fitting = [c for c in self.captures if as_assumed(c.module, survey.facts) == c.module]
             devices = {tensor.device for tensor in survey.tensors.values() if tensor.ndim}
             self.device = max(devices, key=lambda device: device.type != "cpu", default=None)
@@ -86,7 +91,7 @@ class Runtime:
         """Take captures from a file."""
         self.captures += captures
         self._unproven |= set(captures)
-        self._snapshot = None
+        self._objects = None
 
     def drop_unproven(self) -> None:
         """Forget the captures from files that have yet to run."""
@@ -115,8 +120,8 @@ class Runtime:
 
     def _guess(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any] | None:
         """Starts the GPU on the last survey's graph, and checks the module meanwhile. A stale result is dropped."""
-        survey, snapshot = self._survey, self._snapshot
-        if not (survey and snapshot and self.replays.recordings and not survey.slow and snapshot.memory_holds()):
+        survey, objects, memory = self._survey, self._objects, self._memory
+        if not (survey and objects and memory and self.replays.recordings and not survey.slow and memory.holds()):
             return None
         call = self._call(survey, args, kwargs)
         found = self._find(call, survey)
@@ -124,7 +129,7 @@ class Runtime:
         if not (found and program in self._bound and call.adapter_scale == self._scale) or program.executable.random:
             return None
         result = self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
-        return (result,) if snapshot.objects_hold() else None
+        return (result,) if objects.holds() else None
 
     def _call(self, survey: Survey, args: Any, kwargs: dict[str, Any]) -> Call:
         if survey.slow or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
@@ -196,13 +201,13 @@ class Runtime:
             self._bound, self._copied = {}, []
         self._scale = scale
         if program not in self._bound:
-            self._snapshot = None  # it holds the memory that weights move out of
+            self._memory = None  # it holds the memory that weights move out of
             before = _places(survey)
             weights, copied = self._binder.bind(program.slots, survey, self._scale)
             if _places(survey) != before:
                 self._bound = {}
             self._bound[program], self._copied = weights + program.constants, self._copied + copied
-            self._snapshot, self.binds = Snapshot(survey, self._copied), self.binds + 1
+            self._memory, self.binds = MemorySnapshot(survey, self._copied), self.binds + 1
             if self._addresses.get(program) != (now := addresses(weights)):
                 self._addresses[program] = now
                 self.replays.forget(program.executable)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.hints import Hints, LowRank, SlowPath
+from onediff_sd.compiler.hints import Hints, LowRank, SlowPath, Unwrapped
 from onediff_sd.errors import CaptureError
 
 Facts = dict[str, str | float]
@@ -52,6 +52,7 @@ class Survey:
         self.adapters: dict[str, list[LowRank]] = {}  # by the path of the weight they add to
         self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
         self.objects: list[Any] = []
+        self.wrappers: list[nn.Module] = []
         self.copies: dict[str, Any] = {}  # the twin's objects and containers
         self.slow: str | None = None  # why the module has to run uncompiled
         self._seen: dict[int, tuple[str, Any]] = {}
@@ -157,15 +158,12 @@ class Survey:
         if module is not self.root:
             self._watch(module, path)
             try:
-                layer, adapters = self.hints.unwrap(module)
+                if unwrapped := self.hints.unwrap(module):
+                    return self._wrapper(module, unwrapped, path)
             except SlowPath as reason:
                 self.slow = f"{path} {reason}"
+                self.containers += [vars(module), *(v for v in vars(module).values() if isinstance(v, dict | list))]
                 return module
-            if layer is not module:
-                self._watch_wrapper(module, path)
-                if adapters:
-                    self.adapters[f"{path}.weight"] = adapters
-                return self._keep(module, path, self._visit(layer, path))
         kind = getattr(type(module), "uncompiled_class", type(module))
         self.facts[path] = name_of(kind)
         self.objects.append(module)
@@ -186,12 +184,14 @@ class Survey:
             if hooks and not all(map(self.hints.owns_hook, hooks.values())):
                 self.slow = f"{path} has a forward hook"
 
-    def _watch_wrapper(self, wrapper: nn.Module, path: str) -> None:
-        """A wrapper leaves no facts, but a change in it must still be noticed."""
-        for part in wrapper.modules():
+    def _wrapper(self, wrapper: nn.Module, unwrapped: Unwrapped, path: str) -> Any:
+        self.wrappers.append(wrapper)
+        self.containers += [vars(wrapper), wrapper._modules, *unwrapped.containers]
+        for part in unwrapped.called:
             self._watch(part, path)
-            members = (v for k, v in vars(part).items() if k not in BOOKKEEPING and isinstance(v, dict | list))
-            self.containers += [vars(part), *members]
+        if unwrapped.adapters:
+            self.adapters[f"{path}.weight"] = unwrapped.adapters
+        return self._keep(wrapper, path, self._visit(unwrapped.layer, path))
 
 
 def name_of(value: Any) -> str:

@@ -1,49 +1,37 @@
 """Attention to a few keys, such as a prompt's 77 tokens, where SDPA's kernels are mostly overhead."""
 
-from typing import Any
-
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.ops.int8 import Int8Weight, Quantized, rounded_for
 from onediff_sd.ops.launch import Value, empty, launch, op
-from onediff_sd.ops.quantize import quantize
 
 MAX_KEYS, MAX_WIDTH = 256, 128
 BM = 64
 
 
-def reference(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, to: Int8Weight | None = None
-) -> Any:
-    """All are [batch, heads, tokens, width], but a result rounded for `to` is [batch, tokens, heads * width]."""
-    y = F.scaled_dot_product_attention(query, key, value, scale=scale)
-    return y if to is None else quantize(y.transpose(1, 2).flatten(2), to)
+def reference(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
+    """All are [batch, heads, tokens, width]."""
+    return F.scaled_dot_product_attention(query, key, value, scale=scale)
 
 
 @op(reference)
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, to: Int8Weight | None = None
-) -> Any:
-    if to and not to.static:  # no program sees a whole row, so none knows its range
-        return quantize(attention(query, key, value, scale).transpose(1, 2).flatten(2), to)
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     batch, heads, queries, width = query.shape
     fits = 0 < key.shape[2] <= MAX_KEYS and width <= MAX_WIDTH and query.element_size() == 2
     packed = all(x.stride(3) == 1 and x.stride(1) == width for x in (query, key, value))
     if not (fits and packed and key.shape == value.shape == (batch, heads, key.shape[2], width)):
-        return reference(query, key, value, scale, to)
-    out = empty((batch, queries, heads, width), to.values.dtype if to else query.dtype, query.device)
+        return reference(query, key, value, scale)
+    out = empty((batch, queries, heads, width), query.dtype, query.device)
     launch(
-        attention_few_keys, (batch * triton.cdiv(queries, BM) * heads,), q=query, k=key, v=value,
-        gain=to and to.gain, out=out,
+        attention_few_keys, (batch * triton.cdiv(queries, BM) * heads,), q=query, k=key, v=value, out=out,
         q_sample=query.stride(0), q_token=query.stride(2), k_sample=key.stride(0), k_token=key.stride(2),
         v_sample=value.stride(0), v_token=value.stride(2), heads=heads, queries=queries, keys=key.shape[2],
         scale=(width**-0.5 if scale is None else scale) * 1.4426950408889634,
         D=width, BD=max(16, triton.next_power_of_2(width)), BM=BM, ONCE=key.shape[2] <= 80,
     )  # fmt: skip
-    return Quantized(out.flatten(2), None, query.dtype) if to else out.transpose(1, 2)
+    return out.transpose(1, 2)
 
 
 @triton.jit
@@ -54,7 +42,7 @@ def _load(x: Value, stride: Value, token: Value, tokens: Value, D: tl.constexpr,
 
 @triton.jit(do_not_specialize=["heads", "queries", "keys"])
 def attention_few_keys(
-    q: Value, k: Value, v: Value, gain: Value, out: Value, q_sample: Value, q_token: Value,
+    q: Value, k: Value, v: Value, out: Value, q_sample: Value, q_token: Value,
     k_sample: Value, k_token: Value, v_sample: Value, v_token: Value,
     heads: Value, queries: Value, keys: Value, scale: Value,
     D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, ONCE: tl.constexpr,
@@ -65,8 +53,6 @@ def attention_few_keys(
     k, v = k + sample * k_sample + head * D, v + sample * v_sample + head * D
     x = _load(q + sample * q_sample + head * D, q_token, row, queries, D, BD)
     d = tl.arange(0, BD)[None, :]
-    if gain is not None:
-        gains = tl.load(gain + head * D + d, d < D)
     top, total, acc = tl.full((BM,), -1e38, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, BD), tl.float32)
     for start in range(0, 1 if ONCE else keys, 80):
         a, b = start + tl.arange(0, 64), start + 64 + tl.arange(0, 16)
@@ -82,7 +68,5 @@ def attention_few_keys(
         total += tl.sum(weight_a, 1) + tl.sum(weight_b, 1)
         acc = tl.dot(weight_b.to(x.dtype), values_b, tl.dot(weight_a.to(x.dtype), values_a, acc))
     acc *= (1 / total)[:, None]
-    if gain is not None:
-        acc *= gains
     at = ((sample * queries + row) * heads + head)[:, None] * D + d
-    tl.store(out + at, rounded_for(out, acc), (row < queries)[:, None] & (d < D))
+    tl.store(out + at, acc, (row < queries)[:, None] & (d < D))

@@ -103,12 +103,16 @@ def pack(binary: Binary, arguments: dict[str, Any]) -> list[Any]:
     return [*values, c_void_p(), c_void_p()]  # Triton's two scratch buffers, which our kernels do not use
 
 
+def loaded(binary: Binary, device: torch.device) -> c_void_p:
+    """The kernel's handle on the current device."""
+    _call("cuCtxSetCurrent", _context(device.index))  # a new thread has none yet
+    return _function(binary.cubin, binary.name, binary.shared, device.index)
+
+
 def start(binary: Binary, grid: Sequence[int], arguments: dict[str, Any], device: torch.device) -> None:
     """Queue the kernel on the device's current stream."""
     with torch.cuda.device(device):
-        _call("cuCtxSetCurrent", _context(device.index))  # a new thread has none yet
-        function = _function(binary.cubin, binary.name, binary.shared, device.index)
-        values = pack(binary, arguments)
+        function, values = loaded(binary, device), pack(binary, arguments)
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         stream, block = c_void_p(torch.cuda.current_stream(device).cuda_stream), (32 * binary.warps, 1, 1)
         _call("cuLaunchKernel", function, *(*grid, 1, 1)[:3], *block, binary.shared, stream, pointers, None)

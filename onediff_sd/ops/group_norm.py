@@ -59,7 +59,8 @@ def group_norm(
     measured = to is not None and not to.static
     joined = x if skip is None else empty(shape, x.dtype, device)
     out = empty(shape, to.values.dtype if to else x.dtype, device)
-    whole_rows, whole_width = max(64, triton.next_power_of_2(pixels)), triton.next_power_of_2(channels // groups)
+    whole_rows = 64 if pixels <= 64 else 256 if pixels <= 256 else max(1024, triton.next_power_of_2(pixels))
+    whole_width = triton.next_power_of_2(channels // groups)
     if whole_rows * whole_width <= MAX_WHOLE_GROUP and not measured:
         launch(
             group_norm_whole, (batch * groups,), warps=min(16, max(4, whole_rows * whole_width // 1024)),

@@ -41,17 +41,17 @@ class Int8Weight:
 
     def plus(self, delta: Tensor) -> "Int8Weight":
         """A new weight with `delta` added. Rounding to nearest would drop most of a small one; this is unbiased."""
-        steps = self.values.float() + delta.float() / along(self.gain, 1, delta) / along(self.scale, 0, delta)
-        widening = (steps.abs().flatten(1).amax(1) / 127).clamp_min(1)
+        steps = (delta.float() / along(self.gain, 1, delta)).div_(along(self.scale, 0, delta)).add_(self.values.float())
+        widening = torch.linalg.vector_norm(steps.flatten(1), torch.inf, 1).div_(127).clamp_min_(1)
+        steps /= along(widening, 0, delta)
         seeded = torch.Generator(delta.device).manual_seed(NOISE_SEED)
         noise = torch.rand(delta.shape, generator=seeded, device=delta.device, dtype=torch.float32)
-        steps /= along(widening, 0, delta)
         if self.values.dtype == FP8:
             spacing = torch.exp2(torch.frexp(steps).exponent.clamp_min(-5) - 4.0)  # three bits of mantissa
-            values = ((steps / spacing + noise).floor() * spacing).to(FP8)
+            steps = noise.addcdiv_(steps, spacing).floor_().mul_(spacing)
         else:
-            values = (steps + noise).floor().clamp(-128, 127).to(torch.int8)
-        return replace(self, values=values, scale=self.scale * widening)
+            steps = noise.add_(steps).floor_().clamp_(-128, 127)
+        return Int8Weight(steps.to(self.values.dtype), self.scale * widening, self.gain, self.static)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -86,6 +86,13 @@ def rehearse() -> Iterator[Rehearsal]:
     finally:
         _rehearsal.reset(token)
     binaries.update({variant: future.result() for variant, future in rehearsal.missing.items()})
+
+
+def load(variants: Iterable[build.Variant], device: torch.device) -> None:
+    """Put built kernels on the device now, and not in the middle of recording a CUDA graph."""
+    with torch.cuda.device(device):
+        for variant in variants:
+            driver.loaded(binaries[variant], device)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

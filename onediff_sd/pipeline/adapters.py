@@ -4,26 +4,29 @@ from typing import Any
 
 from torch import nn
 
-from onediff_sd.compiler.hints import LowRank, SlowPath
+from onediff_sd.compiler.hints import LowRank, SlowPath, Unwrapped
 
 
-def unwrap(module: Any) -> tuple[nn.Module, list[LowRank]]:
-    """The layer inside a PEFT wrapper and the adapters that its `forward` would apply; any other module as it is."""
+def unwrap(module: Any) -> Unwrapped | None:
+    """The layer inside a PEFT wrapper, and the adapters that the wrapper's `forward` would apply."""
     if "base_layer" not in module._modules or not type(module).__module__.startswith("peft."):
-        return module, []
+        return None
     layer = module.base_layer
     if module.disable_adapters and module.merged:
         module.unmerge()  # as its `forward` would
+    unwrapped = Unwrapped(layer, [], [module.merged_adapters], [])
     if module.disable_adapters or module.merged:
-        return layer, []
+        return unwrapped
     is_lora = type(module).__module__ == "peft.tuners.lora.layer" and isinstance(layer, nn.Linear | nn.Conv2d)
     if not is_lora or getattr(layer, "groups", 1) != 1:
         raise SlowPath("has a kind of adapter that cannot be merged")
-    adapters = []
-    for name in module.active_adapters:
-        if name in module.lora_A:
-            dropout = module.lora_dropout[name]
-            if name in module.lora_variant or module.lora_bias[name] or (dropout.training and hasattr(dropout, "p")):
-                raise SlowPath(f"has adapter {name}, whose DoRA, bias or dropout cannot be merged")
-            adapters.append(LowRank(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]))
-    return layer, adapters
+    downs, ups, active = module.lora_A._modules, module.lora_B._modules, module.active_adapters
+    unwrapped.containers.extend([downs, ups, active, module.scaling])
+    for name in filter(downs.__contains__, active):
+        down, up, dropout = downs[name], ups[name], module.lora_dropout[name]
+        if name in module.lora_variant or module.lora_bias[name] or (dropout.training and hasattr(dropout, "p")):
+            raise SlowPath(f"has adapter {name}, whose DoRA, bias or dropout cannot be merged")
+        unwrapped.adapters.append(LowRank(down.weight, up.weight, module.scaling[name]))
+        unwrapped.containers.extend([down._parameters, up._parameters])
+        unwrapped.called.extend([down, up])
+    return unwrapped

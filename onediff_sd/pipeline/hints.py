@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.hints import Hints, LowRank, SlowPath
+from onediff_sd.compiler.hints import Hints, SlowPath, Unwrapped
 from onediff_sd.pipeline import adapters
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
@@ -28,7 +28,7 @@ class DiffusersHints(Hints):
         "lora_scale", "_safe_fusing", "_weight_conversions",
     })  # fmt: skip
 
-    def unwrap(self, module: nn.Module) -> tuple[nn.Module, list[LowRank]]:
+    def unwrap(self, module: nn.Module) -> Unwrapped | None:
         if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
             raise SlowPath("has an offloading or caching hook")
         return adapters.unwrap(module)

@@ -28,9 +28,9 @@ def inspect(command):
 
 @torch.no_grad()
 def save_graph(device="cpu"):
-    layer = od.oneflow_compile(torch.nn.Linear(64, 32).to(device))
+    layer = od.oneflow_compile(torch.nn.Linear(64, 32).to(device, torch.float16))
     for rows in (3, 5):
-        layer(torch.ones(rows, 64, device=device))
+        layer(torch.ones(rows, 64, device=device, dtype=torch.float16))
     layer.save_graph("graph")
 
 
@@ -40,7 +40,7 @@ def test_a_graph_file(inspect, device):
     assert shown["module"] == "torch.nn.modules.linear.Linear"
     assert "2,080 values in 2 tensors" in shown["weights"]
     assert shown["torch"] == torch.__version__
-    assert f"input: torch.float32[2 axes] on {device.type}" in shown["graph 1"]
+    assert f"input: torch.float16[2 axes] on {device.type}" in shown["graph 1"]
     assert shown["graph 1 ran at"] == "input [3, 64]\ninput [5, 64]"
     assert (f"for sm_{launch.gpu_of(device).capability}" if device.type == "cuda" else "none") in shown["kernels"]
 

@@ -37,7 +37,7 @@ def test_a_unet_runs_on_fused_ops_from_its_first_convolution_on(config):
     }  # fmt: skip
     blocks = sum(name.endswith("transformer_blocks.0") for name, _ in unet.named_modules())
     assert found["layer_norm+to"] == 3 * blocks
-    assert found["linear+geglu+to"] == found["attention+to"] == blocks
+    assert found["linear+geglu+to"] == blocks
     assert found["group_norm+skip+silu+to"] == 4
     # In each block proj_in, Q/K/V and the cross-attention's Q; one for all K and V, and one for the time.
     shortcuts = sum(name.endswith("conv_shortcut") for name, _ in unet.named_modules())

@@ -3,7 +3,7 @@ import torch
 
 from onediff_sd.ops import attention as module
 from onediff_sd.ops.attention import attention, reference
-from tests.ops.common import DTYPES, RANGES, assert_matches, consumer, randn
+from tests.ops.common import DTYPES, assert_matches, randn
 
 
 def heads(batch, tokens, count, width, dtype):
@@ -21,14 +21,6 @@ def test_few_keys(monkeypatch, dtype, queries, keys, width):
     monkeypatch.setattr(module, "reference", None)
     q, k, v = (heads(2, tokens, 3, width, dtype) for tokens in (queries, keys, keys))
     assert_matches(attention(q, k, v), reference(q.float(), k.float(), v.float()).to(dtype))
-
-
-@pytest.mark.parametrize("ranges", RANGES[1:])
-@pytest.mark.parametrize("keys", [77, 300])
-def test_rounds_for_the_output_projection(ranges, keys):
-    q, k, v = (heads(2, tokens, 3, 40, torch.float16) for tokens in (70, keys, keys))
-    to = consumer(120, ranges)
-    assert_matches(attention(q, k, v, to=to), reference(q, k, v, to=to))
 
 
 def test_large_scores_do_not_overflow():

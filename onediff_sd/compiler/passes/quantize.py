@@ -1,6 +1,6 @@
 """Finds linears and convolutions with 8-bit weights.
 
-Leaves their input rounded by the norm, GEGLU or attention that writes it, or else by a `quantize` op.
+Leaves their input rounded by the norm or GEGLU that writes it, or else by a `quantize` op.
 """
 
 import operator
@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, only_user, order_of, shape_of, source
-from onediff_sd.ops.attention import attention
+from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, only_user, shape_of, source
 from onediff_sd.ops.conv2d import conv2d
 from onediff_sd.ops.group_norm import group_norm
 from onediff_sd.ops.int8 import Int8Weight, Quantized
@@ -24,28 +23,11 @@ def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
         if node.target in (linear, conv2d) and any(name in int8 for name in names_of(node.kwargs["weight"])):
             weight = node.kwargs["weight"]
             static = int8[names_of(weight)[0]].static
-            if not (_round_in_attention(node, weight) or _round_in_producer(node, weight, static)):
+            if not _round_in_producer(node, weight, static):
                 x = source(node)
                 node.update_arg(
                     0, insert(node, quantize, x, shape=shape_of(x), to=weight, per_sample=node.target is conv2d)
                 )
-
-
-def _round_in_attention(layer: Any, weight: fx.Node) -> bool:
-    reshape = source(layer)
-    if layer.target is not linear or reshape.target is not aten.reshape.default:
-        return False
-    permute = source(reshape)
-    if permute.target is not aten.permute.default or order_of(permute) != [0, 2, 1, 3]:
-        return False
-    producer, (*_, heads, width) = source(permute), shape_of(permute)
-    joins_heads = isinstance(heads, int) and isinstance(width, int) and shape_of(reshape)[-1] == heads * width
-    alone = all(map(only_user, (reshape, permute, producer))) and reshape is not layer.kwargs.get("residual")
-    if not (producer.target is attention and joins_heads and alone):
-        return False
-    producer.update_kwarg("to", weight)
-    reshape.replace_all_uses_with(insert(reshape, Quantized.reshape, producer, reshape.args[1]))
-    return True
 
 
 def _round_in_producer(layer: Any, weight: fx.Node, static: bool) -> bool:

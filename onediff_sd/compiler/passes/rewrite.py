@@ -69,6 +69,7 @@ def names_of(node: Any) -> tuple[str, ...]:
 def slot(like: fx.Node, names: tuple[str, ...], shape: Sequence[Any]) -> fx.Node:
     """A placeholder for these weights, stacked and laid out for our ops."""
     with like.graph.inserting_before(like):
-        node = like.graph.placeholder(f"slot_{len(like.graph.nodes)}")
+        node = like.graph.placeholder("slot")
+    node.target = node.name  # which FX has made unique
     node.meta = like.meta | {"source": ("slot", Slot(names, as_float=False)), "shape": tuple(shape)}
     return node
