@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ ELEMENTS = {
     torch.int8: "i8",
     torch.float8_e4m3fn: "fp8e4nv",
 }
+
+_front_end = threading.Lock()  # it is Python, so threads would only slow each other, and it swaps warning filters
 
 
 class Variant(NamedTuple):
@@ -85,7 +88,8 @@ def lower(kernel: Any, variant: Variant) -> tuple[dict[str, Any], dict[str, Any]
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     codegen, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-    code, outputs, metadata = source.make_ir(target, options, codegen, modules, context), {}, dict(vars(options))
+    with _front_end:
+        code, outputs, metadata = source.make_ir(target, options, codegen, modules, context), {}, dict(vars(options))
     for name, stage in stages.items():
         code = outputs[name] = stage(code, metadata)
         if name == "ptx":

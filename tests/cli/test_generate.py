@@ -223,4 +223,4 @@ def test_sd21_at_8_bits_with_a_given_calibration_and_a_lora(generate, device):
 
     assert "sd21.txt" in done.stderr
     assert "uncompiled" not in done.stderr
-    assert 0 < abs(pixels("a.png") - pixels("plain.png")).mean() < 4
+    assert 0 < abs(pixels("a.png") - pixels("plain.png")).mean() < 10  # seeds give 4 to 6; unrelated pictures, 45

@@ -152,7 +152,7 @@ def test_a_small_delta_is_not_rounded_away(device):
     layer, floats, _ = prepared(device=device)
     before, delta = layer.weight.floats(), torch.randn_like(floats.weight) * floats.weight.std() * 0.003
     layer.weight.data += delta
-    assert ((layer.weight - before) * delta).sum() / delta.square().sum() == pytest.approx(1, abs=0.1)
+    assert (((layer.weight - before) * delta).sum() / delta.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
 def test_a_compiled_layer_follows_fusing_and_moving(device):
