@@ -44,9 +44,15 @@ def figures(contender: str, model: str, plan: Plan, folder: Path) -> dict[str, A
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
     shared = Shared(folder)
-    if contender == "workloads":
-        return workloads.figures(lambda: _prepare("8-bit", _pipeline(model), shared), plan.steps)
-    pipe = _pipeline(model)
+    result = _measure(contender, _pipeline(model), plan, shared)
+    if "workloads" in result:  # the pipeline is gone by now
+        gc.collect()
+        torch.cuda.empty_cache()
+        result["workloads"]["left_after_del_mb"] = workloads.reserved_mb()
+    return result
+
+
+def _measure(contender: str, pipe: Any, plan: Plan, shared: Shared) -> dict[str, Any]:
     device, arguments = pipe.unet.device, architectures.step_arguments(pipe.unet, 2, seed=0)
     others = _allocated(device) - sum(parameter.nbytes for parameter in pipe.unet.parameters())
     _prepare(contender, pipe, shared)
@@ -87,7 +93,7 @@ def _pipeline(model: str) -> Any:
     return pipe
 
 
-def _prepare(contender: str, pipe: Any, shared: Shared) -> Any:
+def _prepare(contender: str, pipe: Any, shared: Shared) -> None:
     if contender == PEER:
         _prepare_peer(pipe)
     elif contender != "eager":
@@ -99,7 +105,6 @@ def _prepare(contender: str, pipe: Any, shared: Shared) -> Any:
     if pipe.device.type == "cuda":
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
-    return pipe
 
 
 def _prepare_peer(pipe: Any) -> None:
@@ -141,8 +146,9 @@ def _picture(pipe: Any, plan: Plan) -> dict[str, Any]:
 
 # In the order in which they run: who takes part, and how it is measured.
 EXTRAS: dict[str, tuple[tuple[str, ...], Callable[[Any, Plan], dict[str, Any]]]] = {
-    "picture": (("eager", PEER, "16-bit", "8-bit"), _picture),
-    "batch": (("eager", PEER, "16-bit", "8-bit"), _batch),
+    "workloads": (("8-bit",), lambda pipe, plan: {"workloads": workloads.figures(pipe.unet, plan.steps)}),
+    "picture": (("eager", PEER, "8-bit"), _picture),
+    "batch": (("eager", PEER, "8-bit"), _batch),
     "kernels": (("16-bit", "8-bit"), lambda pipe, _: {"kernels": kernels.by_kind(pipe.unet)}),
     "ops": (("8-bit",), lambda pipe, _: {"ops": layers.single_ops(pipe.unet)}),
 }

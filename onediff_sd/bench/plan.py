@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 PEER = "torch.compile"
 CONTENDERS = ("eager", "16-bit", "8-bit", "8-bit, run-time ranges", "8-bit, loaded", "FP8", PEER)
+OPTIONAL = {"16-bit": "16-bit", "run-time": CONTENDERS[3], "loaded": CONTENDERS[4], "fp8": "FP8", "peer": PEER}
 ARCHITECTURES = ("sd15", "sdxl")
 EXTRAS = ("picture", "batch", "kernels", "ops", "workloads")
 NEED_A_GPU = ("kernels", "ops", "workloads")

@@ -41,7 +41,6 @@ def results(model: str, plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         lacks_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
         turns = [name for name in plan.contenders if not (name == "FP8" and lacks_fp8)]
-        turns += [extra for extra in plan.extras if extra == "workloads"]
         spawn = multiprocessing.get_context("spawn")
         workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in turns]
         for ready in [worker.submit(_import_libraries) for worker in workers]:  # side by side, before any clock runs

@@ -23,15 +23,14 @@ WORKLOADS = {
 }
 
 
-def tables(model: str, results: dict[str, dict[str, Any]]) -> Iterator[str]:
-    contenders = {name: figures for name, figures in results.items() if name != "workloads"}
+def tables(model: str, contenders: dict[str, dict[str, Any]]) -> Iterator[str]:
     yield _overview(model, contenders)
     if kinds := {name: figures["kernels"] for name, figures in contenders.items() if "kernels" in figures}:
         rows = ([name, *(f"{ms:.2f} ms" for ms in times.values())] for name, times in kinds.items())
         yield _table(["Kernels", *next(iter(kinds.values()))], rows)
     if ops := contenders.get("8-bit", {}).get("ops"):
         yield _table(["Op", "Input", "Weight", "Count", "Ours", "cuBLAS or cuDNN", "Of peak"], map(_op_row, ops))
-    if workloads := results.get("workloads"):
+    if workloads := contenders.get("8-bit", {}).get("workloads"):
         yield _table(
             ["Workload", "8-bit"], ([what, form.format(workloads[k])] for k, (what, form) in WORKLOADS.items())
         )

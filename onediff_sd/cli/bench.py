@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from onediff_sd.bench.plan import ARCHITECTURES, CONTENDERS, EXTRAS, PEER, Plan
+from onediff_sd.bench.plan import ARCHITECTURES, CONTENDERS, EXTRAS, OPTIONAL, Plan
 from onediff_sd.bench.tables import tables
 from onediff_sd.cli import values
 from onediff_sd.files import check_writable, write_atomically
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = "sd15 or sdxl for that architecture with random weights, or as for generate (default: both of those)"
     add("--model", nargs="+", default=ARCHITECTURES, help=models)
     add("--also", nargs="+", choices=EXTRAS, default=(), help="more to measure")
-    add("--no_peer", action="store_true", help=f"leave out {PEER}, which takes minutes to compile")
+    add("--skip", nargs="+", choices=OPTIONAL, default=(), help="contenders to leave out")
     add("--steps", type=values.at_least(1), default=30, help="of a picture, and of a round of timing (default: 30)")
     add("--output", type=Path, metavar="FILE", help="also write the figures here, as JSON")
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
     from onediff_sd.bench import run as benchmark
 
-    contenders = tuple(name for name in CONTENDERS if not (args.no_peer and name == PEER))
+    contenders = tuple(name for name in CONTENDERS if name not in map(OPTIONAL.get, args.skip))
     plan = Plan(tuple(args.model), contenders, tuple(args.also), args.steps)
     benchmark.check(plan)
     machine, results = benchmark.machine(), {model: dict[str, Any]() for model in plan.models}

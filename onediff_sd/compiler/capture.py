@@ -76,7 +76,9 @@ def capture(survey: Survey, call: Call, varying: Collection[str], dynamic: bool)
 
 
 def _computations(captured: Capture) -> set[tuple[str, str]]:
-    plumbing = {"floats", "size", "constant"} | {f"aten.{op}" for op in ("select", "to", "scalar_tensor", "fill", "copy")}
+    plumbing = {"floats", "size", "constant"} | {
+        f"aten.{op}" for op in ("select", "to", "scalar_tensor", "fill", "copy")
+    }
     ops = ((".".join(node["op"].split(".")[:2]), node) for node in captured.nodes)
     return {(op, node["args"][0] if op in ("weight", "input") else "") for op, node in ops if op not in plumbing}
 

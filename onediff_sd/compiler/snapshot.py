@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from onediff_sd.compiler.survey import Survey
 from onediff_sd.compiler.weights import int8_of, storage_of
 
-SIMPLE = frozenset({type(None), bool, int, float, str, tuple, list, set, dict, OrderedDict})  # their `==` misses nothing
+SIMPLE = frozenset({type(None), bool, int, float, str, tuple, list, set, dict, OrderedDict})  # `==` sees all of these
 
 
 class ObjectSnapshot:

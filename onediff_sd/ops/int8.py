@@ -33,7 +33,8 @@ class Int8Weight:
     @classmethod
     def from_float(cls, weight: Tensor, gain: Tensor, static: bool, dtype: torch.dtype = torch.int8) -> "Int8Weight":
         smoothed = weight.float() / along(gain, 1, weight)
-        scale = (smoothed.abs().flatten(1).amax(1) / 127).clamp_min(TINY.value)
+        top = 128 if dtype == FP8 else 127  # a value of the format, so that rounding again changes nothing
+        scale = (smoothed.abs().flatten(1).amax(1) / top).clamp_min(TINY.value)
         return cls(rounded(smoothed / along(scale, 0, weight), dtype), scale, gain, static)
 
     def dequantize(self) -> Tensor:
@@ -42,13 +43,14 @@ class Int8Weight:
     def plus(self, delta: Tensor) -> "Int8Weight":
         """A new weight with `delta` added. Rounding to nearest would drop most of a small one; this is unbiased."""
         steps = (delta.float() / along(self.gain, 1, delta)).div_(along(self.scale, 0, delta)).add_(self.values.float())
-        widening = torch.linalg.vector_norm(steps.flatten(1), torch.inf, 1).div_(127).clamp_min_(1)
+        limit = 448 if self.values.dtype == FP8 else 127
+        widening = torch.linalg.vector_norm(steps.flatten(1), torch.inf, 1).div_(limit).clamp_min_(1)
         steps /= along(widening, 0, delta)
         seeded = torch.Generator(delta.device).manual_seed(NOISE_SEED)
         noise = torch.rand(delta.shape, generator=seeded, device=delta.device, dtype=torch.float32)
         if self.values.dtype == FP8:
             spacing = torch.exp2(torch.frexp(steps).exponent.clamp_min(-5) - 4.0)  # three bits of mantissa
-            steps = noise.addcdiv_(steps, spacing).floor_().mul_(spacing)
+            steps = noise.addcdiv_(steps, spacing).floor_().mul_(spacing).clamp_(-448, 448)
         else:
             steps = noise.add_(steps).floor_().clamp_(-128, 127)
         return Int8Weight(steps.to(self.values.dtype), self.scale * widening, self.gain, self.static)

@@ -13,7 +13,7 @@ Layer = nn.Linear | nn.Conv2d
 SENSITIVE = re.compile(
     r"conv_in|conv_out|shortcut|skip_conv|samplers"
     r"|emb|time|adaln|norm|hid_proj|caption"  # embeddings and their projections
-    r"|(?<!attn2\.)to_out|to_add_out|proj_out"
+    r"|to_out|to_add_out|proj_out"
     r"|add_[kv]_proj|to_[kv]_ip"  # K and V of a prompt
 )
 

@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 
-from onediff_sd.bench import architectures, contenders, layers
+import onediff_sd as od
+from onediff_sd.bench import architectures, contenders, layers, workloads
 from onediff_sd.bench.plan import PEER, Plan
 from onediff_sd.bench.tables import tables
 from onediff_sd.cli import main
@@ -44,6 +45,16 @@ def test_layers_add_up_to_the_arithmetic_that_pytorch_counts():
 def test_architectures_have_the_published_sizes(name, millions):
     unet = architectures.unet(name, torch.device("meta"), torch.float16)
     assert round(sum(parameter.numel() for parameter in unet.parameters()) / 1e6) == millions
+
+
+@torch.no_grad()
+def test_switching_adapters_leaves_the_unet_as_it_was():
+    unet = od.oneflow_compile(models.unet())
+    arguments = architectures.step_arguments(unet, 2, seed=0)
+    before = unet(**arguments)[0]
+    assert workloads._loras(unet, steps=1)["lora_switch_s"] > 0
+    assert torch.equal(unet(**arguments)[0], before)
+    assert unet.graph_stats().captures == ["first call"]
 
 
 def test_a_missing_model_is_refused(tmp_path, capsys):

@@ -21,7 +21,7 @@ QUICK = {"num_inference_steps": 2, "height": 32, "width": 32}
 def test_which_layers_run_at_8_bits():
     kinds = {name.split(".0.")[-1].split(".1.")[-1] for name in calibration().layers}
     attention = {"attn1.to_q", "attn1.to_k", "attn1.to_v", "attn2.to_q"}
-    assert kinds == {"conv1", "conv2", "proj_in", "proj", "ff.net.2", "attn2.to_out.0", *attention}
+    assert kinds == {"conv1", "conv2", "proj_in", "proj", "ff.net.2", *attention}
 
 
 def test_q_k_and_v_share_their_gain():
