@@ -91,7 +91,7 @@ class Replays:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device, priority=-1)  # not of the pool that callers' streams are dealt from in turn
 
 
 def _owned(outputs: list[Any]) -> list[Any]:

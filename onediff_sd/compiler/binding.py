@@ -1,5 +1,6 @@
 """Gives a graph its weights: the module's own memory where possible, a guarded copy where not."""
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,11 +28,13 @@ class Binder:
 
     def bind(self, slots: list[Slot], survey: Survey, scale: float) -> tuple[list[Tensor | Int8Weight], list[Tensor]]:
         """The slots' weights, and the tensors that were copied to make them."""
-        self._copies = {slot: copy for slot, copy in self._copies.items() if _needs_copy(slot, survey)}
+        needs_copy = functools.partial(_needs_copy, survey, survey.hints.takes_any_layout(survey.objects))
+        self._copies = {slot: copy for slot, copy in self._copies.items() if needs_copy(slot)}
         weights, copied = [], list[Tensor]()
         for slot in slots:
-            weight = _in_place(slot, survey)
-            if _needs_copy(slot, survey):
+            as_it_is = needs_copy(slot) and len(slot.names) == 1
+            weight = _weight(slot, survey) if as_it_is else _in_place(slot, survey)
+            if needs_copy(slot):
                 adapters = [survey.adapters.get(name, []) for name in slot.names]
                 sources = [tensor for name in slot.names for tensor in storage_of(survey.tensors[name])]
                 sources += [tensor for layer in adapters for a in layer for tensor in (a.down, a.up)]
@@ -52,11 +55,20 @@ class Binder:
         return weights, copied
 
 
-def _needs_copy(slot: Slot, survey: Survey) -> bool:
+def _needs_copy(survey: Survey, any_layout: bool, slot: Slot) -> bool:
     if any(name not in survey.tensors for name in slot.names):
         return False
-    dequantized = slot.as_float and int8_of(survey.tensors[slot.names[0]]) is not None
-    return dequantized or any(name in survey.adapters for name in slot.names)
+    first = survey.tensors[slot.names[0]]
+    if any(name in survey.adapters for name in slot.names) or (slot.as_float and int8_of(first)):
+        return True
+    # A convolution's output follows its weight's layout, and the module's own code may `view` that output.
+    moves = not slot.as_float and not int8_of(first) and first.ndim == 4
+    return moves and not any_layout and not first.is_contiguous(memory_format=torch.channels_last)
+
+
+def _weight(slot: Slot, survey: Survey) -> Tensor | Int8Weight:
+    weight = survey.tensors[slot.names[0]]
+    return weight if slot.as_float else int8_of(weight) or weight
 
 
 def _in_place(slot: Slot, survey: Survey) -> Tensor | Int8Weight:

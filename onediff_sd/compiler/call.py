@@ -23,6 +23,8 @@ class Call:
         self.arguments = self._defaults | dict(zip(self._positional, args)) | kwargs
         self.adapter_scale = hints.prepare(module, self.arguments, device)
         self.survey = Survey(self.arguments, hints)
+        if others := [name for name in kwargs if name not in names and name not in self._defaults]:
+            self.survey.facts["(other keywords)"] = " ".join(others)  # in their order
         tensors = self.survey.tensors
         self.device = device or next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
         if torch.is_autocast_enabled(self.device.type):

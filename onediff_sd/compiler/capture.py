@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from onediff_sd.compiler.call import Call
+from onediff_sd.compiler.comparing import does_the_same
 from onediff_sd.compiler.expressions import Tree, function_of
+from onediff_sd.compiler.structure import flatten
 from onediff_sd.compiler.survey import BOOKKEEPING, MEMBERS, Facts, Survey
 from onediff_sd.errors import CaptureError
 
@@ -26,7 +27,7 @@ class Capture:
     """All JSON, and free of weights. It does not depend on which layers are 8-bit, nor on adapters."""
 
     nodes: list[dict[str, Any]]
-    outputs: str  # their structure
+    outputs: Any  # their structure
     module: Facts
     call: Facts
     symbols: dict[str, list[Any]]
@@ -59,28 +60,26 @@ def as_assumed(assumed: Facts, facts: Facts) -> Facts:
 
 def capture(survey: Survey, call: Call, varying: Collection[str], dynamic: bool) -> Capture:
     """The most general capture that is right for this call. `varying` are the float attributes to take as inputs."""
-    ones = dynamic and survey.hints.ones_are_ordinary(survey.root, {*map(type, survey.objects + call.survey.objects)})
-    captured = None
-    if ones:
+
+    def attempt(sizes: bool, ones: bool, floats: Collection[str] | None, like: Capture | None) -> Capture | None:
+        """A more general capture, if it does for this call what `like` does: code may tell a symbol from a number."""
         with contextlib.suppress(CaptureError):
-            captured = _trace(survey, call, dynamic, ones, None)
-    if captured is None or captured.values_for(survey.facts, call.numbers) is None:
-        captured, ones = _trace(survey, call, dynamic, False, None), False
-    if varying or any(isinstance(fact, float) for fact in call.survey.facts.values()):
-        # Code may tell a symbol from a float, so a graph with symbols for floats must do what the one without does.
-        with contextlib.suppress(CaptureError):
-            general = _trace(survey, call, dynamic, ones, varying)
-            if _computations(general) == _computations(captured):
+            general = _trace(survey, call, sizes, ones, floats)
+            graphs = [(c.nodes, c.values_for(survey.facts, call.numbers)) for c in (general, like) if c]
+            if graphs[0][1] is not None and (like is None or does_the_same(*graphs)):
                 return general
-    return captured
+        return None
 
-
-def _computations(captured: Capture) -> set[tuple[str, str]]:
-    plumbing = {"floats", "size", "constant"} | {
-        f"aten.{op}" for op in ("select", "to", "scalar_tensor", "fill", "copy")
-    }
-    ops = ((".".join(node["op"].split(".")[:2]), node) for node in captured.nodes)
-    return {(op, node["args"][0] if op in ("weight", "input") else "") for op, node in ops if op not in plumbing}
+    known = dynamic and survey.hints.ones_are_ordinary(survey.root, survey.objects + call.survey.objects)
+    best = attempt(True, True, None, None) if known else None
+    sizes = ones = best is not None
+    if best is None:
+        literal = _trace(survey, call, False, False, None)
+        best = (attempt(True, False, None, literal) if dynamic else None) or literal
+        sizes = best is not literal
+    if varying or any(isinstance(fact, float) for fact in call.survey.facts.values()):
+        return attempt(sizes, ones, varying, best) or best
+    return best
 
 
 def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None) -> Capture:
@@ -112,8 +111,8 @@ def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Colle
         try:
             with tracer:
                 result = call.apply(type(twin.copy).forward, twin.copy, arguments.copy)
-            leaves, structure = pytree.tree_flatten(result)
-            nodes, outputs = tracer.finish(leaves), pytree.treespec_dumps(structure)
+            outputs = flatten(result, leaves := list[Any]())
+            nodes = tracer.finish(leaves)
         except Exception as error:
             raise CaptureError(_explain(error, survey.root, tracer.last_op)) from error
     for was, now in zip(before, [_state(twin), _state(arguments)]):
@@ -140,7 +139,8 @@ def _state(twin: Survey) -> dict[str, Any]:
         )
         if isinstance(part, nn.Module):
             members = members | {key: value for name in MEMBERS for key, value in members[name].items()}
-        state |= {f"{path}.{k}": v for k, v in members.items() if k not in BOOKKEEPING and k not in twin.hints.ignored}
+        ignored = twin.hints.ignored(part)
+        state |= {f"{path}.{k}": v for k, v in members.items() if k not in BOOKKEEPING and k not in ignored}
     return state
 
 

@@ -28,11 +28,21 @@ class SlowPath(Exception):
 
 
 class Hints:
-    ignored: frozenset[str] = frozenset()  # names of attributes and keys that never change a result
+    def ignored(self, owner: Any) -> frozenset[str]:
+        """The names of this object's attributes or keys that never change a result."""
+        return frozenset()
 
     def unwrap(self, module: nn.Module) -> Unwrapped | None:
         """None unless this submodule only wraps a layer. May raise `SlowPath`."""
         return None
+
+    def cannot_merge(self, module: nn.Module, parts: Collection[Any]) -> str | None:
+        """Why the adapters inside `module` cannot be merged, if there is a reason."""
+        return None
+
+    def takes_any_layout(self, parts: Collection[Any]) -> bool:
+        """Whether a module of these parts still runs uncompiled once its convolutions' weights are channels-last."""
+        return False
 
     def owns_hook(self, hook: Callable[..., Any]) -> bool:
         """Whether a forward hook is one that the module installs for itself when it needs it."""
@@ -53,6 +63,6 @@ class Hints:
         """Asked when compiling: whether float32, should the module be moved to it later, is only against overflow."""
         return False
 
-    def ones_are_ordinary(self, module: nn.Module, classes: Collection[type]) -> bool:
-        """Whether `module`, made of these classes, treats a size of one like any other."""
+    def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:
+        """Whether `module`, made of these parts, treats a size of one like any other."""
         return False

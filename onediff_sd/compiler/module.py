@@ -14,7 +14,8 @@ from onediff_sd.compiler import saving
 from onediff_sd.compiler.hints import Hints, SlowPath
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.runtime import Runtime
-from onediff_sd.errors import notice_once
+from onediff_sd.errors import GraphFileError, notice_once
+from onediff_sd.files import check_writable
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -58,16 +59,21 @@ class CompiledModule:
     def _with_file(self, args: Any, kwargs: dict[str, Any]) -> Any:
         runtime = self._runtime
         with runtime.lock:
-            if runtime.captures:
-                return runtime(args, kwargs)
-            digest = hashlib.sha256(str(saving.architecture(runtime.survey())).encode()).hexdigest()[:8]
-            path = Path(f"{runtime.options.graph_file}_{type(self).__name__}_{digest}.graph")
-            if path.exists():
-                self.load_graph(path, runtime.options.graph_file_device, run_warmup=False)
-            loaded = bool(runtime.captures)
+            if runtime.file is None:
+                digest = hashlib.sha256(str(saving.architecture(runtime.survey())).encode()).hexdigest()[:8]
+                path = Path(f"{runtime.options.graph_file}_{type(self).__name__}_{digest}.graph")
+                if path.exists():
+                    self.load_graph(path, runtime.options.graph_file_device, run_warmup=False)
+                else:
+                    check_writable(path)
+                runtime.file = path
+            known = len(runtime.reasons), len(runtime.kernels)
             result = runtime(args, kwargs)
-            if not loaded:
-                self.save_graph(path)
+            if (len(runtime.reasons), len(runtime.kernels)) != known:
+                try:
+                    self.save_graph(runtime.file)
+                except GraphFileError as error:  # such as in a read-only folder; the result is good all the same
+                    notice_once(str(error))
             return result
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +90,8 @@ class CompiledModule:
 def compile_module(module: Module, options: OneflowCompileOptions, hints: Hints) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Only an nn.Module can be compiled, not a {type(module).__name__}.")
+    if not isinstance(options, OneflowCompileOptions):
+        raise TypeError(f"options must be a OneflowCompileOptions, not a {type(options).__name__}.")
     if isinstance(module, CompiledModule):
         module._runtime.options = options
         return module
@@ -112,5 +120,9 @@ def _compiled_class(kind: Any) -> Any:
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     members = {"__slots__": ("_runtime",), "forward": forward, "uncompiled_class": kind}
     # `from_pipe` compares a component's exact class with the one it expects.
-    alike = {"__eq__": lambda cls, other: other is cls or other is kind, "__hash__": lambda _: hash(kind)}
+    alike: dict[str, Any] = {
+        "__eq__": lambda cls, other: other is cls or other is kind,
+        "__hash__": lambda _: hash(kind),
+    }
+    alike["__call__"] = lambda _, /, *args, **kwargs: kind(*args, **kwargs)  # `type(module)(...)` makes a plain one
     return type("CompiledType", (type(kind),), alike)(kind.__name__, (CompiledModule, kind), names | members)

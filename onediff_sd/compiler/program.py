@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from onediff_sd.backends.fused import Executable
 from onediff_sd.compiler import graph as graphs
@@ -31,7 +30,7 @@ class Program:
         kernels: set[Variant],
     ) -> None:
         """It adds the kernels that it uses to `kernels`."""
-        self.device, self.structure = device, pytree.treespec_loads(capture.outputs)
+        self.device = device
         self.graph = graph = graphs.to_fx(capture.nodes, device)
         fuse(graph, int8, narrow and has_kernels(device))
         if device.type == "cuda":

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,13 +21,23 @@ from onediff_sd.compiler.hints import Hints, SlowPath
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.program import Program
 from onediff_sd.compiler.snapshot import MemorySnapshot, ObjectSnapshot
+from onediff_sd.compiler.structure import unflatten
 from onediff_sd.compiler.survey import Survey, difference
 from onediff_sd.compiler.weights import int8_of
 from onediff_sd.errors import log
 from onediff_sd.ops.build import Variant
 
 MANY_CAPTURES = 10  # from here on, each is a warning
-MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+MALFORMED = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
 
 
 class Runtime:
@@ -37,6 +48,7 @@ class Runtime:
         self.reasons: list[str] = []  # for each capture made in this process
         self.sources: set[str] = set()  # the Python modules whose code was captured
         self._unproven: set[Capture] = set()
+        self.file: Path | None = None  # for `options.graph_file`, from the first call on
         self.binds = 0
         self.kernels: set[Variant] = set()  # that a graph file should hold
         self.replays = Replays()
@@ -191,10 +203,11 @@ class Runtime:
             sizes, inputs = program.inputs(tensors, found.values_for(self._survey.facts, numbers) or {})
             limit = options.max_cached_graph_size if options.use_graph else 0
             outputs = self.replays.run(program.executable, weights, sizes, inputs, limit)
+        result = unflatten(found.outputs, iter(outputs))
         self._unproven.discard(found)
         others = [example for example in found.examples if _shapes(example) != _shapes(numbers)]
         found.examples = [*others, numbers][-max(1, options.max_cached_graph_size) :]
-        return program.structure.unflatten(outputs)
+        return result
 
     def _bind(self, program: Program, survey: Survey, scale: float) -> list[Any]:
         if scale != self._scale and survey.adapters:

@@ -33,7 +33,8 @@ class ObjectSnapshot:
             for c in containers
             if id(c) not in simple and not isinstance(c, types.CellType)
         ]
-        self._objects = survey.objects
+        self._lengths = list(map(len, self._views))
+        self._objects, self._keyed = survey.objects, survey.keyed
         self._classes = [kind for kind in set(map(type, survey.objects)) if hasattr(kind, "forward")]
         self._members = list(self._present_members())
 
@@ -43,7 +44,7 @@ class ObjectSnapshot:
                 return False
         except (RuntimeError, ValueError):  # a tensor or an array has taken a number's place
             return False
-        return all(map(is_, self._present_members(), self._members))
+        return list(map(len, self._views)) == self._lengths and all(map(is_, self._present_members(), self._members))
 
     def _present_members(self) -> Iterable[Any]:
         return chain(
@@ -51,7 +52,7 @@ class ObjectSnapshot:
             map(attrgetter("cell_contents"), self._cells),
             map(type, self._objects),
             map(attrgetter("forward"), self._classes),
-            [SIMPLE],  # an end mark, which a change in their number puts out of step
+            chain.from_iterable(self._keyed),
         )
 
 
@@ -70,5 +71,6 @@ class MemorySnapshot:
         return self._present_numbers() == self._numbers
 
     def _present_numbers(self) -> list[Any]:
+        places = chain(map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._tensors))
         versions = map(attrgetter("_version"), self._copied)
-        return [*map(Tensor.data_ptr, self._tensors), *map(Tensor.stride, self._matrices), *versions]
+        return [*places, *map(Tensor.stride, self._matrices), *versions]

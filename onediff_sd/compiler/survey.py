@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,11 +18,25 @@ from onediff_sd.errors import CaptureError
 
 Facts = dict[str, str | float]
 
-BY_REPR = (type(None), int, str, bytes, complex, range, slice, enum.Enum, pathlib.PurePath, logging.Logger, torch.dtype)
+BY_REPR = (
+    type(None),
+    int,
+    str,
+    bytes,
+    complex,
+    range,
+    slice,
+    enum.Enum,
+    pathlib.PurePath,
+    logging.Logger,
+    torch.dtype,
+    np.generic,
+)
 BY_NAME = (type, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpOverloadPacket)
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *MEMBERS} | {"_compiled_call_impl"}
+NOT_SETTINGS = BOOKKEEPING | set(MEMBERS)
 OUTSIDE_FORWARD = frozenset({"forward", "_old_forward", "_hf_hook"})  # on the root, these have run before we are called
 
 
@@ -35,6 +50,7 @@ class Unreadable:
         raise CaptureError(self.message)
 
     __getattr__ = __call__ = __bool__ = __eq__ = __getitem__ = __len__ = __iter__ = __float__ = __array__ = refuse
+    __int__ = __index__ = __mul__ = __rmul__ = __add__ = __radd__ = refuse
     __hash__ = None  # type: ignore[assignment]
 
 
@@ -51,19 +67,22 @@ class Survey:
         self.tensors: dict[str, Tensor] = {}  # under the first path that reaches each
         self.adapters: dict[str, list[LowRank]] = {}  # by the path of the weight they add to
         self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
+        self.keyed: list[dict[Any, Any]] = []  # those of the dicts that are values, not namespaces
         self.objects: list[Any] = []
         self.wrappers: list[nn.Module] = []
         self.copies: dict[str, Any] = {}  # the twin's objects and containers
         self.slow: str | None = None  # why the module has to run uncompiled
         self._seen: dict[int, tuple[str, Any]] = {}
         self.copy = self._visit(root, "")
+        if self.adapters:
+            self.slow = self.slow or hints.cannot_merge(root, self.objects)
 
     def _visit(self, value: Any, path: str) -> Any:
-        if isinstance(value, BY_REPR):
-            self.facts[path] = repr(value)
-        elif isinstance(value, float):
+        if isinstance(value, float):
             self.facts[path] = float(value) if value == value else "nan"
             return self.stand_in(path, value) if self.stand_in else value
+        if isinstance(value, BY_REPR):
+            self.facts[path] = repr(value)
         elif isinstance(value, torch.device):
             self.facts[path] = value.type
         elif isinstance(value, BY_NAME):
@@ -98,10 +117,16 @@ class Survey:
 
     def _dict(self, value: Any, path: str) -> Any:
         self._keep(value, path, value)
-        entries, attributes = self._entries(value, path), getattr(value, "__dict__", {})
+        ignored = self.hints.ignored(value)
+        entries, attributes = self._entries(value, path, ignored), getattr(value, "__dict__", {})
+        self.keyed.append(value)
+        if value is not self.root and not ignored:  # a library's config is read by key alone
+            self.facts[path] = f"keys {list(value)}"
         if type(value) is not dict:  # diffusers' configs have each item as an attribute too, which may be set apart
             alike = frozenset(key for key in attributes if key in value and attributes[key] is value[key])
-            attributes = {k: entries[k] for k in alike & entries.keys()} | self._entries(attributes, f"{path}.", alike)
+            attributes = {k: entries[k] for k in alike & entries.keys()} | self._entries(
+                attributes, f"{path}.", alike | ignored
+            )
         if not self.stand_in:
             return value
         factory = [value.default_factory] if isinstance(value, defaultdict) else []
@@ -118,7 +143,7 @@ class Survey:
             return Unreadable(path, kind)
         self.objects.append(value)
         copy = self._keep(value, path, kind.__new__(kind) if self.stand_in else value)
-        entries = self._entries(vars(value), path)
+        entries = self._entries(vars(value), path, self.hints.ignored(value))
         if self.stand_in:
             vars(copy).update(entries)
         return copy
@@ -128,14 +153,17 @@ class Survey:
         return copy
 
     def _items(self, values: Any, path: str) -> list[Any]:
-        self.facts[path] = f"{len(values)} items"
+        # A module's settings are lists or tuples according to whether they came from a file.
+        self.facts[path] = f"{len(values)} items" + (
+            "" if isinstance(self.root, nn.Module) else f" in a {type(values).__name__}"
+        )
         ordered = sorted(values, key=repr) if isinstance(values, set | frozenset) else values
         return [self._visit(value, f"{path}.{index}") for index, value in enumerate(ordered)]
 
     def _entries(self, values: dict[Any, Any], path: str, skipped: frozenset[str] = frozenset()) -> dict[Any, Any]:
         self.containers.append(values)
-        prefix, ignored = f"{path}." if path else "", self.hints.ignored
-        return {k: self._visit(v, f"{prefix}{k}") for k, v in values.items() if k not in skipped and k not in ignored}
+        prefix = f"{path}." if path else ""
+        return {k: self._visit(v, f"{prefix}{k}") for k, v in values.items() if k not in skipped}
 
     def _function(self, function: Any, path: str) -> Any:
         if isinstance(function, functools.partial):
@@ -168,10 +196,10 @@ class Survey:
         self.facts[path] = name_of(kind)
         self.objects.append(module)
         copy = self._keep(module, path, object.__new__(kind) if self.stand_in else module)
-        skipped = BOOKKEEPING | set(MEMBERS) | (OUTSIDE_FORWARD if module is self.root else set())
+        skipped = NOT_SETTINGS | self.hints.ignored(module) | (OUTSIDE_FORWARD if module is self.root else set())
         entries = self._entries(vars(module), path, skipped)
         entries |= {name: self._entries(vars(module)[name], path) for name in MEMBERS}
-        if isinstance(module, nn.Sequential | nn.ModuleDict):
+        if len(module._modules) > 1:
             self.facts[f"{path}.(order)"] = " ".join(module._modules)
         if self.stand_in:
             nn.Module.__init__(copy)

@@ -42,7 +42,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
     """One buffer with the tensors' rows in order and channels last. The tensors become views of it, if they are not."""
     first, rows = tensors[0].detach(), [len(tensor) for tensor in tensors]
     shape = (sum(rows), *first.shape[1:])
-    layout = torch.channels_last if first.ndim == 4 else torch.contiguous_format
+    layout = torch.channels_last if first.ndim == 4 and first.shape[2:] != (1, 1) else torch.contiguous_format
     if first.is_contiguous(memory_format=layout) and first.data_ptr() % 16 == 0:
         room = first.untyped_storage().nbytes() - first.storage_offset() * first.element_size()
         if room >= sum(tensor.nbytes for tensor in tensors):

@@ -9,17 +9,20 @@ from torch import nn
 
 from onediff_sd.compiler.module import CompiledModule, Module, compile_module
 from onediff_sd.compiler.options import OneflowCompileOptions
-from onediff_sd.errors import OneDiffError, log
+from onediff_sd.errors import OneDiffError, log, notice_once
 from onediff_sd.pipeline.hints import DiffusersHints
 
 Pipeline = TypeVar("Pipeline")
 
 PARTS = ("text_encoder", "text_encoder_2", "unet", "controlnet", "vae.decoder", "vae.encoder")
+OTHER_NAMES = ("vae", "transformer", "image_encoder")  # that `ignores` takes
 BACKENDS = ("fused",)
 
 
 def oneflow_compile(module: Module, *, options: OneflowCompileOptions | None = None) -> Module:
     """A compiled `module`, with `save_graph` and `load_graph`. It shares all its state with the one passed in."""
+    if hasattr(module, "decode") and hasattr(module, "decoder"):
+        notice_once("An autoencoder's encode and decode do not run its forward: compile its encoder and its decoder.")
     return compile_module(module, options or OneflowCompileOptions(), DiffusersHints())
 
 
@@ -34,6 +37,12 @@ def compile_pipe(
     """Compile the pipeline's parts in place, and return it. Q, K and V are fused whatever the last flag says."""
     if backend not in (None, *BACKENDS):
         raise OneDiffError(f"There is no backend {backend!r}. Leave it out, or choose from: {', '.join(BACKENDS)}.")
+    if not any(_parts(pipe, ())):
+        raise OneDiffError(
+            f"A {type(pipe).__name__} has none of a pipeline's parts. Give one module to oneflow_compile."
+        )
+    if getattr(pipe, "transformer", None) is not None:
+        notice_once("compile_pipe leaves a pipeline's transformer uncompiled.")
     for _, owner, attribute in _parts(pipe, ignores):
         setattr(owner, attribute, oneflow_compile(getattr(owner, attribute), options=options))
     return pipe
@@ -63,6 +72,8 @@ def load_pipe(pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores
 def _parts(pipe: Any, ignores: Collection[str]) -> Iterator[tuple[str, Any, str]]:
     """Each part's name, and the object and attribute that hold it."""
     ignores = [ignores] if isinstance(ignores, str) else ignores
+    if unknown := set(ignores) - {*PARTS, *OTHER_NAMES}:
+        raise OneDiffError(f"There is no part {unknown.pop()!r} to ignore. The parts are {', '.join(PARTS)} and vae.")
     for name in PARTS:
         first, _, second = name.partition(".")
         owner, attribute = (getattr(pipe, first, None), second) if second else (pipe, first)

@@ -1,5 +1,6 @@
 """What the compiler may assume of diffusers' and transformers' models. The tests hold each against the plain model."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,19 +15,40 @@ DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
 VAE_HALVES = {"Decoder", "Encoder"}
 ANY_SIZE = DENOISERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjection"}
 LORA_ARGUMENTS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
+PEFT_RECORDS = frozenset({"peft_config"})
+RECORDS = PEFT_RECORDS | {
+    "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
+    "_use_default_values", "_hf_peft_config_loaded", "_output_capturing_hooks_installed", "lora_scale", "_safe_fusing",
+    "_weight_conversions",
+}  # fmt: skip
 
 
 def _name(module: nn.Module) -> str | None:
-    """The class's name, if it is a library's own."""
-    return type(module).__name__ if type(module).__module__.startswith(LIBRARIES) else None
+    """The name of the class whose `forward` it has, if that is a library's."""
+    kind = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    return kind.__name__ if kind.__module__.startswith(LIBRARIES) else None
+
+
+@functools.cache
+def _library_bases(kind: type) -> set[str]:
+    return {base.__name__ for base in kind.__mro__ if base.__module__.startswith(("diffusers.", "transformers."))}
 
 
 class DiffusersHints(Hints):
-    ignored = frozenset({
-        "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
-        "_use_default_values", "peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed",
-        "lora_scale", "_safe_fusing", "_weight_conversions",
-    })  # fmt: skip
+    def ignored(self, owner: Any) -> frozenset[str]:
+        kind: Any = type(owner)
+        return RECORDS if _library_bases(kind) else PEFT_RECORDS if isinstance(owner, nn.Module) else frozenset()
+
+    def cannot_merge(self, module: nn.Module, parts: Collection[Any]) -> str | None:
+        # These models scale their adapters by an argument, which `prepare` sees only in the outermost call.
+        models = (part for part in parts if {"ModelMixin", "PeftAdapterMixin"} <= _library_bases(part.__class__))
+        if any(model is not module or not _name(model) for model in models):
+            return "it wraps a diffusers model that has adapters; compile that model itself"
+        return None
+
+    def takes_any_layout(self, parts: Collection[Any]) -> bool:
+        kinds = set(map(type, parts))
+        return all(kind.__module__.startswith(LIBRARIES) for kind in kinds) and any(map(_library_bases, kinds))
 
     def unwrap(self, module: nn.Module) -> Unwrapped | None:
         if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
@@ -61,8 +83,8 @@ class DiffusersHints(Hints):
         # SDXL's pipelines move a float16 VAE to float32 for each call, and back.
         return _name(module) in VAE_HALVES and all(p.dtype == torch.float16 for p in module.parameters())
 
-    def ones_are_ordinary(self, module: nn.Module, classes: Collection[type]) -> bool:
-        return _name(module) in ANY_SIZE and all(kind.__module__.startswith(LIBRARIES) for kind in classes)
+    def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:
+        return _name(module) in ANY_SIZE and self.takes_any_layout(parts)
 
 
 def _timesteps(timestep: Any, sample: Tensor, whole: bool) -> Tensor:

@@ -22,6 +22,17 @@ def test_figures_of_the_demo(tmp_path, monkeypatch):
     assert json.loads(json.dumps(results))["8-bit"]["picture_ms"] > results["8-bit"]["step_ms"]
 
 
+def test_the_peer_is_prepared_as_its_users_would(monkeypatch, tmp_path):
+    modes, pipe = [], models.sdxl_pipeline().to(torch.float16)
+    monkeypatch.setattr(torch, "compile", lambda module, mode, **_: modes.append(mode) or module)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # so that it is put back
+    contenders._prepare(PEER, pipe, contenders.Shared(tmp_path))
+    assert modes == ["reduce-overhead"] * 2
+    assert pipe.unet.mid_block.attentions[0].transformer_blocks[0].attn1.fused_projections
+    assert pipe.unet.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
+    assert pipe("a star", height=32, width=32, num_inference_steps=1, output_type="pt").images.dtype == torch.bfloat16
+
+
 def test_times_are_shown_as_ratios_to_the_peer():
     (table,) = tables("sd15", {PEER: {"step_ms": 6.0, "error": 0.002}, "8-bit": {"step_ms": 4.0, "error": 0.03}})
     assert table.splitlines()[-1].split() == ["|", "8-bit", "|", "4.00", "ms", "(1.50\u00d7)", "|", "0.0300", "|"]

@@ -1,3 +1,6 @@
+import collections
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +27,16 @@ def test_a_branch_on_a_size_is_guarded(branch):
         agree(compiled, plain, torch.randn(size))
 
 
+@pytest.mark.parametrize(
+    "factor", [lambda n: n if isinstance(n, int) else 1, lambda n: np.sqrt(n), lambda n: {4: 1.5, 9: 2.5}[n]]
+)
+def test_code_that_needs_a_size_as_a_number_is_captured_for_each(factor):
+    compiled, plain = pair(Function(lambda _, x: x * factor(x.shape[0])))
+    for size in (4, 9, 4):
+        agree(compiled, plain, torch.randn(size))
+    assert len(captures(compiled)) == 2
+
+
 def test_a_size_that_no_tensor_op_reads(device):
     compiled, plain = pair(Function(lambda _, x, y: x * y.shape[0]), device)
     for size in (2, 3):
@@ -48,6 +61,7 @@ def test_floats_are_inputs(device):
     "function",
     [
         lambda _, x, s: x * s if isinstance(s, float) else x.exp(),
+        lambda _, x, s: x * (s if isinstance(s, float) else 1.0),
         lambda _, x, s: F.leaky_relu(x, s),
         lambda _, x, s: x * np.sqrt(float(s)),
         lambda _, x, s: x.repeat(int(4 * s)),
@@ -107,6 +121,32 @@ def test_autocast_is_part_of_the_call(device):
     with torch.autocast(device.type, torch.bfloat16):
         torch.testing.assert_close(compiled(x), plain(x), rtol=0.03, atol=0.03)
     agree(compiled, plain, x)
+
+
+@dataclasses.dataclass
+class Result:
+    doubled: torch.Tensor
+    pair: tuple
+
+    def __post_init__(self):
+        self.doubled = 2 * self.doubled
+
+
+Pair = collections.namedtuple("Pair", "first rest")
+
+
+def test_results_keep_their_classes_through_a_file(tmp_path):
+    module, x = (
+        Function(lambda m, x: Result(x[: m.n], Pair(x + 1, {0: [None, x.shape[0]]})), n=np.int64(1)),
+        torch.ones(3),
+    )
+    first, second = od.oneflow_compile(module), od.oneflow_compile(module)
+    first(x)
+    first.save_graph(tmp_path / "graph")
+    second.load_graph(tmp_path / "graph")
+    result = second(x)
+    assert (type(result), result.doubled.tolist(), result.pair.rest) == (Result, [2], {0: [None, 3]})
+    assert captures(second) == []
 
 
 OUTSIDE = torch.ones(3)

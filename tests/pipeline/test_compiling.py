@@ -1,0 +1,33 @@
+import pytest
+
+import onediff_sd as od
+from tests import models
+
+
+def compiled_parts(pipe):
+    parts = {
+        "text_encoder": pipe.text_encoder,
+        "unet": pipe.unet,
+        "encoder": pipe.vae.encoder,
+        "decoder": pipe.vae.decoder,
+    }
+    return {name for name, part in parts.items() if hasattr(part, "save_graph")}
+
+
+@pytest.mark.parametrize(
+    ("ignores", "expected"),
+    [(["vae"], {"text_encoder", "unet"}), (["vae.encoder", "text_encoder"], {"unet", "decoder"})],
+)
+def test_ignores(ignores, expected):
+    assert compiled_parts(od.compile_pipe(models.sd_pipeline(), ignores=ignores)) == expected
+
+
+def test_what_would_compile_nothing_is_refused():
+    pipe = models.sd_pipeline()
+    with pytest.raises(od.OneDiffError, match="no part 'vea'"):
+        od.compile_pipe(pipe, ignores=["vea"])
+    with pytest.raises(od.OneDiffError, match="no backend 'oneflow'"):
+        od.compile_pipe(pipe, backend="oneflow")
+    with pytest.raises(od.OneDiffError, match="Give one module to oneflow_compile"):
+        od.compile_pipe(pipe.unet)
+    assert not compiled_parts(pipe)
