@@ -15,7 +15,14 @@ from tqdm.auto import tqdm
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.calibration import Calibration, LayerCalibration
 from onediff_sd.quant.runs import calls_for, twin_of
-from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, suits_8_bits
+from onediff_sd.quant.selection import (
+    Layer,
+    denoiser_of,
+    layers_of,
+    needs_run_time_range,
+    require_own_weights,
+    suits_8_bits,
+)
 from onediff_sd.quant.smoothing import smoothing
 
 
@@ -48,7 +55,8 @@ def measure(denoiser: nn.Module, run: Callable[[], object]) -> Calibration:
     entries: dict[str, LayerCalibration] = {}
     for names in ranges.sharing_an_input():
         largest = torch.stack([ranges.largest[name] for name in names]).amax(0)
-        entries |= _calibrated({name: layers[name] for name in names}, largest, ranges.power(names[0]))
+        static = not any(needs_run_time_range(denoiser, name) for name in names)
+        entries |= _calibrated({name: layers[name] for name in names}, largest, ranges.power(names[0]), static)
     return Calibration({name: entries[name] for name in layers if name in entries})
 
 
@@ -84,7 +92,7 @@ class InputRanges:
 
 
 @torch.no_grad()
-def _calibrated(layers: dict[str, Layer], largest: Tensor, power: Tensor) -> dict[str, LayerCalibration]:
+def _calibrated(layers: dict[str, Layer], largest: Tensor, power: Tensor, static: bool) -> dict[str, LayerCalibration]:
     """For layers that read one input, whose channels reach `largest`. They share its scale and smoothing."""
     weights = [layer.weight.reshape(*layer.weight.shape[:2], -1) for layer in layers.values()]
     taps = max(weight.shape[2] for weight in weights)
@@ -95,7 +103,7 @@ def _calibrated(layers: dict[str, Layer], largest: Tensor, power: Tensor) -> dic
             f"{next(iter(layers))} met NaN or infinite values while calibrating. "
             "If the model overflows in float16, calibrate it in bfloat16 or float32."
         )
-    input_scale = largest.max().item() / 127
-    factors = smoothing(largest, power, stacked).cpu().numpy() if input_scale and scales.any() else None
+    input_scale = largest.max().item() / 127 if static else 0
+    factors = smoothing(largest, power, stacked).cpu().numpy() if largest.any() and scales.any() else None
     own_scales = scales.split([len(weight) for weight in weights])
     return {name: LayerCalibration(input_scale, 0, own.numpy(), factors) for name, own in zip(layers, own_scales)}

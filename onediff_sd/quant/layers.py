@@ -29,7 +29,7 @@ def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str], 
 
 
 def quantize_module(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> None:
-    """Smoothed layers get static input scales; the others measure their input at run time."""
+    """Smoothed layers with an input scale use it; the others measure their input at run time."""
     layers = _checked_layers(denoiser, calibration)
     dtype = format_dtype(format, *{layer.weight.device for layer in layers.values()})
     for name, layer in layers.items():

@@ -53,6 +53,12 @@ def suits_8_bits(denoiser: nn.Module, name: str, layer: Layer) -> bool:
     return not SENSITIVE.search(name) and getattr(layer, "groups", 1) == 1
 
 
+def needs_run_time_range(denoiser: nn.Module, name: str) -> bool:
+    """The resnets at a UNet's full resolution do most of the harm, and their range changes from step to step."""
+    last = len(getattr(denoiser, "up_blocks", ())) - 1
+    return name.startswith(("down_blocks.0.resnets.", f"up_blocks.{last}.resnets."))
+
+
 def require_own_weights(layers: dict[str, Layer]) -> None:
     """Refuse layers whose weights are no longer those of the checkpoint."""
     for name, layer in layers.items():

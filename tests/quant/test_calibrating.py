@@ -24,6 +24,15 @@ def test_which_layers_run_at_8_bits():
     assert kinds == {"conv1", "conv2", "proj_in", "proj", "ff.net.2", *attention}
 
 
+def test_the_resnets_at_full_resolution_are_smoothed_and_measure_at_run_time():
+    unet = int8_unet()
+    weights = {name: unet.get_submodule(name).weight.int8 for name in int8_layers(unet)}
+    measuring = [name for name, weight in weights.items() if not weight.static]
+    resnets = ("down_blocks.0.resnets.0", "up_blocks.1.resnets.0", "up_blocks.1.resnets.1")
+    assert measuring == [f"{resnet}.conv{n}" for resnet in resnets for n in (1, 2)]
+    assert all(weights[name].gain.std() > 0 for name in measuring)
+
+
 def test_q_k_and_v_share_their_gain():
     attention = int8_unet().get_submodule(ATTENTION)
     q, k, v = (layer.weight.int8.gain for layer in (attention.to_q, attention.to_k, attention.to_v))

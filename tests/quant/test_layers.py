@@ -30,7 +30,8 @@ def test_each_way_of_storing_weights(way, static, device):
     unet = stored(way).to(device)
     quantize_module(unet, calibration() if static else calibration().without_input_ranges())
     assert sorted(int8_layers(unet)) == sorted(calibration().layers)
-    assert {unet.get_submodule(name).weight.int8.static for name in calibration().layers} == {static}
+    for name, entry in calibration().layers.items():
+        assert unet.get_submodule(name).weight.int8.static == (static and entry.input_scale > 0)
     assert error(unet) < 0.05
 
 
@@ -124,8 +125,9 @@ def test_as_onediffs_scripts_do_it(tmp_path, way, fake, static, bits):
     for name, scale, zero_point, scales, *_ in (line.split(" ") for line in path.read_text().splitlines()):
         info = [float(scale), int(zero_point), [float(x) for x in scales.split(",")]]
         od.replace_sub_module_with_quantizable_module(unet, name, info, fake, static, bits)
-    ranges = {unet.get_submodule(name).weight.int8.static for name in int8_layers(unet)}
-    assert ranges == (set() if fake or bits == 16 else {static})
+    ranges = {name: unet.get_submodule(name).weight.int8.static for name in int8_layers(unet)}
+    expected = {name: static and entry.input_scale > 0 for name, entry in calibration().layers.items()}
+    assert ranges == ({} if fake or bits == 16 else expected)
     assert 0 < error(unet) < 0.05 or (bits, way, error(unet)) == (16, "floats", 0)
 
 
