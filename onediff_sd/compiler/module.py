@@ -95,7 +95,8 @@ def compile_module(module: Module, options: OneflowCompileOptions, hints: Hints)
     if isinstance(module, CompiledModule):
         module._runtime.options = options
         return module
-    compiled = object.__new__(_compiled_class(module.__class__))
+    kind: Any = type(module)
+    compiled = object.__new__(_compiled_class(kind))
     object.__setattr__(compiled, "__dict__", module.__dict__)
     object.__setattr__(compiled, "_runtime", Runtime(module, options, hints))
     _reclaim_forward(compiled)

@@ -35,11 +35,12 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     kind, (module, name), keys, members = structure
     cls: Any = _classes.get(f"{module}.{name}") or functools.reduce(getattr, name.split("."), sys.modules[module])
     values = dict(zip(keys, [unflatten(member, leaves) for member in members], strict=True))
+    has_fields = bool(dataclasses.is_dataclass(cls))
     if kind == "dict" and issubclass(cls, dict):
-        return cls(**values) if dataclasses.is_dataclass(cls) else cls(values)
+        return cls(**values) if has_fields else cls(values)
     if kind == "sequence" and issubclass(cls, list | tuple):
         return getattr(cls, "_make", cls)(values.values())
-    if kind != "dataclass" or not dataclasses.is_dataclass(cls):
+    if kind != "dataclass" or not has_fields:
         raise TypeError(f"{name} is not a {kind}")
     result = object.__new__(cls)  # its `__post_init__` ran in the capture
     for key, value in values.items():

@@ -63,7 +63,8 @@ def launch_product(
         launch(kernel, grid, out=out, SPLIT=False, **terms, **sizes, **arguments)
         return
     sums = empty((tile.splits, rows, columns), torch.int32 if dtype == torch.int8 else torch.float32, out.device)
-    launch(kernel, grid, out=sums, SPLIT=True, **sizes | arguments | dict.fromkeys(terms))
+    arguments |= dict.fromkeys(terms)
+    launch(kernel, grid, out=sums, SPLIT=True, **sizes, **arguments)
     grid = (triton.cdiv(rows, 8), triton.cdiv(columns, 128))
     launch(sum_splits, grid, sums=sums, splits=tile.splits, out=out, **terms, **sizes, BM=8, BN=128)
 
