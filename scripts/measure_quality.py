@@ -101,14 +101,14 @@ def batches(pipe: Any, args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def print_rows(work: str, pipe: Any, calibration: od.Calibration, args: argparse.Namespace) -> None:
-    torch.manual_seed(SEED)
+    torch.manual_seed(args.seed)
     pipe, extra = WORK[work](pipe)
     calls = [batch | extra | {"num_inference_steps": STEPS} for batch in batches(pipe, args)]
-    expected = draw(twin_of(pipe), calls, SEED, "float")
+    expected = draw(twin_of(pipe), calls, args.seed, "float")
     for recipe in args.recipes:
         choice = (calibration.without_input_ranges(), "int8") if recipe == "run-time" else (calibration, recipe)
         unet = quantized_copy(pipe.unet, *choice)
-        actual = draw(twin_of(pipe, od.oneflow_compile(unet) if args.compile else unet), calls, SEED, recipe)
+        actual = draw(twin_of(pipe, od.oneflow_compile(unet) if args.compile else unet), calls, args.seed, recipe)
         pairs = [Pair.of("", before, after) for (_, before), (_, after) in zip(expected, actual)]
         psnr, ssim = [pair.psnr for pair in pairs], statistics.fmean(pair.ssim for pair in pairs)
         mean = f"{statistics.fmean(psnr):.1f} ± {statistics.pstdev(psnr) / len(psnr) ** 0.5:.1f}"
@@ -125,6 +125,7 @@ def main() -> None:
     add("--work", nargs="+", choices=WORK, default=["plain"], help="all but plain need an SD or SDXL pipeline")
     add("--pictures", type=int, default=48)
     add("--batch", type=int, default=48)
+    add("--seed", type=int, default=SEED, help="of the pictures and the random weights; calibration uses 0")
     add("--compile", action="store_true", help="the 8-bit UNet")
     add("--device", help="default: cuda in float16 if there is one, else cpu in float32")
     args = parser.parse_args()
