@@ -72,7 +72,7 @@ def _example(numbers: dict[str, Any]) -> str:
 
 def _calibration(calibration: Calibration) -> Description:
     layers = calibration.layers
-    static = sum(bool(c.smoothing is not None and c.input_scale and not c.zero_point) for c in layers.values())
+    static = sum(c.smoothing is not None and c.has_input_range for c in layers.values())
     parts = Counter(name.partition(".")[0] for name in layers)
     return {
         "kind": "calibration file",

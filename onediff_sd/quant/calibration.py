@@ -37,6 +37,11 @@ class LayerCalibration:
         if self.smoothing is not None:
             _check_range("a smoothing factor", self.smoothing, SMALLEST)
 
+    @property
+    def has_input_range(self) -> bool:
+        """Whether the input scale can be used: 0 means unmeasured, and only a zero point of 0 is understood."""
+        return self.input_scale > 0 and self.zero_point == 0
+
     @classmethod
     def parse(cls, columns: list[str], line: int) -> "LayerCalibration":
         """From the columns after the layer's name. A `ValueError` says what is wrong with them."""

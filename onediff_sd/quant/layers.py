@@ -145,7 +145,7 @@ def _quantized(
     denoiser: nn.Module, layer: Layer, entry: LayerCalibration, static: bool, dtype: torch.dtype = torch.int8
 ) -> QuantizedWeight:
     weight: Tensor = layer.weight
-    static = static and entry.input_scale > 0 and entry.zero_point == 0
+    static = static and entry.has_input_range
     step = entry.input_scale if static else 1.0
     smoothing = torch.ones(weight.shape[1]) if entry.smoothing is None else torch.tensor(entry.smoothing)
     gain = (1 / (smoothing.float() * step)).to(weight.device)
