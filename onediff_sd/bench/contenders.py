@@ -83,12 +83,10 @@ def _measure(contender: str, pipe: Any, plan: Plan, shared: Shared) -> dict[str,
 
 
 def _pipeline(model: str) -> Any:
-    if model not in architectures.UNETS:
-        pipe = load_pipeline(model, bits=16, safety_checker=None)
-    elif torch.cuda.is_available():
+    if model in architectures.UNETS:
         pipe = architectures.pipeline(model, torch.device("cuda"), torch.float16)
     else:
-        pipe = architectures.pipeline(model, torch.device("cpu"), torch.float32)
+        pipe = load_pipeline(model, bits=16, safety_checker=None)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
