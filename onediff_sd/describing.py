@@ -46,20 +46,25 @@ def _graphs(contents: dict[str, Any]) -> Description:
     values = sum(math.prod(int(size) for size in shape.split(",") if size) for shape in shapes)
     saved_with, here = f"{contents['torch']}", _version("torch")
     other = saved_with.partition("+")[0] != here.partition("+")[0]
-    built = Counter(f"sm_{capability}" for (_, capability, *_), _ in contents["kernels"])
-    kernels = ", ".join(f"{count} for {gpu}" for gpu, count in built.items())
     description = {
         "kind": f"graph file, format {graph_file.VERSION}",
         "module": f"{contents['architecture']['']}",
         "weights": f"none stored; it fits a module with {values:,} values in {len(shapes)} tensors",
         "torch": saved_with + (f"; here it is {here}, so loading it rebuilds its graphs" if other else ""),
-        "kernels": f"{kernels} ({contents['toolchain']})" if kernels else "none",
+        "backend": f"{contents['backend']}",
+        "kernels": _kernels(contents["built"]) if contents["built"] else "none",
     }
     for number, capture in enumerate(contents["captures"], 1):
         inputs = [f"{node['args'][0]}: {capture['call'][node['args'][0]]}" for node in _inputs(capture)]
         description[f"graph {number}"] = "\n".join([f"{len(capture['nodes'])} nodes", *inputs])
         description[f"graph {number} ran at"] = "\n".join(map(_example, capture["examples"]))
     return description
+
+
+def _kernels(built: dict[str, Any]) -> str:
+    counts = Counter(f"sm_{capability}" for (_, capability, *_), _ in built["kernels"])
+    kernels = ", ".join(f"{count} for {gpu}" for gpu, count in counts.items())
+    return f"{kernels} ({built['toolchain']})" if kernels else "none"
 
 
 def _inputs(capture: dict[str, Any]) -> list[dict[str, Any]]:

@@ -5,38 +5,55 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from onediff_sd.ops.build import Variant
-from onediff_sd.ops.launch import has_kernels, load, rehearse
+from onediff_sd.backends.interface import Backend, Executable
+from onediff_sd.errors import log
+from onediff_sd.ops import build, launch
+from onediff_sd.ops.driver import Binary
 
 
-class Executable:
-    def __init__(self, graph: fx.Graph, device: torch.device, random: bool, kernels: set[Variant]) -> None:
-        self.device, self.random, self.kernels = device, random, kernels
-        self.host_work = next(filter(self._needs_host, graph.nodes), None)  # a CUDA graph could not replay it
-        self._rehearsed: set[Any] = set()
+class Fused(Backend):
+    name, fuses = "fused", True
+    built: dict[build.Variant, Binary]
+
+    def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
+        return OpByOp(graph, device, self.built)
+
+    def to_json(self) -> Any:
+        kernels = [[variant, self.built[variant].to_json()] for variant in sorted(self.built, key=str)]
+        return {"toolchain": build.toolchain(), "kernels": kernels}
+
+    def from_json(self, saved: Any, path: Any, device: torch.device) -> dict[build.Variant, Binary]:
+        kernels = {
+            build.Variant._make([*options, tuple(map(tuple, parameters))]): Binary.from_json(binary)
+            for (*options, parameters), binary in saved["kernels"]
+        }
+        if not kernels or device.type != "cuda":
+            return {}
+        built_for, toolchain = {variant.capability for variant in kernels}, saved["toolchain"]
+        if toolchain != build.toolchain() or launch.gpu_of(device).capability not in built_for:
+            log.warning("%s has kernels for sm_%d from %s, so they will be rebuilt.", path, min(built_for), toolchain)
+        if toolchain != build.toolchain():
+            return {}
+        launch.binaries.update(kernels)
+        return kernels
+
+
+class OpByOp(Executable):
+    def __init__(self, graph: fx.Graph, device: torch.device, kernels: dict[build.Variant, Binary]) -> None:
+        """It adds the kernels that it uses to `kernels`."""
+        super().__init__(graph, device)
+        self._kernels, self._rehearsed = kernels, set[Any]()
         namespace = (code := graph.python_code("self")).globals
         exec(compile(code.src, "<onediff_sd graph>", "exec"), namespace)
         self._forward = namespace["forward"]
 
     def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
-        """The outputs may share memory with the arguments or with each other."""
         return self._forward(None, *fixed, *inputs)
 
     def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
-        """Build and load all that these shapes need, and draw nothing from the random generator."""
-        if has_kernels(self.device) and shapes not in self._rehearsed:
-            with self.keeping_generators(), rehearse() as rehearsal:
+        if launch.has_kernels(self.device) and shapes not in self._rehearsed:
+            with self.keeping_generators(), launch.rehearse() as rehearsal:
                 self(fixed, inputs)
-            self.kernels |= rehearsal.used
-            load(rehearsal.used, self.device)
+            self._kernels |= {variant: launch.binaries[variant] for variant in rehearsal.used}
+            launch.load(rehearsal.used, self.device)
             self._rehearsed.add(shapes)
-
-    def keeping_generators(self) -> Any:
-        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled=self.random)
-
-    def _needs_host(self, node: fx.Node) -> bool:
-        if node.meta.get("device", self.device) == self.device:
-            return False
-        varies = node.meta.get("source", [None])[0] in ("input", "weight")
-        moved = any(getattr(user.target, "overloadpacket", None) is torch.ops.aten.to for user in node.users)
-        return varies or moved or bool(node.meta["shape"])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onediff_sd.backends.fused import Executable
+from onediff_sd.backends.interface import Executable
 from onediff_sd.errors import notice_once
 
 _recording = threading.Lock()  # PyTorch records one graph at a time

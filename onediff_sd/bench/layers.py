@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onediff_sd.backends.fused import Fused
 from onediff_sd.bench.architectures import step_arguments
 from onediff_sd.bench.timing import microseconds
 from onediff_sd.compiler.call import Call
@@ -80,7 +81,7 @@ def layers_of(module: Any, arguments: dict[str, Any]) -> Counter[Layer]:
     captured = capture(survey, Call(module, (), arguments, hints, device), (), dynamic=False)
     int8 = {name: weight for name, tensor in survey.tensors.items() if (weight := int8_of(tensor))}
     found: Counter[Layer] = Counter()
-    for node in Program(captured, int8, device, False, set()).graph.nodes:
+    for node in Program(captured, int8, device, False, Fused(None)).graph.nodes:
         if node.target in (linear, conv2d):
             weight, options = node.kwargs["weight"], node.kwargs
             adds = "residual" in options or "shift" in options

@@ -13,7 +13,7 @@ from typing import NoReturn
 from onediff_sd.cli.console import showing_progress
 from onediff_sd.errors import OneDiffError
 
-COMMANDS = ("generate", "quantize", "bench", "inspect")
+COMMANDS = ("generate", "quantize", "bench", "inspect", "export", "batch")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from onediff_sd.backends import BACKENDS
 from onediff_sd.cli import values
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.files import check_writable
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"type": values.boolean, "metavar": "BOOL"}
     add("--compile", **switch, default=True, help="the UNet and the VAE's decoder (default: true)")
     add("--compile_text_encoder", **switch, default=False, help="default: false")
+    add("--backend", choices=BACKENDS, default="fused", help="default: fused")
     add("--graph", **switch, default=True, help="replay the kernels as CUDA graphs (default: true)")
     add("--warmup", type=values.at_least(0), default=1, help="runs before the timed one (default: 1)")
     add("--save_graph", action="store_true", help="save the compiled graphs after drawing")
@@ -74,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         guidance_scale=args.guidance_scale,
     )
     seeds = [(args.seed + index) % 2**64 if index else args.seed for index in range(args.num_images)]
-    compiled = graph_folder.compile_parts(pipe, parts, use_graph=args.graph)
+    compiled = graph_folder.compile_parts(pipe, parts, use_graph=args.graph, backend=args.backend)
     if pipe.device.type == "cuda":
         profiling.add_nvtx_ranges(pipe)
 

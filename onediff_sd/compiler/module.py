@@ -6,10 +6,11 @@ import os
 import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
+from onediff_sd.backends import backend_class
 from onediff_sd.compiler import saving
 from onediff_sd.compiler.hints import Hints, SlowPath
 from onediff_sd.compiler.options import OneflowCompileOptions
@@ -67,9 +68,9 @@ class CompiledModule:
                 else:
                     check_writable(path)
                 runtime.file = path
-            known = len(runtime.reasons), len(runtime.kernels)
+            known = len(runtime.reasons), len(runtime.backend.built)
             result = runtime(args, kwargs)
-            if (len(runtime.reasons), len(runtime.kernels)) != known:
+            if (len(runtime.reasons), len(runtime.backend.built)) != known:
                 try:
                     self.save_graph(runtime.file)
                 except GraphFileError as error:  # such as in a read-only folder; the result is good all the same
@@ -84,21 +85,25 @@ class CompiledModule:
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return compile_module, (self._runtime.module, self._runtime.options, self._runtime.hints)
+        runtime = self._runtime
+        return compile_module, (runtime.module, runtime.options, runtime.hints, runtime.backend.name)
 
 
-def compile_module(module: Module, options: OneflowCompileOptions, hints: Hints) -> Module:
+def compile_module(module: Module, options: OneflowCompileOptions, hints: Hints, backend: str | None = None) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Only an nn.Module can be compiled, not a {type(module).__name__}.")
     if not isinstance(options, OneflowCompileOptions):
         raise TypeError(f"options must be a OneflowCompileOptions, not a {type(options).__name__}.")
+    chosen = backend_class(backend)
     if isinstance(module, CompiledModule):
-        module._runtime.options = options
-        return module
+        if backend is None or isinstance(module._runtime.backend, chosen):
+            module._runtime.options = module._runtime.backend.options = options
+            return module
+        return compile_module(cast(Module, module._runtime.module), options, hints, backend)
     kind: Any = type(module)
     compiled = object.__new__(_compiled_class(kind))
     object.__setattr__(compiled, "__dict__", module.__dict__)
-    object.__setattr__(compiled, "_runtime", Runtime(module, options, hints))
+    object.__setattr__(compiled, "_runtime", Runtime(module, options, hints, chosen(options)))
     _reclaim_forward(compiled)
     return compiled
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onediff_sd.backends.fused import Executable
+from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler import graph as graphs
 from onediff_sd.compiler.capture import Capture
 from onediff_sd.compiler.expressions import function_of
 from onediff_sd.compiler.passes import fuse
 from onediff_sd.compiler.passes.name_layers import name_layers
-from onediff_sd.compiler.passes.rewrite import is_random
-from onediff_sd.ops.build import Variant
+from onediff_sd.compiler.passes.rewrite import prune
+from onediff_sd.compiler.passes.simulate import simulate_rounding
 from onediff_sd.ops.int8 import Int8Weight
 from onediff_sd.ops.launch import has_kernels
 
@@ -27,14 +27,17 @@ class Program:
         int8: Mapping[str, Int8Weight],
         device: torch.device,
         narrow: bool,
-        kernels: set[Variant],
+        backend: Backend,
     ) -> None:
-        """It adds the kernels that it uses to `kernels`."""
         self.device = device
         self.graph = graph = graphs.to_fx(capture.nodes, device)
-        fuse(graph, int8, narrow and has_kernels(device))
-        if device.type == "cuda":
-            name_layers(graph)
+        graph.symbols = capture.symbols  # type: ignore[attr-defined]
+        if not backend.fuses:
+            simulate_rounding(prune(graph), int8)
+        else:
+            fuse(graph, int8, narrow and has_kernels(device))
+            if device.type == "cuda":
+                name_layers(graph)
         placeholders = [node for node in graph.nodes if node.op == "placeholder"]
         kinds = ("weight", "slot", "constant", "size", "input", "floats")
         nodes = {kind: [node for node in placeholders if node.meta["source"][0] == kind] for kind in kinds}
@@ -51,7 +54,7 @@ class Program:
         self.input_types = {
             node.meta["source"][1]: (node.meta["dtype"], node.meta["device"]) for node in nodes["input"]
         }
-        self.executable = Executable(graph, device, any(map(is_random, graph.nodes)), kernels)
+        self.executable = backend.executable(graph, device)
 
     def inputs(self, tensors: Mapping[str, Tensor], symbols: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
         """The sizes, and the tensors that change from call to call."""

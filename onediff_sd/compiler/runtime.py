@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
+from onediff_sd.backends.interface import Backend
 from onediff_sd.backends.replay import Replays
 from onediff_sd.compiler.binding import Binder, addresses
 from onediff_sd.compiler.call import Call
@@ -25,7 +26,6 @@ from onediff_sd.compiler.structure import unflatten
 from onediff_sd.compiler.survey import Survey, difference
 from onediff_sd.compiler.weights import int8_of
 from onediff_sd.errors import log
-from onediff_sd.ops.build import Variant
 
 MANY_CAPTURES = 10  # from here on, each is a warning
 MALFORMED = (
@@ -41,8 +41,8 @@ MALFORMED = (
 
 
 class Runtime:
-    def __init__(self, module: nn.Module, options: OneflowCompileOptions, hints: Hints) -> None:
-        self.module, self.options, self.hints = module, options, hints
+    def __init__(self, module: nn.Module, options: OneflowCompileOptions, hints: Hints, backend: Backend) -> None:
+        self.module, self.options, self.hints, self.backend = module, options, hints, backend
         self.lock = threading.RLock()
         self.captures: list[Capture] = []
         self.reasons: list[str] = []  # for each capture made in this process
@@ -50,7 +50,6 @@ class Runtime:
         self._unproven: set[Capture] = set()
         self.file: Path | None = None  # for `options.graph_file`, from the first call on
         self.binds = 0
-        self.kernels: set[Variant] = set()  # that a graph file should hold
         self.replays = Replays()
         self.narrow = hints.widened_for_range(module)
         self._programs: dict[Capture, Program] = {}
@@ -189,7 +188,7 @@ class Runtime:
         if found not in self._programs or self._programs[found].device != device:
             with _plain_mode(device):
                 int8 = {name: weight for name, (_, weight) in self._int8.items()}
-                self._programs[found] = Program(found, int8, device, self.narrow, self.kernels)
+                self._programs[found] = Program(found, int8, device, self.narrow, self.backend)
         return self._programs[found]
 
     def run(

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
+from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.capture import Capture, as_assumed
 from onediff_sd.compiler.graph import to_fx
 from onediff_sd.compiler.runtime import MALFORMED, Runtime
 from onediff_sd.compiler.survey import Facts, Survey, difference
 from onediff_sd.errors import GraphFileError, log
-from onediff_sd.ops import build, launch
-from onediff_sd.ops.driver import Binary
 
 
 def architecture(survey: Survey) -> Facts:
@@ -34,8 +33,8 @@ def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
                 name: _digest(name) for name in sorted(runtime.sources | {__package__, type(runtime.hints).__module__})
             },
             "captures": [found.to_json() for found in runtime.captures],
-            "toolchain": build.toolchain(),
-            "kernels": [[variant, launch.binaries[variant].to_json()] for variant in sorted(runtime.kernels, key=str)],
+            "backend": runtime.backend.name,
+            "built": runtime.backend.to_json(),
         }
         graph_file.write(path, contents)
 
@@ -55,10 +54,10 @@ def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup
                 raise GraphFileError(
                     f"{path} was saved for another model: {difference(saved, present)}. Save one for this model."
                 )
-            captures, kernels = _captures(contents, path, here), _kernels(contents, path, here)
+            captures = _captures(contents, path, here)
+            runtime.backend.built |= _built(contents, path, runtime.backend, here)
             known = [found.to_json() | {"examples": None} for found in runtime.captures]
             runtime.add([found for found in captures if found.to_json() | {"examples": None} not in known])
-            launch.binaries.update(kernels)
             _notice_misfit(runtime, captures, path)
             if run_warmup:
                 _warm_up(runtime, here)
@@ -67,7 +66,6 @@ def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup
         except MALFORMED as error:
             runtime.drop_unproven()
             raise graph_file.damaged(path, f"it does not hold graphs that run ({error!r})") from error
-        runtime.kernels |= kernels.keys()
         runtime.sources |= contents["code"].keys() if captures else set()
 
 
@@ -92,19 +90,11 @@ def _captures(contents: dict[str, Any], path: Any, device: torch.device) -> list
     return captures
 
 
-def _kernels(contents: dict[str, Any], path: Any, device: torch.device) -> dict[build.Variant, Binary]:
-    kernels = {
-        build.Variant._make([*options, tuple(map(tuple, parameters))]): Binary.from_json(binary)
-        for (*options, parameters), binary in contents["kernels"]
-    }
-    if not kernels or device.type != "cuda":
-        return {}
-    built_for = {variant.capability for variant in kernels}
-    if contents["toolchain"] != build.toolchain() or launch.gpu_of(device).capability not in built_for:
-        log.warning(
-            "%s has kernels for sm_%d from %s, so they will be rebuilt.", path, min(built_for), contents["toolchain"]
-        )
-    return kernels if contents["toolchain"] == build.toolchain() else {}
+def _built(contents: dict[str, Any], path: Any, backend: Backend, device: torch.device) -> dict[Any, Any]:
+    if contents["backend"] == backend.name:
+        return backend.from_json(contents["built"], path, device)
+    log.warning("%s was saved on the %s backend, so only its captures are used.", path, contents["backend"])
+    return {}
 
 
 def _warm_up(runtime: Runtime, device: torch.device) -> None:

@@ -16,14 +16,15 @@ Pipeline = TypeVar("Pipeline")
 
 PARTS = ("text_encoder", "text_encoder_2", "unet", "controlnet", "vae.decoder", "vae.encoder")
 OTHER_NAMES = ("vae", "transformer", "image_encoder")  # that `ignores` takes
-BACKENDS = ("fused",)
 
 
-def oneflow_compile(module: Module, *, options: OneflowCompileOptions | None = None) -> Module:
+def oneflow_compile(
+    module: Module, *, backend: str | None = None, options: OneflowCompileOptions | None = None
+) -> Module:
     """A compiled `module`, with `save_graph` and `load_graph`. It shares all its state with the one passed in."""
     if hasattr(module, "decode") and hasattr(module, "decoder"):
         notice_once("An autoencoder's encode and decode do not run its forward: compile its encoder and its decoder.")
-    return compile_module(module, options or OneflowCompileOptions(), DiffusersHints())
+    return compile_module(module, options or OneflowCompileOptions(), DiffusersHints(), backend)
 
 
 def compile_pipe(
@@ -35,8 +36,6 @@ def compile_pipe(
     fuse_qkv_projections: bool = False,
 ) -> Pipeline:
     """Compile the pipeline's parts in place, and return it. Q, K and V are fused whatever the last flag says."""
-    if backend not in (None, *BACKENDS):
-        raise OneDiffError(f"There is no backend {backend!r}. Leave it out, or choose from: {', '.join(BACKENDS)}.")
     if not any(_parts(pipe, ())):
         raise OneDiffError(
             f"A {type(pipe).__name__} has none of a pipeline's parts. Give one module to oneflow_compile."
@@ -44,7 +43,7 @@ def compile_pipe(
     if getattr(pipe, "transformer", None) is not None:
         notice_once("compile_pipe leaves a pipeline's transformer uncompiled.")
     for _, owner, attribute in _parts(pipe, ignores):
-        setattr(owner, attribute, oneflow_compile(getattr(owner, attribute), options=options))
+        setattr(owner, attribute, oneflow_compile(getattr(owner, attribute), backend=backend, options=options))
     return pipe
 
 

@@ -32,8 +32,9 @@ def check_savable(folder: Path, parts: Collection[str]) -> None:
         check_writable(folder / FILES[part])
 
 
-def compile_parts(pipe: Any, parts: Collection[str], *, use_graph: bool) -> dict[str, Any]:
+def compile_parts(pipe: Any, parts: Collection[str], *, use_graph: bool, backend: str | None = None) -> dict[str, Any]:
     """Compile those of the parts that `pipe` has, and return them by the name of their graph file."""
     present = [part for part in parts if part != SDXL_ONLY or hasattr(pipe, part)]
-    compile_pipe(pipe, options=OneflowCompileOptions(use_graph=use_graph), ignores=set(PARTS) - set(present))
+    options = OneflowCompileOptions(use_graph=use_graph)
+    compile_pipe(pipe, backend=backend, options=options, ignores=set(PARTS) - set(present))
     return {FILES[part]: attrgetter(part)(pipe) for part in present}

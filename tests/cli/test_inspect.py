@@ -49,7 +49,7 @@ def test_a_graph_file_from_elsewhere(inspect):
     save_graph()
     kernels = [[["linear", 86, warps, 1, None, []], {}] for warps in (4, 8)]
     graph_file.write(
-        "graph", graph_file.read("graph") | {"torch": "2.1.0", "kernels": kernels, "toolchain": "Triton 1"}
+        "graph", graph_file.read("graph") | {"torch": "2.1.0", "built": {"kernels": kernels, "toolchain": "Triton 1"}}
     )
     shown = inspect("graph")
     assert re.fullmatch(r"2\.1\.0; here it is .* rebuilds its graphs", shown["torch"])

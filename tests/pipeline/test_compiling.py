@@ -26,8 +26,8 @@ def test_what_would_compile_nothing_is_refused():
     pipe = models.sd_pipeline()
     with pytest.raises(od.OneDiffError, match="no part 'vea'"):
         od.compile_pipe(pipe, ignores=["vea"])
-    with pytest.raises(od.OneDiffError, match="no backend 'oneflow'"):
-        od.compile_pipe(pipe, backend="oneflow")
+    with pytest.raises(od.OneDiffError, match="no backend 'nexfort'"):
+        od.compile_pipe(pipe, backend="nexfort")
     with pytest.raises(od.OneDiffError, match="Give one module to oneflow_compile"):
         od.compile_pipe(pipe.unet)
     assert not compiled_parts(pipe)

@@ -148,13 +148,13 @@ def test_a_file_from_another_pytorch_is_rebuilt(device, bits, tmp_path):
 
 
 def for_another_gpu(contents):
-    for variant, binary in contents["kernels"]:
+    for variant, binary in contents["built"]["kernels"]:
         variant[1], binary["cubin"] = 75, "AAAA"
 
 
 def from_another_toolchain(contents):
-    contents["toolchain"] = "Triton 1.0"
-    for _, binary in contents["kernels"]:
+    contents["built"]["toolchain"] = "Triton 1.0"
+    for _, binary in contents["built"]["kernels"]:
         binary["cubin"] = "AAAA"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from onediff_sd.backends.interface import is_random
 from onediff_sd.compiler.graph import Slot
 
 aten = torch.ops.aten
@@ -17,12 +18,6 @@ def prune(graph: fx.Graph) -> fx.Graph:
         if not node.users and node.op != "output" and not is_random(node):
             graph.erase_node(node)
     return graph
-
-
-def is_random(node: fx.Node) -> bool:
-    if node.target is aten.scaled_dot_product_attention.default:
-        return len(node.args) > 4 and bool(node.args[4])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def insert(like: fx.Node, target: Any, *args: Any, shape: Sequence[Any] | None = None, **kwargs: Any) -> fx.Node:

@@ -1,0 +1,66 @@
+"""What the compiler asks of a backend."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx
+
+
+class Executable(ABC):
+    """One graph on one device. Its placeholders are the `fixed` weights and sizes, then the `inputs`.
+
+    Weights may be written in place between calls, or be other tensors of the same shape.
+    """
+
+    def __init__(self, graph: fx.Graph, device: torch.device) -> None:
+        self.device, self.random = device, any(map(is_random, graph.nodes))
+        self.host_work = next(filter(self._needs_host, graph.nodes), None)  # a CUDA graph could not replay it
+
+    @abstractmethod
+    def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
+        """The outputs may share memory with the arguments or with each other."""
+
+    @abstractmethod
+    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
+        """Build and load all that these shapes need, and draw nothing from the random generator."""
+
+    def keeping_generators(self) -> Any:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled=self.random)
+
+    def _needs_host(self, node: fx.Node) -> bool:
+        if node.meta.get("device", self.device) == self.device:
+            return False
+        varies = node.meta.get("source", [None])[0] in ("input", "weight")
+        moved = any(getattr(user.target, "overloadpacket", None) is torch.ops.aten.to for user in node.users)
+        return varies or moved or bool(node.meta["shape"])
+
+
+class Backend(ABC):
+    """Each compiled module has its own, which keeps what was built for it."""
+
+    name: ClassVar[str]
+    fuses: ClassVar[bool] = False  # whether its graphs call our ops; otherwise they are ATen's, on float weights
+
+    def __init__(self, options: Any) -> None:
+        """`options` are the module's. Raises `OneDiffError` if the backend cannot work here."""
+        self.options = options
+        self.built: dict[Any, Any] = {}
+
+    @abstractmethod
+    def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
+        """`graph.symbols` says which axis of which input each symbol of its sizes stands for."""
+
+    def to_json(self) -> Any:
+        """`built`, for a graph file."""
+        return None
+
+    def from_json(self, saved: Any, path: Any, device: torch.device) -> dict[Any, Any]:
+        """What can be added to `built`. It gives a notice for what is out of date."""
+        return {}
+
+
+def is_random(node: fx.Node) -> bool:
+    if node.target is torch.ops.aten.scaled_dot_product_attention.default:
+        return len(node.args) > 4 and bool(node.args[4])
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -1,0 +1,7 @@
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None: ...
+
+
+def run(args: argparse.Namespace) -> None: ...
