@@ -1,0 +1,1 @@
+"""Times the ways of compiling a diffusion transformer."""
