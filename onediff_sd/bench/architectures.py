@@ -81,6 +81,7 @@ def step_arguments(model: Any, batch: int, seed: int, timestep: float = 500.0, s
         "timestep": torch.tensor(timestep, device=model.device),
         "encoder_hidden_states": noise(batch, 77, config.cross_attention_dim),
         "return_dict": False,
+        **dict.fromkeys(["timestep_cond", "cross_attention_kwargs", "added_cond_kwargs"]),
     }
     if config.addition_embed_type == "text_time":
         pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim

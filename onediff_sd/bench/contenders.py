@@ -58,7 +58,7 @@ def _measure(contender: str, pipe: Any, plan: Plan, shared: Shared) -> dict[str,
     _prepare(contender, pipe, shared)
 
     def step() -> Any:
-        return pipe.unet(**arguments)[0]
+        return _step(pipe.unet, **arguments)
 
     result: dict[str, Any] = {}
     if contender == "8-bit, loaded":
@@ -82,6 +82,11 @@ def _measure(contender: str, pipe: Any, plan: Plan, shared: Shared) -> dict[str,
     return result
 
 
+def _step(unet: Any, sample: Any, timestep: Any, **others: Any) -> Any:
+    """Two arguments by position, as in a pipeline: torch.compile would compile again for the other form."""
+    return unet(sample, timestep, **others)[0]
+
+
 def _pipeline(model: str) -> Any:
     if model in architectures.UNETS:
         pipe = architectures.pipeline(model, torch.device("cuda"), torch.float16)
@@ -99,7 +104,7 @@ def _prepare(contender: str, pipe: Any, shared: Shared) -> None:
             calibration = Calibration.load(shared.calibration)
             calibration = calibration.without_input_ranges() if "run-time" in contender else calibration
             quantize(pipe, calibration, "fp8" if contender == "FP8" else "int8")
-        compile_pipe(pipe, ignores=("text_encoder", "text_encoder_2"))  # the peer's are not compiled either
+        compile_pipe(pipe)
     if pipe.device.type == "cuda":
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -131,14 +136,14 @@ def _allocated(device: torch.device) -> int:
 
 def _batch(pipe: Any, plan: Plan) -> dict[str, Any]:
     arguments = architectures.step_arguments(pipe.unet, 8, seed=0)
-    return {"batch_ms": milliseconds(pipe.device, lambda: pipe.unet(**arguments), max(3, plan.steps // 4))}
+    return {"batch_ms": milliseconds(pipe.device, lambda: _step(pipe.unet, **arguments), max(3, plan.steps // 4))}
 
 
 def _picture(pipe: Any, plan: Plan) -> dict[str, Any]:
     def picture() -> None:
         draw(pipe, [0], prompt=PROMPT, num_inference_steps=plan.steps)
 
-    seconds(pipe.device, picture, times=2)
+    picture()  # torch.compile records the decoder in the next
     return {"picture_ms": milliseconds(pipe.device, picture, times=1, rounds=3)}
 
 

@@ -30,29 +30,28 @@ class Binder:
         """The slots' weights, and the tensors that were copied to make them."""
         needs_copy = functools.partial(_needs_copy, survey, survey.hints.takes_any_layout(survey.objects))
         self._copies = {slot: copy for slot, copy in self._copies.items() if needs_copy(slot)}
-        weights, copied = [], list[Tensor]()
-        for slot in slots:
-            as_it_is = needs_copy(slot) and len(slot.names) == 1
-            weight = _weight(slot, survey) if as_it_is else _in_place(slot, survey)
-            if needs_copy(slot):
-                adapters = [survey.adapters.get(name, []) for name in slot.names]
-                sources = [tensor for name in slot.names for tensor in storage_of(survey.tensors[name])]
-                sources += [tensor for layer in adapters for a in layer for tensor in (a.down, a.up)]
-                copied += map(watch, sources)
-                made_from: list[Any] = [(source.data_ptr(), source._version) for source in sources]
-                made_from += [[adapter.strength * scale for adapter in layer] for layer in adapters]
-                last = self._copies.get(slot)
-                if last is None or last.made_from != made_from:
-                    copy = _room(weight, last and last.weight)
-                    start = 0
-                    for name, layer in zip(slot.names, adapters):
-                        part = survey.tensors[name]
-                        _merge(copy, slice(start, start + len(part)), part, _delta(layer, scale))
-                        start += len(part)
-                    self._copies[slot] = Copy(copy, made_from, [source.untyped_storage() for source in sources])
-                weight = self._copies[slot].weight
-            weights.append(weight)
-        return weights, copied
+        weights = [self._copy(slot, survey, scale) if needs_copy(slot) else _in_place(slot, survey) for slot in slots]
+        return weights, [source for slot in slots if slot in self._copies for source in _sources(slot, survey)]
+
+    def _copy(self, slot: Slot, survey: Survey, scale: float) -> Tensor | Int8Weight:
+        like = _operands(slot, survey)[0] if len(slot.names) == 1 else _in_place(slot, survey)
+        adapters = [survey.adapters.get(name, []) for name in slot.names]
+        sources, last = [*map(watch, _sources(slot, survey))], self._copies.get(slot)
+        made_from: list[Any] = [(source.data_ptr(), source._version) for source in sources]
+        made_from += [[adapter.strength * scale for adapter in layer] for layer in adapters]
+        if last is None or last.made_from != made_from:
+            copy, start = _room(like, last and last.weight), 0
+            for name, layer in zip(slot.names, adapters):
+                part = survey.tensors[name]
+                _merge(copy, slice(start, start + len(part)), part, _delta(layer, scale))
+                start += len(part)
+            self._copies[slot] = Copy(copy, made_from, [source.untyped_storage() for source in sources])
+        return self._copies[slot].weight
+
+
+def _sources(slot: Slot, survey: Survey) -> list[Tensor]:
+    weights = [tensor for name in slot.names for tensor in storage_of(survey.tensors[name])]
+    return weights + [x for name in slot.names for a in survey.adapters.get(name, []) for x in (a.down, a.up)]
 
 
 def _needs_copy(survey: Survey, any_layout: bool, slot: Slot) -> bool:
@@ -66,17 +65,15 @@ def _needs_copy(survey: Survey, any_layout: bool, slot: Slot) -> bool:
     return moves and not any_layout and not first.is_contiguous(memory_format=torch.channels_last)
 
 
-def _weight(slot: Slot, survey: Survey) -> Tensor | Int8Weight:
-    weight = survey.tensors[slot.names[0]]
-    return weight if slot.as_float else int8_of(weight) or weight
+def _operands(slot: Slot, survey: Survey) -> list[Any]:
+    weights = [survey.tensors[name] for name in slot.names]
+    return weights if slot.as_float else [int8_of(weight) or weight for weight in weights]
 
 
 def _in_place(slot: Slot, survey: Survey) -> Tensor | Int8Weight:
-    weights = [survey.tensors[name] for name in slot.names]
-    return weights[0] if slot.as_float else _stack([int8_of(weight) or weight for weight in weights])
-
-
-def _stack(weights: list[Any]) -> Tensor | Int8Weight:
+    weights = _operands(slot, survey)
+    if slot.as_float:
+        return weights[0]
     if isinstance(weights[0], Tensor):
         return stacked(weights)
     return replace(weights[0], values=stacked([w.values for w in weights]), scale=stacked([w.scale for w in weights]))

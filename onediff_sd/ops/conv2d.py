@@ -79,7 +79,7 @@ SIZES = ["M", "H", "W", "OH", "OW", "stride", "above", "before", "log_lines", "l
 def conv2d_tiles(
     a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, H: Value, W: Value, C: Value,
     OH: Value, OW: Value, stride: Value, above: Value, before: Value, log_lines: Value, log_columns: Value,
-    w_scale: Value, x_scale: Value, run: Value, bias: Value,
+    w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value,
     shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
     out_map: Value, out_extra: Value, residual_map: Value, residual_extra: Value,
     TALL: tl.constexpr, WIDE: tl.constexpr, PATCHES: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
@@ -104,7 +104,7 @@ def conv2d_tiles(
 
     acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
     where, beside = (row, live, left + tl.arange(0, BN), N), (row, live, left + BN + tl.arange(0, extra.shape[1]), N)
-    scaling, adding = (w_scale, x_scale, run, bias), (shift, sample_rows, shift_stride, residual)
+    scaling, adding = (w_scale, x_scale, run, bias, biases), (shift, sample_rows, shift_stride, residual)
     terms = load_terms(where, beside, scaling, adding) if EARLY else None
     first, last = k_range(TALL * WIDE * tl.cdiv(C, BK))
     for step in range(first, last):

@@ -34,13 +34,14 @@ def launch_product(
     terms: dict[str, Any] = {
         "w_scale": scale_of(weight),
         "x_scale": x_scale,
-        "bias": dense(bias),
+        "bias": out.new_empty(0, dtype=x.dtype) if bias is None else dense(bias),  # None would take kernels of its own
         "shift": shift,
         "residual": residual,
     }
     sizes: dict[str, Any] = {
         "M": rows,
         "N": columns,
+        "biases": 0 if bias is None else len(bias),
         "run": 1 if x_scale is None else rows // len(x_scale),
         "sample_rows": 1 if shift is None else rows // len(shift),
         "shift_stride": 0 if shift is None else shift.stride(0),
@@ -77,7 +78,7 @@ def k_range(steps: Value) -> Value:
 
 @triton.jit
 def load_scales(
-    row: Value, live: Value, n: Value, N: Value, w_scale: Value, x_scale: Value, run: Value, bias: Value
+    row: Value, live: Value, n: Value, N: Value, w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value
 ) -> Value:
     """The factors and the bias for rows `row`, where `live`, and columns `n`."""
     one = tl.full((), 1.0, tl.float32)
@@ -87,7 +88,7 @@ def load_scales(
     if w_scale is not None:
         by_column = tl.load(w_scale + n, n < N)[None, :]
     if bias is not None:
-        offset = tl.load(bias + n, n < N)[None, :]
+        offset = tl.load(bias + n, n < biases, 0.0)[None, :]
     return by_row, by_column, offset
 
 
@@ -162,11 +163,11 @@ def finish(
 @triton.jit(do_not_specialize=["splits", "M", "run", "sample_rows"])
 def sum_splits(
     sums: Value, splits: Value, out: Value, M: Value, N: Value, w_scale: Value, x_scale: Value, run: Value,
-    bias: Value, shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
+    bias: Value, biases: Value, shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
     BM: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     row, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
-    scales = load_scales(row, row < M, n, N, w_scale, x_scale, run, bias)
+    scales = load_scales(row, row < M, n, N, w_scale, x_scale, run, bias, biases)
     addend = _load_addend(row, row < M, n, N, shift, sample_rows, shift_stride, residual)
     acc = tl.zeros((BM, BN), sums.dtype.element_ty)
     for first in range(0, splits, 4):

@@ -66,7 +66,7 @@ def group_norm(
             group_norm_whole, (batch * groups,), warps=min(16, max(4, whole_rows * whole_width // 1024)),
             x=x, skip=dense(skip), joined=None if skip is None else joined, weight=dense(weight), bias=dense(bias),
             gain=to and to.gain, out=out, eps=float(eps), pixels=pixels, first=x.shape[-1], C=channels,
-            WIDTH=channels // groups, SILU=silu, BR=whole_rows, BC=whole_width,
+            silu=int(silu), WIDTH=channels // groups, BR=whole_rows, BC=whole_width,
         )  # fmt: skip
         result = Quantized(out, None, x.dtype) if to else out
         return result if skip is None else (result, joined)
@@ -182,7 +182,7 @@ def _coefficients(
 
 @triton.jit
 def _silu(x: Value) -> Value:
-    return tl.fdiv(x, 1 + tl.exp2(-1.4426950408889634 * x))
+    return tl.fdiv(x, 1 + tl.exp(-x))
 
 
 @triton.jit(do_not_specialize=["pixels", "chunks", "width"])
@@ -234,10 +234,10 @@ def group_norm_apply(
         tl.store(out + at, rounded_for(out, y), live)
 
 
-@triton.jit(do_not_specialize=["pixels"])
+@triton.jit(do_not_specialize=["pixels", "silu"])
 def group_norm_whole(
     x: Value, skip: Value, joined: Value, weight: Value, bias: Value, gain: Value, out: Value, eps: Value,
-    pixels: Value, first: Value, C: Value, WIDTH: tl.constexpr, SILU: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
+    pixels: Value, first: Value, C: Value, silu: Value, WIDTH: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     """For a small picture, one program holds a whole group, and no other kernel is needed."""
     sample, group = tl.program_id(0) // (C // WIDTH), tl.program_id(0) % (C // WIDTH)
@@ -251,8 +251,8 @@ def group_norm_whole(
         tl.store(joined + row * C + c, y, live)
     y = y.to(tl.float32)
     y = tl.where(live, y - tl.sum(y) / (pixels * WIDTH), 0.0)
-    y = y * (slope * tl.rsqrt(tl.sum(y * y) / (pixels * WIDTH) + eps)) + offset
-    if SILU:
+    y = y * (slope / tl.sqrt_rn(tl.sum(y * y) / (pixels * WIDTH) + eps)) + offset
+    if silu:
         y = _silu(y)
     if gain is not None:
         y *= gains

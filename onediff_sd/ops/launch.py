@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -73,19 +73,21 @@ class Rehearsal:
 
     def __init__(self) -> None:
         self.used: set[build.Variant] = set()
-        self.missing: dict[build.Variant, Future[driver.Binary]] = {}
+        self.missing: dict[build.Variant, Any] = {}  # with their kernels
 
 
 @contextlib.contextmanager
 def rehearse() -> Iterator[Rehearsal]:
-    """Inside, kernels that are not built yet are skipped, and all build side by side. Leaving waits for them."""
+    """Inside, kernels that are not built yet are skipped. Leaving builds them all, side by side."""
     rehearsal = Rehearsal()
     token = _rehearsal.set(rehearsal)
     try:
         yield rehearsal
     finally:
         _rehearsal.reset(token)
-    binaries.update({variant: future.result() for variant, future in rehearsal.missing.items()})
+    # Triton's front end takes them in turn, so those with a pipelined loop, which take longest after it, go first.
+    variants = sorted(rehearsal.missing, key=lambda variant: -variant.stages)
+    binaries.update(zip(variants, _builders.map(build.build, map(rehearsal.missing.get, variants), variants)))
 
 
 def load(variants: Iterable[build.Variant], device: torch.device) -> None:
@@ -129,8 +131,8 @@ def launch(
     variant = build.variant_of(kernel, arguments, capability, warps, stages, registers)
     if rehearsal := _rehearsal.get():
         rehearsal.used.add(variant)
-        if variant not in binaries and variant not in rehearsal.missing:
-            rehearsal.missing[variant] = _builders.submit(build.build, kernel, variant)
+        if variant not in binaries:
+            rehearsal.missing[variant] = kernel
         if rehearsal.missing:
             return
     elif variant not in binaries:

@@ -99,7 +99,7 @@ def _gelu(x: Value) -> Value:
 @triton.jit(do_not_specialize=["M", "run", "sample_rows"])
 def linear_tiles(
     a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, K: Value, gain: Value,
-    w_scale: Value, x_scale: Value, run: Value, bias: Value,
+    w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value,
     shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
     out_map: Value, out_extra: Value, residual_map: Value, residual_extra: Value,
     GEGLU: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
@@ -114,7 +114,7 @@ def linear_tiles(
 
     acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
     where, beside = (row, row < M, n, N), (row, row < M, left + BN + tl.arange(0, extra.shape[1]), N)
-    scaling, adding = (w_scale, x_scale, run, bias), (shift, sample_rows, shift_stride, residual)
+    scaling, adding = (w_scale, x_scale, run, bias, biases), (shift, sample_rows, shift_stride, residual)
     terms = load_terms(where, beside, scaling, adding) if EARLY else None
     first, last = k_range(tl.cdiv(K, BK))
     for step in range(first, last):
