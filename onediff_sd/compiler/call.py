@@ -31,6 +31,7 @@ class Call:
             self.survey.facts["(autocast)"] = str(torch.get_autocast_dtype(self.device.type))
         floats = {path: fact for path, fact in self.survey.facts.items() if isinstance(fact, float)}
         self.numbers: dict[str, Any] = floats | {path: list(tensor.shape) for path, tensor in tensors.items()}
+        self.numbers |= {path: [size] for path, size in self.survey.sizes.items()}
 
     def apply(self, forward: Callable[..., Any], module: nn.Module, arguments: dict[str, Any]) -> Any:
         """Call `forward` as it was called, with other values for the arguments."""

@@ -8,7 +8,7 @@ from onediff_sd.compiler.expressions import evaluate
 Graph = tuple[list[dict[str, Any]], Any]  # the nodes, and the symbols' values
 
 # With numbers PyTorch skips some of these as doing nothing, and with symbols it cannot.
-OPTIONAL = {"slice", "alias", "reshape", "expand", "to"}
+OPTIONAL = {"slice", "slice_scatter", "alias", "reshape", "expand", "to"}
 SAME = {"fill": "copy"}
 
 

@@ -182,17 +182,26 @@ class Tracer(TorchDispatchMode):
         if root.owner is not None:
             raise RuntimeError(f"it writes into {root.owner}, and a graph has no side effects")
         value = self._node(self._call(aten.to.dtype, (self._call(plain, args, kwargs), target.fake.dtype), {}))
-        if target is not root:  # number the root's elements, and view those numbers as the target views the root
-            shape, device = self._encode(list(root.fake.shape)), graph.encode(root.fake.device)
-            numbers = self._emit(aten.arange.default, [self._encode(root.fake.numel())], {"device": device}, None)
-            numbers = self._replay(target, self._emit(aten.reshape.default, [{"node": numbers}, shape], {}, None))
-            flat = [
-                self._emit(aten.reshape.default, [{"node": n}, [-1]], {}, None) for n in (root.node, numbers, value)
-            ]
-            value = self._emit(aten.scatter.src, [{"node": flat[0]}, 0, {"node": flat[1]}, {"node": flat[2]}], {}, None)
-            value = self._emit(aten.reshape.default, [{"node": value}, shape], {}, root.fake)
-        root.node, root.writes = value, root.writes + 1
+        root.node, root.writes = self._root_with(target, value), root.writes + 1
         return args[0]
+
+    def _root_with(self, target: Traced, value: int) -> int:
+        """The root's node, once `target` has taken this value."""
+        if target.view is None:
+            return value
+        root, (base, op, rest, kwargs, _) = target.root, target.view
+        if op in SAME_VALUES:
+            return self._root_with(base, value)
+        if op is aten.slice.Tensor:
+            parts = [{"node": self._replay(base, root.node, like=True)}, {"node": value}, *rest]
+            return self._root_with(base, self._emit(aten.slice_scatter.default, parts, kwargs, base.fake))
+        # Number the root's elements, and view those numbers as the target views the root.
+        shape, device = self._encode(list(root.fake.shape)), graph.encode(root.fake.device)
+        numbers = self._emit(aten.arange.default, [self._encode(root.fake.numel())], {"device": device}, None)
+        numbers = self._replay(target, self._emit(aten.reshape.default, [{"node": numbers}, shape], {}, None))
+        flat = [self._emit(aten.reshape.default, [{"node": n}, [-1]], {}, None) for n in (root.node, numbers, value)]
+        value = self._emit(aten.scatter.src, [{"node": flat[0]}, 0, {"node": flat[1]}, {"node": flat[2]}], {}, None)
+        return self._emit(aten.reshape.default, [{"node": value}, shape], {}, root.fake)
 
     def _replay(self, traced: Traced, root: int, like: bool = False) -> int:
         """The views that lead to `traced`, taken of another root."""

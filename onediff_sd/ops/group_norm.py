@@ -17,7 +17,7 @@ from torch import Tensor
 
 from onediff_sd.ops.int8 import TINY, Int8Weight, Quantized, rounded_for
 from onediff_sd.ops.launch import Value, dense, empty, gpu_of, launch, op
-from onediff_sd.ops.quantize import written_for
+from onediff_sd.ops.quantize import load_joined, written_for
 
 BLOCK_CHANNELS, BLOCK_ROWS = 64, 32
 FEW_CHUNKS, MANY_CHUNKS = 32, 256
@@ -75,13 +75,14 @@ def group_norm(
     chunk_rows = triton.cdiv(pixels, wanted * BLOCK_ROWS) * BLOCK_ROWS
     chunks = triton.cdiv(pixels, chunk_rows)
     block_groups, pieces = _overlaps(channels, channels // groups)
+    pieces = max(2, pieces) if most_chunks == FEW_CHUNKS else pieces  # fewer variants, where registers allow
     geometry = {
         "pixels": pixels, "chunks": chunks, "C": channels, "width": channels // groups,
-        "BC": BLOCK_CHANNELS, "BG": max(8, block_groups), "PIECES": max(2, pieces), "CHUNKS": most_chunks,
+        "BC": BLOCK_CHANNELS, "BG": max(8, block_groups), "PIECES": pieces, "CHUNKS": most_chunks,
     }  # fmt: skip
     rows = {"chunk_rows": chunk_rows, "BR": BLOCK_ROWS}
 
-    moments = empty((batch, groups, 3, max(2, pieces) * most_chunks), torch.float32, device)
+    moments = empty((batch, groups, 3, pieces * most_chunks), torch.float32, device)
     extremes = empty((batch, chunks, 2, channels), torch.float32, device) if measured else None
     launch(
         group_norm_moments, (batch * blocks, chunks), stages=3, x=x, skip=dense(skip), first=x.shape[-1],
@@ -111,14 +112,6 @@ def _locate(C: Value, width: Value, BC: tl.constexpr, BG: tl.constexpr) -> Value
     return sample.to(tl.int64), block, c, group, (offset >= 0) & (offset < width) & (c < C)[None, :]
 
 
-@triton.jit
-def _load(x: Value, skip: Value, row: Value, live: Value, c: Value, first: Value, C: Value) -> Value:
-    y = tl.load(x + row * first + c, live & (c < first), 0.0)
-    if skip is not None:
-        y = tl.where(c < first, y, tl.load(skip + row * (C - first) + c - first, live & (c >= first) & (c < C), 0.0))
-    return y
-
-
 @triton.jit(do_not_specialize=["pixels", "chunks", "width"])
 def group_norm_moments(
     x: Value, skip: Value, joined: Value, out: Value, extremes: Value,
@@ -129,12 +122,12 @@ def group_norm_moments(
     chunk = tl.program_id(1)
     top = sample * pixels + chunk * chunk_rows
     count = tl.minimum(chunk_rows, pixels - chunk * chunk_rows)
-    pivot = _load(x, skip, top, count > 0, c, first, C).to(tl.float32)
+    pivot = load_joined(x, skip, top, count > 0, c, first, C).to(tl.float32)
     total, squares = tl.zeros((BR, BC), tl.float32), tl.zeros((BR, BC), tl.float32)
     low, high = tl.zeros((BR, BC), tl.float32), tl.zeros((BR, BC), tl.float32)
     for start in tl.range(0, count, BR, num_stages=4):
         r = (start + tl.arange(0, BR))[:, None]
-        y = _load(x, skip, top + r, r < count, c[None, :], first, C)
+        y = load_joined(x, skip, top + r, r < count, c[None, :], first, C)
         if joined is not None:
             tl.store(joined + (top + r) * C + c[None, :], y, (r < count) & (c < C)[None, :])
         d = tl.where(r < count, y.to(tl.float32) - pivot[None, :], 0.0)
@@ -164,7 +157,7 @@ def _coefficients(
     BC: tl.constexpr, BG: tl.constexpr, PIECES: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The mean, slope and offset that normalize each of this program's channels."""
-    sample, _, c, group, member = _locate(C, width, BC, BG)
+    sample, block, c, group, _ = _locate(C, width, BC, BG)
     slot = tl.arange(0, PIECES * CHUNKS)[None, :]
     pieces = ((group + 1) * width - 1) // BC - group * width // BC + 1
     written = (group * width < C)[:, None] & (slot // CHUNKS < pieces[:, None]) & (slot % CHUNKS < chunks)
@@ -176,8 +169,9 @@ def _coefficients(
     mean = tl.sum(counts * means, 1) / size
     apart = means - mean[:, None]
     inverse = tl.rsqrt(tl.maximum(tl.sum(spreads + counts * apart * apart, 1), 0.0) / size + eps)
-    slope *= tl.sum(tl.where(member, inverse[:, None], 0.0), 0)
-    return tl.sum(tl.where(member, mean[:, None], 0.0), 0), slope, offset
+    # A gather, because after a masked sum Triton would keep these loads' layout for the pixels, and repeat their work.
+    own = tl.minimum(c // width - block * BC // width, BG - 1)
+    return tl.gather(mean, own, 0), slope * tl.gather(inverse, own, 0), offset
 
 
 @triton.jit
@@ -243,7 +237,7 @@ def group_norm_whole(
     sample, group = tl.program_id(0) // (C // WIDTH), tl.program_id(0) % (C // WIDTH)
     r, within = tl.arange(0, BR)[:, None], tl.arange(0, BC)[None, :]
     row, c, live = sample.to(tl.int64) * pixels + r, group * WIDTH + within, (r < pixels) & (within < WIDTH)
-    y = _load(x, skip, row, live, c, first, C)
+    y = load_joined(x, skip, row, live, c, first, C)
     slope, offset = tl.load(weight + c, within < WIDTH), tl.load(bias + c, within < WIDTH)
     if gain is not None:
         gains = tl.load(gain + c, within < WIDTH)
@@ -251,7 +245,7 @@ def group_norm_whole(
         tl.store(joined + row * C + c, y, live)
     y = y.to(tl.float32)
     y = tl.where(live, y - tl.sum(y) / (pixels * WIDTH), 0.0)
-    y = y * (slope / tl.sqrt_rn(tl.sum(y * y) / (pixels * WIDTH) + eps)) + offset
+    y = y * (slope * (1 / tl.sqrt_rn(tl.sum(y * y) / (pixels * WIDTH) + eps))) + offset
     if silu:
         y = _silu(y)
     if gain is not None:

@@ -16,7 +16,8 @@ MAX_CHANNELS = 16384  # a row stays in registers
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float, to: Int8Weight | None = None) -> Tensor | Quantized:
-    return written_for(F.layer_norm(x.float(), x.shape[-1:], weight.float(), bias.float(), eps), to, x.dtype)
+    """`weight` and `bias` are [channels], or [batch, 1, channels] to modulate each sample."""
+    return written_for(F.layer_norm(x.float(), x.shape[-1:], eps=eps) * weight + bias, to, x.dtype)
 
 
 @op(reference)
@@ -28,10 +29,11 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, to: Int8Weig
     block_rows = max(1, 2048 // head)
     out = empty(x.shape, to.values.dtype if to else x.dtype, x.device)
     scale = empty((rows,), torch.float32, x.device) if to and not to.static else None
+    samples = weight.numel() // channels
     launch(
-        layer_norm_rows, (triton.cdiv(rows, block_rows),), warps=2 if head <= 2048 else 8,
+        layer_norm_rows, (samples * triton.cdiv(rows // samples, block_rows),), warps=min(8, max(2, head // 512)),
         x=dense(x), weight=dense(weight), bias=dense(bias), gain=to and to.gain, scale=scale, out=out,
-        rows=rows, eps=float(eps), C=channels, BR=block_rows, HEAD=head, TAIL=tail,
+        rows=rows // samples, eps=float(eps), C=channels, BR=block_rows, HEAD=head, TAIL=tail,
     )  # fmt: skip
     return Quantized(out, scale, x.dtype) if to else out
 
@@ -50,9 +52,11 @@ def layer_norm_rows(
     x: Value, weight: Value, bias: Value, gain: Value, scale: Value, out: Value, rows: Value, eps: Value,
     C: tl.constexpr, BR: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = (tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR))[:, None]
+    """Each sample has `rows`, and a weight and a bias."""
+    sample, block = tl.program_id(0) // tl.cdiv(rows, BR), tl.program_id(0) % tl.cdiv(rows, BR)
+    within = (block * BR + tl.arange(0, BR))[:, None]
+    row, live, weight, bias = sample.to(tl.int64) * rows + within, within < rows, weight + sample * C, bias + sample * C
     head, tail = tl.arange(0, HEAD)[None, :], HEAD + tl.arange(0, TAIL)[None, :]
-    live = row < rows
     a = tl.load(x + row * C + head, live, 0.0).to(tl.float32)
     b = tl.load(x + row * C + tail, live & (tail < C), 0.0).to(tl.float32)
     slope_a, offset_a = _affine(weight, bias, gain, head, C)

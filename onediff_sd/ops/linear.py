@@ -1,4 +1,4 @@
-"""The matrix product of a Linear layer, at 8 or 16 bits, with its bias and a residual or GEGLU."""
+"""The matrix product of a Linear layer, at 8 or 16 bits, with its bias, and GELU, GEGLU, a gate or a residual."""
 
 from typing import Any
 
@@ -19,12 +19,18 @@ CUBLAS_ELEMENTS = 3 << 19  # in the weight and in the output, from which cuBLAS 
 def reference(
     x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None,
     residual: Tensor | None = None, geglu: bool = False, to: Int8Weight | None = None,
+    gelu: bool = False, gate: Tensor | None = None,
 ) -> Tensor | Quantized:  # fmt: skip
-    """`weight` may be a 1x1 convolution's, and `residual` any shape of the right size. `to` needs `geglu`."""
+    """`weight` may be a 1x1 convolution's, and `residual` any shape of the right size. `to` needs `geglu`.
+
+    `gelu` is the form with tanh. `gate` is a factor of [batch, 1, outputs].
+    """
     y = rescaled(F.linear(values_of(x).float(), values_of(weight).flatten(1).float()), x, weight, bias)
     if geglu:
-        value, gate = y.chunk(2, -1)
-        return written_for(value * F.gelu(gate), to, x.dtype)
+        values, gates = y.chunk(2, -1)
+        return written_for(values * F.gelu(gates), to, x.dtype)
+    y = F.gelu(y, approximate="tanh") if gelu else y
+    y = y if gate is None else y * gate
     return y.to(x.dtype) if residual is None else y.to(x.dtype) + residual.reshape(y.shape)
 
 
@@ -32,23 +38,26 @@ def reference(
 def linear(
     x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None,
     residual: Tensor | None = None, geglu: bool = False, to: Int8Weight | None = None,
+    gelu: bool = False, gate: Tensor | None = None,
 ) -> Any:  # fmt: skip
     if to and not to.static:  # no program sees a whole row, so none knows its range
         return quantize(linear(x, weight, bias, geglu=geglu), to)
     a, w = dense(values_of(x)).view(-1, x.shape[-1]), dense(values_of(weight).flatten(1))
     (rows, depth), size, gpu = a.shape, a.element_size(), gpu_of(a.device)
     if size == 4:
-        return reference(x, weight, bias, residual, geglu, to)
-    if size == 2 and residual is None and not geglu and min(w.numel(), rows * len(w)) >= CUBLAS_ELEMENTS:
+        return reference(x, weight, bias, residual, geglu, to, gelu, gate)
+    plain = not (geglu or gelu) and gate is None
+    if size == 2 and plain and residual is None and min(w.numel(), rows * len(w)) >= CUBLAS_ELEMENTS:
         return F.linear(a, w, bias).view(*x.shape[:-1], len(w))
     out = empty((*x.shape[:-1], len(w) // 2 if geglu else len(w)), to.values.dtype if to else x.dtype, a.device)
-    product = tiles.Product((rows,), len(w), depth * size, geglu=geglu)
+    product = tiles.Product((rows,), len(w), depth * size, geglu=geglu, splittable=plain)
     tile, bulk = tiles.choose(gpu, product), gpu.hopper and depth * size % 16 == 0
     halves = in_blocks(w.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k // size]) if geglu and bulk else None
     launch_product(
         linear_tiles, product, tile, x, weight, out=out, bulk_out=bulk, bias=bias, residual=residual,
         a=rows_source(a, tile.m, tile, bulk), w=halves or rows_source(w, tile.n, tile, bulk),
         w_extra=rows_source(w, tile.extra, tile, bulk), gain=to and to.gain, K=depth, GEGLU=geglu, BULK=bulk,
+        GELU=gelu, gate=dense(gate), gate_rows=1 if gate is None else rows // len(gate),
     )  # fmt: skip
     return Quantized(out, None, x.dtype) if to else out
 
@@ -96,13 +105,25 @@ def _gelu(x: Value) -> Value:
     return tl.maximum(x, 0.0) - t * tl.exp2(p * t - 1.0)
 
 
-@triton.jit(do_not_specialize=["M", "run", "sample_rows"])
+@triton.jit
+def _activated(acc: Value, where: Value, scaling: Value, gate: Value, gate_rows: Value, GELU: tl.constexpr) -> Value:
+    row, live, n, N = where
+    y = rescale(acc, load_scales(*where, *scaling))
+    if GELU:
+        y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    if gate is not None:
+        y *= tl.load(gate + (row // gate_rows * N)[:, None] + n[None, :], live[:, None] & (n < N)[None, :])
+    return y
+
+
+@triton.jit(do_not_specialize=["M", "run", "sample_rows", "gate_rows"])
 def linear_tiles(
     a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, K: Value, gain: Value,
+    gate: Value, gate_rows: Value,
     w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value,
     shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
     out_map: Value, out_extra: Value, residual_map: Value, residual_extra: Value,
-    GEGLU: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
+    GEGLU: tl.constexpr, GELU: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = BN // 2 if GEGLU else BN + EXTRA
@@ -115,7 +136,9 @@ def linear_tiles(
     acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
     where, beside = (row, row < M, n, N), (row, row < M, left + BN + tl.arange(0, extra.shape[1]), N)
     scaling, adding = (w_scale, x_scale, run, bias, biases), (shift, sample_rows, shift_stride, residual)
-    terms = load_terms(where, beside, scaling, adding) if EARLY else None
+    ACTIVATED: tl.constexpr = GELU or gate is not None
+    scaling_left = (None, None, run, None, biases) if ACTIVATED else scaling
+    terms = load_terms(where, beside, scaling_left, adding) if EARLY else None
     first, last = k_range(tl.cdiv(K, BK))
     for step in range(first, last):
         k = step * BK
@@ -133,5 +156,8 @@ def linear_tiles(
             result *= tl.load(gain + n, n < N, 0.0)[None, :]
         store(rounded_for(out, result), *where, out, out_map, (top, left))
     else:
+        if ACTIVATED:
+            acc = _activated(acc, where, scaling, gate, gate_rows, GELU)
+            extra = _activated(extra, beside, scaling, gate, gate_rows, GELU)
         maps = (out_map, out_extra, residual_map, residual_extra)
-        finish(acc, extra, where, beside, terms, scaling, adding, out, M, maps, (top,), left, EXTRA, SPLIT)
+        finish(acc, extra, where, beside, terms, scaling_left, adding, out, M, maps, (top,), left, EXTRA, SPLIT)

@@ -13,9 +13,9 @@ Layer = nn.Linear | nn.Conv2d
 SENSITIVE = re.compile(
     r"conv_in|conv_out|shortcut|skip_conv|samplers"
     r"|emb|time|adaln|norm|hid_proj|caption"  # embeddings and their projections
-    r"|to_out|to_add_out|proj_out"
-    r"|add_[kv]_proj|to_[kv]_ip"  # K and V of a prompt
+    r"|^proj_out|to_[kv]_ip"
 )
+SENSITIVE_IN_A_UNET = re.compile(r"to_out|proj_out|add_[kv]_proj")
 
 
 def denoiser_of(pipe: Any) -> nn.Module:
@@ -50,13 +50,22 @@ def suits_8_bits(denoiser: nn.Module, name: str, layer: Layer) -> bool:
     parent, _, last = name.rpartition(".")
     if last in ("to_k", "to_v", "to_kv") and getattr(denoiser.get_submodule(parent), "is_cross_attention", False):
         return False
+    if not _is_transformer(denoiser) and SENSITIVE_IN_A_UNET.search(name):
+        return False
     return not SENSITIVE.search(name) and getattr(layer, "groups", 1) == 1
 
 
 def needs_run_time_range(denoiser: nn.Module, name: str) -> bool:
-    """The resnets at a UNet's full resolution do most of the harm, and their range changes from step to step."""
+    """The resnets at a UNet's full resolution do most of the harm, and their range changes from step to step.
+
+    In a transformer, it is set by each step's modulation and by a few tokens, so each token gets its own.
+    """
     last = len(getattr(denoiser, "up_blocks", ())) - 1
-    return name.startswith(("down_blocks.0.resnets.", f"up_blocks.{last}.resnets."))
+    return _is_transformer(denoiser) or name.startswith(("down_blocks.0.resnets.", f"up_blocks.{last}.resnets."))
+
+
+def _is_transformer(denoiser: nn.Module) -> bool:
+    return any(name in ("blocks", "transformer_blocks", "single_transformer_blocks") for name in denoiser._modules)
 
 
 def require_own_weights(layers: dict[str, Layer]) -> None:

@@ -116,7 +116,7 @@ def test_lora_scale_reaches_a_subclassed_or_wrapped_unet(wrapped):
     unet = Subclass(**models.UNET).eval()
     unet.add_adapter(peft.LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False))
     compiled, plain = pair(Function(lambda m, **call: m.unet(**call), unet=unet) if wrapped else unet)
-    agree(compiled, plain, **step_arguments(unet, 1, 0, side=4), cross_attention_kwargs={"scale": 0.25})
+    agree(compiled, plain, **step_arguments(unet, 1, 0, side=4) | {"cross_attention_kwargs": {"scale": 0.25}})
     assert len(captures(compiled)) == (0 if wrapped else 1)
 
 

@@ -61,7 +61,30 @@ def attend(m, x):
     return m.linear(y).transpose(1, 2).reshape(x.shape)
 
 
+def on_tokens(step):
+    def run(m, x, y):
+        tokens, others = (z.flatten(2).transpose(1, 2) for z in (x, y))
+        return step(m, tokens, others).transpose(1, 2).reshape(x.shape)
+
+    return run
+
+
+def rotate(x, angles, sign=-1):
+    real, imaginary = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    turned = torch.stack([-imaginary, real][::-sign], -1).flatten(3)
+    return (x * angles.cos() + turned * angles.sin()).flatten(2)
+
+
 STEPS = [
+    on_tokens(lambda m, x, y: F.layer_norm(x, (8,)) * (1 + y[:, :1]) + y[:, 1:2]),
+    on_tokens(lambda m, x, y: F.layer_norm(x, (8,)) * y + y[:1, :1]),
+    on_tokens(lambda m, x, y: x + y[:, :1] * m.linear(x)),
+    on_tokens(lambda m, x, y: F.gelu(y[:, :1] * m.linear(x), approximate="tanh")),
+    on_tokens(lambda m, x, y: F.gelu(m.linear(n := m.layer_norm(x)), approximate="tanh") + m.projections[0](n)),
+    on_tokens(lambda m, x, y: rotate(m.rms_norm(x.unflatten(-1, (2, 4))), y[:1, :, None, :4])),
+    on_tokens(lambda m, x, y: rotate(x.unflatten(-1, (2, 4)), y[:1, :, None, :4], sign=1)),
+    on_tokens(lambda m, x, y: rotate(x.unflatten(-1, (2, 4)), y[:, :1, None, :4])),
+    on_tokens(lambda m, x, y: torch.cat([x[:, :3], x[:, 3:]], 1) + torch.cat([x[:, :3], y[:, 3:]], 1)),
     lambda m, x, y: m.conv(x),
     lambda m, x, y: m.pointwise(x),
     lambda m, x, y: m.dilated(x),
@@ -91,6 +114,7 @@ def layers():
         "norm": nn.GroupNorm(2, 8),
         "joint_norm": nn.GroupNorm(4, 16),
         "layer_norm": nn.LayerNorm(8),
+        "rms_norm": nn.RMSNorm(4, 1e-6),
         "linear": nn.Linear(8, 8),
         "wide": nn.Linear(8, 16),
         "projections": nn.ModuleList(nn.Linear(8, 8) for _ in range(3)),

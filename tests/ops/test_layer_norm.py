@@ -13,6 +13,13 @@ def test_awkward_shapes(ranges, shape):
     assert_matches(layer_norm(*arguments), reference(*arguments))
 
 
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize("channels", [48, 3072])
+def test_a_weight_and_a_bias_for_each_sample(ranges, channels):
+    arguments = (randn(3, 5, channels), *randn(3, 1, 2 * channels).chunk(2, -1), 1e-6, consumer(channels, ranges))
+    assert_matches(layer_norm(*arguments), reference(*arguments))
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
 def test_a_transposed_input(dtype):
     arguments = (randn(48, 11, dtype=dtype).T, randn(48, dtype=dtype), randn(48, dtype=dtype), 1e-5)

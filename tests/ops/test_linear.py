@@ -39,6 +39,16 @@ def test_geglu(loads, ranges, onward, columns):
     assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
 
 
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize("tile", [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 6, early=True)], ids=str)
+def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    x, weight = operands((3, 45, 80), (176, 80), ranges, runs=135)
+    bias, gated = randn(176), {"gate": randn(3, 1, 352)[..., 176:], "residual": randn(3, 45, 176)}
+    for options in ({"gelu": True}, gated):
+        assert_matches(linear(x, weight, bias, **options), reference(x, weight, bias, **options), ranges)
+
+
 @pytest.mark.parametrize("ranges", RANGES[:2])
 @pytest.mark.parametrize("tile", [*tiles.HOPPER, *tiles.OTHERS], ids=str)
 def test_every_tile(monkeypatch, ranges, tile):
@@ -74,6 +84,8 @@ def test_gelu_is_exact_over_the_whole_range():
     weight.values.zero_()
     y = linear(x, weight, torch.cat([torch.ones_like(gates), gates]), geglu=True)
     torch.testing.assert_close(y[0], F.gelu(gates), rtol=1e-6, atol=2e-6)
+    y = linear(x, weight, torch.cat([gates, gates]), gelu=True)
+    torch.testing.assert_close(y[0, :256], F.gelu(gates, approximate="tanh"), rtol=1e-6, atol=2e-6)
 
 
 def test_views_of_other_tensors():

@@ -12,6 +12,13 @@ def test_awkward_shapes(shape, ranges, per_sample):
     assert_matches(quantize(x, to, per_sample), reference(x, to, per_sample))
 
 
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("ranges", RANGES[1:])
+def test_two_tensors_side_by_side(ranges, per_sample):
+    x, beside, to = randn(2, 7, 48), randn(2, 7, 144) * 3, consumer(192, ranges)
+    assert_matches(quantize(x, to, per_sample, beside), reference(x, to, per_sample, beside))
+
+
 def test_zeros_stay_zeros():
     rounded = quantize(randn(3, 32) * 0, consumer(32, "measured"))
     assert not rounded.values.any()

@@ -1,4 +1,4 @@
-"""Finds the additions, SiLU, GEGLU and concatenation next to one of our ops.
+"""Finds the additions, gates, SiLU, GELU, GEGLU and concatenation next to one of our ops.
 
 Leaves the op alone, doing that work too.
 """
@@ -8,7 +8,16 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import aten, insert, only_user, shape_of, source
+from onediff_sd.compiler.passes.rewrite import (
+    aten,
+    channel_halves,
+    for_each_sample,
+    insert,
+    only_user,
+    operands,
+    shape_of,
+    source,
+)
 from onediff_sd.ops.conv2d import conv2d
 from onediff_sd.ops.group_norm import group_norm
 from onediff_sd.ops.linear import linear
@@ -21,16 +30,18 @@ def fuse_epilogues(graph: fx.Graph) -> None:
         elif node.target is aten.silu.default:
             _silu(node, source(node))
         elif node.target is aten.mul.Tensor:
-            _geglu(node, *node.args) or _geglu(node, *node.args[::-1])
+            _geglu(node, *node.args) or _geglu(node, *node.args[::-1]) or _gate(node)
+        elif node.target is aten.gelu.default and node.kwargs.get("approximate") == "tanh":
+            _gelu(node, source(node))
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         if node.users:
             _join(node, min(node.users, key=lambda user: order.get(user, -1)))
 
 
-def _is_bare(node: Any, *ops: Any) -> bool:
+def _is_bare(node: Any, *ops: Any, but_for: str = "") -> bool:
     """Whether it is one of these ops with no epilogue yet, and has a single reader."""
-    taken = {"residual", "shift", "geglu", "silu"}
+    taken = {"residual", "shift", "gate", "geglu", "gelu", "silu"} - {but_for}
     return getattr(node, "target", None) in ops and only_user(node) and not taken & node.kwargs.keys()
 
 
@@ -44,7 +55,7 @@ def _add(node: fx.Node, result: Any, other: Any) -> bool:
         return False
     reshaped = result.target is aten.reshape.default and only_user(result)
     op = source(result) if reshaped else result
-    if result is other or not _is_bare(op, linear, conv2d) or shape_of(result) != shape_of(node):
+    if result is other or not _is_bare(op, linear, conv2d, but_for="gate") or shape_of(result) != shape_of(node):
         return False
     if shape_of(other) == shape_of(node) and other.meta["device"] == node.meta["device"]:
         fused = _absorb(node, op, shape_of(op), residual=other)
@@ -61,6 +72,18 @@ def _silu(node: fx.Node, norm: fx.Node) -> None:
         node.replace_all_uses_with(_absorb(node, norm, shape_of(norm), silu=True))
         node.graph.erase_node(node)
         node.graph.erase_node(norm)
+
+
+def _gelu(node: fx.Node, op: fx.Node) -> None:
+    if _is_bare(op, linear):
+        node.replace_all_uses_with(_absorb(node, op, shape_of(op), gelu=True))
+
+
+def _gate(node: fx.Node) -> None:
+    for op, gate in operands(node, aten.mul.Tensor):
+        if _is_bare(op, linear) and op is not gate and for_each_sample(gate, op):
+            node.replace_all_uses_with(_absorb(node, op, shape_of(op), gate=gate))
+            return
 
 
 def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:
@@ -82,11 +105,7 @@ def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:
 
 def _join(cat: Any, norm: Any) -> None:
     """`norm` is the first to read `cat`; it joins the tensors as it measures them, and later readers take that."""
-    parts, axis = cat.args[0], cat.args[1] if len(cat.args) > 1 else 0
-    if norm.target is not group_norm or source(norm) is not cat or len(parts) != 2:
-        return
-    alike = all(x.meta.get("dtype") == cat.meta["dtype"] and shape_of(x)[:-1] == shape_of(cat)[:-1] for x in parts)
-    if alike and axis in (-1, len(shape_of(cat)) - 1):
+    if norm.target is group_norm and source(norm) is cat and (parts := channel_halves(cat)):
         both = insert(norm, group_norm, parts[0], **norm.kwargs, skip=parts[1])
         result, joined = insert(norm, operator.getitem, both, 0), insert(norm, operator.getitem, both, 1)
         norm.replace_all_uses_with(result)

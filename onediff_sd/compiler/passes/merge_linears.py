@@ -3,6 +3,7 @@
 Leaves one linear with their weights stacked, and slices of its output.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from torch import fx
 from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, shape_of, slot, source
 from onediff_sd.ops.int8 import Int8Weight
 from onediff_sd.ops.linear import linear
+
+MAX_STACK = 1 << 29  # elements; stacking weights, or merging an adapter into a stack, takes that memory again
 
 
 def merge_linears(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
@@ -28,17 +31,19 @@ def merge_linears(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
             and shape_of(weight)[0] % 8 == 0
         ):
             candidates = groups.setdefault((source(node), bias and bias.meta["dtype"], shape_of(weight)[1:]), [])
-            group = next((g for g in candidates if _same_input(_int8(g[0], int8), _int8(node, int8))), None)
+            group = next((g for g in candidates if read_alike(g[0], node, int8) and _size(g) < MAX_STACK), None)
             candidates.append([node]) if group is None else group.append(node)
     for group in (group for candidates in groups.values() for group in candidates if len(group) > 1):
         _merge(group)
 
 
-def _int8(node: Any, int8: Mapping[str, Int8Weight]) -> Int8Weight | None:
-    return int8.get(names_of(node.kwargs["weight"])[0])
+def _size(group: list[Any]) -> int:
+    return sum(math.prod(shape_of(node.kwargs["weight"])) for node in group)
 
 
-def _same_input(a: Int8Weight | None, b: Int8Weight | None) -> bool:
+def read_alike(one: Any, other: Any, int8: Mapping[str, Int8Weight]) -> bool:
+    """Whether two linears take their input rounded in the same way, or both as floats."""
+    a, b = (int8.get(next(iter(names_of(node.kwargs["weight"])), "")) for node in (one, other))
     return (
         (a.static, a.values.dtype) == (b.static, b.values.dtype) and torch.equal(a.gain, b.gain) if a and b else a is b
     )

@@ -1,6 +1,7 @@
 """Finds linears and convolutions with 8-bit weights.
 
-Leaves their input rounded by the norm or GEGLU that writes it, or else by a `quantize` op.
+Leaves their input rounded by the norm or GEGLU that writes it, or else by a `quantize` op, which also joins
+the input if it comes in two parts.
 """
 
 import operator
@@ -9,7 +10,8 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, only_user, shape_of, source
+from onediff_sd.compiler.passes.merge_linears import read_alike
+from onediff_sd.compiler.passes.rewrite import aten, channel_halves, insert, names_of, only_user, shape_of, source
 from onediff_sd.ops.conv2d import conv2d
 from onediff_sd.ops.group_norm import group_norm
 from onediff_sd.ops.int8 import Int8Weight, Quantized
@@ -22,24 +24,26 @@ def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     for node in list(graph.nodes):
         if node.target in (linear, conv2d) and any(name in int8 for name in names_of(node.kwargs["weight"])):
             weight = node.kwargs["weight"]
-            static = int8[names_of(weight)[0]].static
-            if not _round_in_producer(node, weight, static):
+            if not _round_in_producer(node, weight, int8):
                 x = source(node)
-                node.update_arg(
-                    0, insert(node, quantize, x, shape=shape_of(x), to=weight, per_sample=node.target is conv2d)
-                )
+                first, second = channel_halves(x) or (x, None)
+                options = {"to": weight, "per_sample": node.target is conv2d, "beside": second}
+                node.update_arg(0, insert(node, quantize, first, shape=shape_of(x), **options))
 
 
-def _round_in_producer(layer: Any, weight: fx.Node, static: bool) -> bool:
-    x, reshapes = source(layer), list[Any]()
-    if x is layer.kwargs.get("residual"):
+def _round_in_producer(layer: Any, weight: fx.Node, int8: Mapping[str, Int8Weight]) -> bool:
+    x, reshapes, static = source(layer), list[Any](), int8[names_of(weight)[0]].static
+    if any(x in reader.kwargs.values() for reader in x.users):
         return False
+    shared = all(reader.target is linear and read_alike(reader, layer, int8) for reader in x.users)
     while (
         x.target is aten.reshape.default and only_user(x) and shape_of(x)[-1:] == source(x).meta.get("shape", ())[-1:]
     ):
         x, reshapes = source(x), [*reshapes, x]
     producer = source(x) if x.target is operator.getitem and x.args[1] == 0 else x
-    if not only_user(x) or not (producer.target in (group_norm, layer_norm) or producer.kwargs.get("geglu")):
+    if not (only_user(x) or (shared and not reshapes)):
+        return False
+    if not (producer.target in (group_norm, layer_norm) or producer.kwargs.get("geglu")):
         return False
     if layer.target is conv2d and not static and (reshapes or producer.target is not group_norm):
         return False  # a convolution needs one scale for each of its samples

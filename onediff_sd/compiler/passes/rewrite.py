@@ -55,6 +55,29 @@ def only_user(node: fx.Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def operands(node: fx.Node, target: Any) -> list[tuple[Any, Any]]:
+    """Its two tensors in either order, if it is that commutative op."""
+    if node.target is not target or node.kwargs or not all("shape" in getattr(x, "meta", ()) for x in node.args):
+        return []
+    a, b = node.args
+    return [(a, b), (b, a)]
+
+
+def for_each_sample(row: fx.Node, x: fx.Node) -> bool:
+    """Whether `x` is [batch, tokens, channels], and `row` is one token of its kind for each sample."""
+    alike = all(row.meta[key] == x.meta[key] for key in ("dtype", "device"))
+    return alike and len(shape_of(x)) == 3 and shape_of(row) == (shape_of(x)[0], 1, shape_of(x)[2])
+
+
+def channel_halves(cat: Any) -> list[Any] | None:
+    """The two tensors of one kind that it joins along the last axis, if it does."""
+    if cat.target is not aten.cat.default:
+        return None
+    parts, axis = cat.args[0], cat.args[1] if len(cat.args) > 1 else 0
+    alike = all(x.meta.get("dtype") == cat.meta["dtype"] and shape_of(x)[:-1] == shape_of(cat)[:-1] for x in parts)
+    return parts if alike and len(parts) == 2 and axis in (-1, len(shape_of(cat)) - 1) else None
+
+
 def names_of(node: Any) -> tuple[str, ...]:
     """The weights that a node stands for, if any."""
     kind, name = getattr(node, "meta", {}).get("source", (None, ""))
