@@ -27,8 +27,9 @@ class Fused(Backend):
             build.Variant._make([*options, tuple(map(tuple, parameters))]): Binary.from_json(binary)
             for (*options, parameters), binary in saved["kernels"]
         }
-        if not kernels or device.type != "cuda":
+        if not kernels or not torch.cuda.is_available():
             return {}
+        device = device if device.type == "cuda" else torch.device("cuda")  # an offloaded module will run there
         built_for, toolchain = {variant.capability for variant in kernels}, saved["toolchain"]
         if toolchain != build.toolchain() or launch.gpu_of(device).capability not in built_for:
             log.warning("%s has kernels for sm_%d from %s, so they will be rebuilt.", path, min(built_for), toolchain)

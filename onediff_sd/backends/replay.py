@@ -20,10 +20,19 @@ class Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: list[Any]
+    pool: Any
+
+    @property
+    def size(self) -> int:
+        return _size(self.inputs)
 
 
 class Replays:
-    """One module's recordings. They share their working memory, as only one runs at a time."""
+    """One module's recordings.
+
+    Only one runs at a time, so each works in the memory pool of a larger one, if there is one. A pool never shrinks, so
+    all its recordings go when its largest does.
+    """
 
     def __init__(self) -> None:
         self.recordings: OrderedDict[tuple[Executable, Any], Recording] = OrderedDict()
@@ -58,7 +67,7 @@ class Replays:
             if limit < 1 or wait or not self._can_record(executable):
                 return _owned(executable(fixed, inputs))
             while len(self.recordings) >= limit:
-                self.recordings.popitem(last=False)
+                self._drop(next(iter(self.recordings)))
             recording = self.recordings[executable, shapes] = self._record(executable, fixed, inputs)
         self.recordings.move_to_end((executable, shapes))
         if inputs:
@@ -75,10 +84,17 @@ class Replays:
 
     def _record(self, executable: Executable, fixed: list[Any], inputs: list[Tensor]) -> Recording:
         graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
-        pool = next((recording.graph.pool() for recording in self.recordings.values()), None)
+        pool = next((held.pool for held in self.recordings.values() if held.size >= _size(inputs)), None)
         with _recording, torch.cuda.graph(graph, pool, _side_stream(executable.device), "thread_local"):
             outputs = executable(fixed, inputs)
-        return Recording(graph, inputs, outputs)
+        return Recording(graph, inputs, outputs, graph.pool())
+
+    def _drop(self, key: tuple[Executable, Any]) -> None:
+        dropped = self.recordings.pop(key)
+        sharing = {other: held.size for other, held in self.recordings.items() if held.pool == dropped.pool}
+        if all(size < dropped.size for size in sharing.values()):
+            for other in sharing:
+                del self.recordings[other]
 
     def forget(self, executable: Executable) -> None:
         self.recordings = OrderedDict(item for item in self.recordings.items() if item[0][0] is not executable)
@@ -92,6 +108,11 @@ class Replays:
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # not of the pool that callers' streams are dealt from in turn
+
+
+def _size(inputs: list[Tensor]) -> int:
+    """Working memory grows with it."""
+    return sum(tensor.numel() for tensor in inputs)
 
 
 def _owned(outputs: list[Any]) -> list[Any]:

@@ -36,7 +36,8 @@ class Binder:
     def _copy(self, slot: Slot, survey: Survey, scale: float) -> Tensor | Int8Weight:
         like = _operands(slot, survey)[0] if len(slot.names) == 1 else _in_place(slot, survey)
         adapters = [survey.adapters.get(name, []) for name in slot.names]
-        sources, last = [*map(watch, _sources(slot, survey))], self._copies.get(slot)
+        sources = [*map(watch, _sources(slot, survey))]
+        last = self._copies.pop(slot, None)  # until it is whole again, should a merge fail
         made_from: list[Any] = [(source.data_ptr(), source._version) for source in sources]
         made_from += [[adapter.strength * scale for adapter in layer] for layer in adapters]
         if last is None or last.made_from != made_from:
@@ -45,8 +46,9 @@ class Binder:
                 part = survey.tensors[name]
                 _merge(copy, slice(start, start + len(part)), part, _delta(layer, scale))
                 start += len(part)
-            self._copies[slot] = Copy(copy, made_from, [source.untyped_storage() for source in sources])
-        return self._copies[slot].weight
+            last = Copy(copy, made_from, [source.untyped_storage() for source in sources])
+        self._copies[slot] = last
+        return last.weight
 
 
 def _sources(slot: Slot, survey: Survey) -> list[Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from onediff_sd.compiler.call import Call
 from onediff_sd.compiler.comparing import does_the_same
 from onediff_sd.compiler.expressions import Tree, function_of
+from onediff_sd.compiler.hints import Size
 from onediff_sd.compiler.structure import flatten
 from onediff_sd.compiler.survey import BOOKKEEPING, MEMBERS, Facts, Survey
 from onediff_sd.errors import CaptureError
@@ -94,19 +95,23 @@ def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Colle
     def attribute(path: str, value: Any) -> Any:
         if isinstance(value, Tensor):
             return tracer.source("weight", path, value.shape, value)
-        return symbols.float("attribute", path, value) if path in (varying or ()) else value
+        return symbols.float("attribute", path, float(value)) if path in (varying or ()) else value
 
     def argument(path: str, value: Any) -> Any:
         if isinstance(value, Tensor):
             sizes = [2, *value.shape[1:]] if single and value.ndim else value.shape
             return tracer.source("input", path, [symbols.size(path, *s, dynamic) for s in enumerate(sizes)], value)
-        return symbols.float("argument", path, value) if varying is not None and value == value else value
+        if isinstance(value, Size):
+            return symbols.size(path, 0, int(value), dynamic)
+        return symbols.float("argument", path, float(value)) if varying is not None and value == value else value
 
     with torch.inference_mode():
         twin, arguments = Survey(survey.root, survey.hints, attribute), Survey(call.arguments, survey.hints, argument)
         for part in twin.copies.values():
             if isinstance(part, nn.Module) and survey.hints.generalize(part):
                 part.forward = symbols.shape_env.suppress_guards()(part.forward)
+        for name in survey.hints.uses_up(survey.root):
+            arguments.copies.pop(name, None)
         before = [_state(twin), _state(arguments)]
         try:
             with tracer:

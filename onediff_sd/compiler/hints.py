@@ -23,6 +23,10 @@ class Unwrapped(NamedTuple):
     called: list[nn.Module]  # its other parts, whose hooks would run
 
 
+class Size(int):
+    """An integer argument that a graph takes as an input, as it does a tensor's size."""
+
+
 class SlowPath(Exception):
     """The module has to run uncompiled, for the reason given."""
 
@@ -43,6 +47,14 @@ class Hints:
     def takes_any_layout(self, parts: Collection[Any]) -> bool:
         """Whether a module of these parts still runs uncompiled once its convolutions' weights are channels-last."""
         return False
+
+    def own_name(self, weight: str) -> str | None:
+        """A weight's path in the bare model, or None if users add or resize it and still call that the same model."""
+        return weight
+
+    def uses_up(self, module: nn.Module) -> Collection[str]:
+        """The arguments that `forward` empties, and that no caller reads afterwards."""
+        return ()
 
     def owns_hook(self, hook: Callable[..., Any]) -> bool:
         """Whether a forward hook is one that the module installs for itself when it needs it."""

@@ -89,9 +89,13 @@ class CompiledModule:
         return compile_module, (runtime.module, runtime.options, runtime.hints, runtime.backend.name)
 
 
-def compile_module(module: Module, options: OneflowCompileOptions, hints: Hints, backend: str | None = None) -> Module:
+def compile_module(
+    module: Module, options: OneflowCompileOptions | None, hints: Hints, backend: str | None = None
+) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Only an nn.Module can be compiled, not a {type(module).__name__}.")
+    if options is None:
+        options = module._runtime.options if isinstance(module, CompiledModule) else OneflowCompileOptions()
     if not isinstance(options, OneflowCompileOptions):
         raise TypeError(f"options must be a OneflowCompileOptions, not a {type(options).__name__}.")
     chosen = backend_class(backend)

@@ -135,7 +135,9 @@ class Runtime:
         if not (survey and objects and memory and self.replays.recordings and not survey.slow and memory.holds()):
             return None
         call = self._call(survey, args, kwargs)
-        found = self._find(call, survey)
+        # An index that only the changed module has room for would end the process on a GPU.
+        indexes = not all(tensor.is_floating_point() for tensor in call.survey.tensors.values())
+        found = None if indexes else self._find(call, survey)
         program = self._programs.get(found) if found else None
         if not (found and program in self._bound and call.adapter_scale == self._scale) or program.executable.random:
             return None

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from onediff_sd.errors import GraphFileError, log
 
 
 def architecture(survey: Survey) -> Facts:
-    return {"": survey.facts[""]} | {name: str(list(tensor.shape)) for name, tensor in survey.tensors.items()}
+    weights = chain(survey.root.named_parameters(), survey.root.named_buffers())
+    shapes = {survey.hints.own_name(path): str(list(weight.shape)) for path, weight in weights}
+    return {"": survey.facts[""]} | {name: shape for name, shape in shapes.items() if name}
 
 
 def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
@@ -71,9 +74,17 @@ def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup
 
 def _notice_misfit(runtime: Runtime, captures: list[Capture], path: Any) -> None:
     facts = runtime.survey().facts
-    if captures and not runtime.fitting and not runtime.narrow:  # such a module is saved in another dtype by design
+    offloaded = (
+        torch.cuda.is_available() and runtime.device == torch.device("cpu") and any(map(_ran_on_a_gpu, captures))
+    )
+    # Such a module, or an upcast VAE, will be in another state when it is called.
+    if captures and not (runtime.fitting or runtime.narrow or offloaded or runtime.survey().slow):
         change = difference(captures[-1].module, as_assumed(captures[-1].module, facts))
         log.warning("The graphs in %s will be rebuilt, because %s.", path, change)
+
+
+def _ran_on_a_gpu(found: Capture) -> bool:
+    return any(node.get("device") == "cuda" for node in found.nodes)
 
 
 def _captures(contents: dict[str, Any], path: Any, device: torch.device) -> list[Capture]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.hints import Hints, LowRank, SlowPath, Unwrapped
+from onediff_sd.compiler.hints import Hints, LowRank, Size, SlowPath, Unwrapped
 from onediff_sd.errors import CaptureError
 
 Facts = dict[str, str | float]
@@ -65,6 +65,7 @@ class Survey:
         self.root = root
         self.facts: Facts = {}
         self.tensors: dict[str, Tensor] = {}  # under the first path that reaches each
+        self.sizes: dict[str, int] = {}
         self.adapters: dict[str, list[LowRank]] = {}  # by the path of the weight they add to
         self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
         self.keyed: list[dict[Any, Any]] = []  # those of the dicts that are values, not namespaces
@@ -78,8 +79,11 @@ class Survey:
             self.slow = self.slow or hints.cannot_merge(root, self.objects)
 
     def _visit(self, value: Any, path: str) -> Any:
-        if isinstance(value, float):
+        if isinstance(value, float | np.floating):
             self.facts[path] = float(value) if value == value else "nan"
+            return self.stand_in(path, value) if self.stand_in else value
+        if isinstance(value, Size):
+            self.facts[path], self.sizes[path] = "a size", int(value)
             return self.stand_in(path, value) if self.stand_in else value
         if isinstance(value, BY_REPR):
             self.facts[path] = repr(value)

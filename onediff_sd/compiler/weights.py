@@ -1,9 +1,11 @@
 """How the compiler sees a module's weights, and moves them without the module noticing."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from onediff_sd.ops.int8 import Int8Weight
 
@@ -35,7 +37,19 @@ def watch(tensor: Tensor) -> Tensor:
     _leave_inference_mode(tensor)
     if type(tensor) is nn.Parameter:
         tensor.__class__ = WatchedParameter
+        _count_optimizer_steps()
     return tensor
+
+
+@functools.cache
+def _count_optimizer_steps() -> None:
+    """A fused optimizer writes to its parameters without advancing their versions."""
+
+    def count(optimizer: Optimizer, *_: object) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        torch.autograd.graph.increment_version([p for p in parameters if isinstance(p, WatchedParameter)])
+
+    register_optimizer_step_post_hook(count)
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:

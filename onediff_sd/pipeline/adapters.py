@@ -11,6 +11,8 @@ def unwrap(module: Any) -> Unwrapped | None:
     """The layer inside a PEFT wrapper, and the adapters that the wrapper's `forward` would apply."""
     if "base_layer" not in module._modules or not type(module).__module__.startswith("peft."):
         return None
+    if "forward" in vars(module):
+        raise SlowPath("has an adapter and a forward of its own")
     layer = module.base_layer
     if module.disable_adapters and module.merged:
         module.unmerge()  # as its `forward` would

@@ -14,8 +14,17 @@ from onediff_sd.pipeline.hints import DiffusersHints
 
 Pipeline = TypeVar("Pipeline")
 
-PARTS = ("text_encoder", "text_encoder_2", "unet", "controlnet", "vae.decoder", "vae.encoder")
-OTHER_NAMES = ("vae", "transformer", "image_encoder")  # that `ignores` takes
+PARTS = (
+    "text_encoder",
+    "text_encoder_2",
+    "unet",
+    "transformer",
+    "transformer_2",
+    "controlnet",
+    "vae.decoder",
+    "vae.encoder",
+)
+OTHER_NAMES = ("vae", "image_encoder")  # that `ignores` takes
 
 
 def oneflow_compile(
@@ -24,7 +33,7 @@ def oneflow_compile(
     """A compiled `module`, with `save_graph` and `load_graph`. It shares all its state with the one passed in."""
     if hasattr(module, "decode") and hasattr(module, "decoder"):
         notice_once("An autoencoder's encode and decode do not run its forward: compile its encoder and its decoder.")
-    return compile_module(module, options or OneflowCompileOptions(), DiffusersHints(), backend)
+    return compile_module(module, options, DiffusersHints(), backend)
 
 
 def compile_pipe(
@@ -40,8 +49,6 @@ def compile_pipe(
         raise OneDiffError(
             f"A {type(pipe).__name__} has none of a pipeline's parts. Give one module to oneflow_compile."
         )
-    if getattr(pipe, "transformer", None) is not None:
-        notice_once("compile_pipe leaves a pipeline's transformer uncompiled.")
     for _, owner, attribute in _parts(pipe, ignores):
         setattr(owner, attribute, oneflow_compile(getattr(owner, attribute), backend=backend, options=options))
     return pipe

@@ -1,13 +1,14 @@
 """What the compiler may assume of diffusers' and transformers' models. The tests hold each against the plain model."""
 
 import functools
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.hints import Hints, SlowPath, Unwrapped
+from onediff_sd.compiler.hints import Hints, Size, SlowPath, Unwrapped
 from onediff_sd.pipeline import adapters
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
@@ -15,6 +16,9 @@ DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
 VAE_HALVES = {"Decoder", "Encoder"}
 ANY_SIZE = DENOISERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjection"}
 LORA_ARGUMENTS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
+LATENT_SIZES = ("num_frames", "height", "width")
+# By PEFT's adapters, IP-Adapter, `fuse_qkv_projections` and textual inversion.
+ADDED = re.compile(r"\b(lora|hada|lokr|oft)_|processor\.|encoder_hid_proj|to_(added_)?q?kv\.|token_embedding")
 PEFT_RECORDS = frozenset({"peft_config"})
 RECORDS = PEFT_RECORDS | {
     "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
@@ -55,6 +59,12 @@ class DiffusersHints(Hints):
             raise SlowPath("has an offloading or caching hook")
         return adapters.unwrap(module)
 
+    def own_name(self, weight: str) -> str | None:
+        return None if ADDED.search(weight) else weight.replace("base_layer.", "")
+
+    def uses_up(self, module: nn.Module) -> Collection[str]:
+        return ("down_intrablock_additional_residuals",) if _name(module) in DENOISERS else ()  # a T2I-Adapter's
+
     def owns_hook(self, hook: Callable[..., Any]) -> bool:
         return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
@@ -65,6 +75,10 @@ class DiffusersHints(Hints):
             and "timestep" in arguments
         ):
             arguments["timestep"] = _timesteps(arguments["timestep"], sample, _name(module) == "UNet2DModel")
+        if _name(module) == "LTXVideoTransformer3DModel":
+            arguments |= {n: Size(arguments[n]) for n in LATENT_SIZES if isinstance(arguments.get(n), int)}
+        if _name(module) == "QwenImageTransformer2DModel":
+            arguments["img_shapes"] = Positions(module, arguments["img_shapes"], arguments["encoder_hidden_states"])
         scale = 1.0
         for name in LORA_ARGUMENTS if _name(module) else ():
             if (given := arguments.get(name)) is not None:
@@ -77,6 +91,8 @@ class DiffusersHints(Hints):
             # It upsamples to the skip connections' sizes, which is always right, unless the input is a multiple of
             # two to this power.
             copy.num_upsamplers = 30
+        if _name(copy) == "QwenImageTransformer2DModel":
+            copy.pos_embed.forward = lambda positions, **_: positions.rotary
         return _name(copy) == "Upsample2D"  # it tests sizes to choose a memory layout
 
     def widened_for_range(self, module: nn.Module) -> bool:
@@ -85,6 +101,17 @@ class DiffusersHints(Hints):
 
     def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:
         return _name(module) in ANY_SIZE and self.takes_any_layout(parts)
+
+
+class Positions:
+    """Qwen-Image's rotary tensors, which a graph takes as inputs: the model caches them by exact size."""
+
+    def __init__(self, model: Any, shapes: Any, text: Tensor) -> None:
+        self.rotary = model.pos_embed(shapes, max_txt_seq_len=text.shape[1], device=text.device)
+        self.shapes = shapes if getattr(model, "zero_cond_t", False) else None  # only that variant reads them
+
+    def __iter__(self) -> Any:
+        return iter(self.shapes or ())
 
 
 def _timesteps(timestep: Any, sample: Tensor, whole: bool) -> Tensor:

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 
+from onediff_sd.compiler import binding
 from tests import models
 from tests.scenarios.twins import Twins, draw, step
 
@@ -108,3 +109,42 @@ def test_an_adapter_that_cannot_be_merged_is_still_right(twins, config):
 
     twins.check(step)
     twins.follow(add, run=step, slow="cannot be merged")
+
+
+def test_a_switch_that_fails_halfway_leaves_no_trace(twins, monkeypatch):
+    def merge(copy, rows, *others, real=binding._merge):
+        if rows.start:
+            raise torch.OutOfMemoryError
+        real(copy, rows, *others)
+
+    twins.change(load("b", ATTENTION, seed=1))
+    twins.change(load("a", ATTENTION))
+    first = twins.check(step)
+    twins.tested.set_adapters("b")
+    with monkeypatch.context() as patches, pytest.raises(torch.OutOfMemoryError):
+        patches.setattr(binding, "_merge", merge)
+        step(twins.tested)
+    twins.tested.set_adapters("a")
+    assert torch.equal(step(twins.tested), first)
+
+
+def test_an_adapter_trained_by_a_fused_optimizer(twins):
+    def train(pipe):
+        ups = [parameter for name, parameter in pipe.unet.named_parameters() if "lora_B" in name]
+        for up in ups:
+            up.requires_grad_().grad = up.detach().sign()
+        torch.optim.SGD(ups, lr=0.1, fused=True).step()
+
+    twins.change(load("a", OTHERS))
+    twins.check(step)
+    twins.follow(train, run=step)
+
+
+def test_a_forward_replaced_on_a_layer_with_an_adapter(twins):
+    def negate(pipe):
+        layer = pipe.unet.mid_block.resnets[0].conv1
+        layer.forward = lambda x, forward=layer.forward: -forward(x)
+
+    twins.change(load("a", OTHERS))
+    twins.check(step)
+    twins.follow(negate, run=step, slow="forward of its own")

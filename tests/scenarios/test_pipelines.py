@@ -37,3 +37,16 @@ def test_other_schedulers(twins):
         for pipe in (twins.tested, twins.plain):
             pipe.scheduler = getattr(diffusers, f"{name}Scheduler").from_config(config)
         twins.check(fresh=name == "DDIM")
+
+
+def test_a_t2i_adapter(twins):
+    adapter = diffusers.T2IAdapter(channels=[16], num_res_blocks=1, downscale_factor=16)
+    twins.become(diffusers.StableDiffusionAdapterPipeline, adapter=adapter)
+    twins.check(captures=1, output_type="latent")
+    twins.follow(adapter_conditioning_scale=3.0, output_type="latent")
+
+
+def test_compiling_again_keeps_the_options(device):
+    twins = Twins(device, 16).compile(max_cached_graph_size=2)
+    twins.become(diffusers.StableDiffusionImg2ImgPipeline)
+    assert twins.tested.unet._runtime.options.max_cached_graph_size == 2

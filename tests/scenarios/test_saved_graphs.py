@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 
@@ -51,6 +52,29 @@ def test_a_missing_truncated_or_foreign_file_does_no_harm(twins, tmp_path):
     for path, cause in causes.items():
         with pytest.raises(od.GraphFileError, match=cause):
             twins.tested.unet.load_graph(path)
+    twins.check()
+
+
+def test_what_users_add_leaves_it_the_same_model(tmp_path):
+    pipe = Twins(CPU, 16).compile().tested
+    pipe.load_textual_inversion({"<new>": torch.ones(32)})
+    pipe.load_ip_adapter(models.ip_adapter(pipe.unet), "", "", image_encoder_folder=None)
+    pipe.unet.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q"], use_dora=True))
+    od.load_pipe(pipe, saved(CPU))
+    od.save_pipe(pipe, tmp_path)
+    bare = uncaptured(CPU, 16)
+    od.load_pipe(bare.tested, tmp_path)
+    bare.check()
+
+
+@pytest.mark.gpu
+def test_loading_into_an_offloaded_pipeline():
+    twins = uncaptured(GPU, 16)
+    twins.tested.enable_model_cpu_offload()
+    with notices() as given:
+        od.load_pipe(twins.tested, saved(GPU))
+    assert not given
+    assert twins.tested.unet._runtime.backend.built
     twins.check()
 
 

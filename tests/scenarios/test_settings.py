@@ -1,6 +1,7 @@
 """Settings that change after compiling take effect, and a scale is an input."""
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
@@ -8,7 +9,7 @@ from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from tests import models
 from tests.scenarios.twins import Twins, captures_of, draw, noise, step
 
-SCALES = torch.linspace(0.1, 1.5, 50).tolist()
+SCALES = list(np.linspace(0.1, 1.5, 50, dtype=np.float32))
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def test_controlnet_scale(twins):
         twins.follow(controlnet_conditioning_scale=1.3, control_guidance_end=0.5)
     before = captures_of(twins.tested)
     for scale in SCALES:
-        draw(twins.tested, controlnet_conditioning_scale=scale, num_inference_steps=1, output_type="latent")
+        draw(twins.tested, controlnet_conditioning_scale=float(scale), num_inference_steps=1, output_type="latent")
     assert captures_of(twins.tested) == before
 
 

@@ -54,3 +54,17 @@ def test_memory_is_bounded_by_the_cached_shapes(bits):
     after = gpu_memory()
     assert after[0] <= in_tensors
     assert after[1] <= in_all + (32 << 20)  # the allocator takes memory in blocks of up to 20 MB
+
+
+@pytest.mark.gpu
+def test_the_memory_of_large_shapes_goes_when_they_do(bits):
+    pipe = Twins(torch.device("cuda"), bits).compile(max_cached_graph_size=3).tested
+
+    def memory_after(batch, sides):
+        for side in sides:
+            step(pipe, (batch, side, side))
+        return gpu_memory()[1]
+
+    small, large = memory_after(2, (10, 9, 8)), memory_after(16, range(64, 161, 32))
+    assert large > small + (128 << 20)
+    assert memory_after(2, (10, 9, 8)) <= small + (32 << 20)
