@@ -4,8 +4,11 @@ import functools
 import hashlib
 import json
 import math
+import os
 import tempfile
 import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +32,7 @@ ELEMENTS = {
     torch.float8_e4m3fn: "fp8e4nv",
 }
 
+_builders = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "onediff_sd-build")
 _front_end = threading.Lock()  # it is Python, so threads would only slow each other, and it swaps warning filters
 
 
@@ -65,8 +69,11 @@ def _specialize(parameter: Any, value: Any) -> tuple[str, Any]:
     return f"*{ELEMENTS[value.dtype]}", value.data_ptr() % 16 == 0
 
 
-def lower(kernel: Any, variant: Variant) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The output of each of Triton's stages, and its metadata. `triton.compile` has no place for a pass of ours."""
+def lower(kernel: Any, variant: Variant) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """The output of Triton's stages so far, and its metadata: after the front end, and then after them all.
+
+    `triton.compile` has no place for a pass of ours.
+    """
     described = dict(zip(kernel.arg_names, variant.parameters))
     source = ASTSource(
         kernel,
@@ -90,6 +97,7 @@ def lower(kernel: Any, variant: Variant) -> tuple[dict[str, Any], dict[str, Any]
     codegen, modules = backend.get_codegen_implementation(options), backend.get_module_map()
     with _front_end:
         code, outputs, metadata = source.make_ir(target, options, codegen, modules, context), {}, dict(vars(options))
+    yield outputs, metadata
     for name, stage in stages.items():
         code = outputs[name] = stage(code, metadata)
         if name == "ptx":
@@ -98,15 +106,20 @@ def lower(kernel: Any, variant: Variant) -> tuple[dict[str, Any], dict[str, Any]
             with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
                 print(rewritten, file=file, flush=True)
                 code = parse(file.name, name, context)
-    return outputs, metadata
+    yield outputs, metadata
 
 
-def build(kernel: Any, variant: Variant) -> Binary:
-    """Compile a variant, or take it from Triton's cache folder."""
+def build(kernel: Any, variant: Variant) -> Future[Binary]:
+    """Compile a variant, or take it from Triton's cache folder. All but the front end runs on another thread."""
     cache = get_cache_manager(hashlib.sha256(f"{toolchain()}{variant}".encode()).hexdigest())
     if path := cache.get_file("binary.json"):
-        return Binary.from_json(json.loads(Path(path).read_bytes()))
-    outputs, metadata = lower(kernel, variant)
+        return _builders.submit(Binary.from_json, json.loads(Path(path).read_bytes()))
+    next(stages := lower(kernel, variant))
+    return _builders.submit(_finish, kernel, variant, stages, cache)
+
+
+def _finish(kernel: Any, variant: Variant, stages: Iterator[Any], cache: Any) -> Binary:
+    outputs, metadata = next(stages)
     parameters = {name: kind for name, (kind, _) in zip(kernel.arg_names, variant.parameters) if kind != "constexpr"}
     descriptors = [name for name, kind in parameters.items() if kind.startswith("tensordesc")]
     layouts = metadata["tensordesc_meta"] or []

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -24,7 +22,6 @@ INTERPRETED = triton.knobs.runtime.interpret
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 binaries: dict[build.Variant, driver.Binary] = {}
-_builders = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "onediff_sd-build")
 _rehearsal: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", default=None)
 
 
@@ -87,7 +84,8 @@ def rehearse() -> Iterator[Rehearsal]:
         _rehearsal.reset(token)
     # Triton's front end takes them in turn, so those with a pipelined loop, which take longest after it, go first.
     variants = sorted(rehearsal.missing, key=lambda variant: -variant.stages)
-    binaries.update(zip(variants, _builders.map(build.build, map(rehearsal.missing.get, variants), variants)))
+    building = {variant: build.build(rehearsal.missing[variant], variant) for variant in variants}
+    binaries.update({variant: future.result() for variant, future in building.items()})
 
 
 def load(variants: Iterable[build.Variant], device: torch.device) -> None:
@@ -136,5 +134,5 @@ def launch(
         if rehearsal.missing:
             return
     elif variant not in binaries:
-        binaries[variant] = build.build(kernel, variant)
+        binaries[variant] = build.build(kernel, variant).result()
     driver.start(binaries[variant], grid, arguments, device)

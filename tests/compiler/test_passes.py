@@ -10,6 +10,7 @@ from torch import nn
 
 import onediff_sd as od
 from onediff_sd.bench.architectures import step_arguments
+from onediff_sd.compiler.passes import residuals
 from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.quant.calibrating import measure
 from onediff_sd.quant.layers import quantize_module
@@ -36,17 +37,25 @@ def test_a_unet_runs_on_fused_ops_from_its_first_convolution_on(config):
         "conv2d", "upsampled_conv2d", "linear", "group_norm", "layer_norm", "attention",
     }  # fmt: skip
     blocks = sum(name.endswith("transformer_blocks.0") for name, _ in unet.named_modules())
-    assert found["layer_norm+to"] == 3 * blocks
+    assert found["layer_norm+to"] == blocks
+    assert found["layer_norm+skip+to"] == 2 * blocks
     assert found["linear+geglu+to"] == blocks
     assert found["group_norm+skip+silu+to"] == 4
-    # In each block proj_in, Q/K/V and the cross-attention's Q; one for all K and V, and one for the time.
+    # In each block proj_in, Q/K/V, the second Q and both outputs; one for all K and V, and one for the time.
     shortcuts = sum(name.endswith("conv_shortcut") for name, _ in unet.named_modules())
-    assert found["linear"] == 3 * blocks + 2 + shortcuts
+    assert found["linear"] == 5 * blocks + 2 + shortcuts
 
     (program,) = compiled._runtime._programs.values()
     name_layers(program.graph)
     labels = [node.args[0] for node in program.graph.nodes if node.target is torch.cuda.nvtx.range_push]
     assert {"conv_in", "mid_block.attentions.0.transformer_blocks.0.attn1.to_q and 2 more"} <= set(labels)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_layers_count_as_wide():
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(residuals, "CUBLAS_ELEMENTS", 64)
+        yield
 
 
 def geglu(m, x):
@@ -76,6 +85,7 @@ def rotate(x, angles, sign=-1):
 
 
 STEPS = [
+    on_tokens(lambda m, x, y: m.layer_norm(total := m.linear(x) + y) * total),
     on_tokens(lambda m, x, y: F.layer_norm(x, (8,)) * (1 + y[:, :1]) + y[:, 1:2]),
     on_tokens(lambda m, x, y: F.layer_norm(x, (8,)) * y + y[:1, :1]),
     on_tokens(lambda m, x, y: x + y[:, :1] * m.linear(x)),
@@ -146,6 +156,11 @@ def test_any_chain_of_layers_computes_what_it_did(program, ranges, kept):
             od.replace_sub_module_with_quantizable_module(module, name, line, False, ranges == "static", 8)
     for actual, uncompiled in zip(od.oneflow_compile(module)(x), module(x)):
         assert models.relative_error(actual, uncompiled) < 0.03
+
+
+@pytest.mark.parametrize("step", range(len(STEPS)))
+def test_each_step_alone(step):
+    test_any_chain_of_layers_computes_what_it_did.hypothesis.inner_test([(0, 1, 1), (step, 1, 2)], None, 1)
 
 
 def test_merged_weights_stay_the_modules_own(device):

@@ -38,7 +38,7 @@ def calls(gpu):
     for ranges in ("static", "measured"):
         picture, to = randn(1, 16, 16, 320), consumer(640, ranges)
         group_norm.group_norm(picture, 32, randn(640), randn(640), 1e-5, True, to, picture)
-    layer_norm.layer_norm(randn(4, 640), randn(640), randn(640), 1e-5, to)
+    layer_norm.layer_norm(randn(4, 640), randn(640), randn(640), 1e-5, to, randn(4, 640))
     quantize(randn(1, 4, 320), to, per_sample=True, beside=randn(1, 4, 320))
 
 
@@ -46,7 +46,7 @@ def main(gpu):
     found = []
 
     def compile_only(kernel, variant):
-        outputs, metadata = build.lower(kernel, variant)
+        _, (outputs, metadata) = build.lower(kernel, variant)
         types = dict(zip(kernel.arg_names, variant.parameters))
         ranks = [kind.count(",") + 1 for kind, _ in variant.parameters if kind.startswith("tensordesc")]
         loops = [loop[0] for loop in PTX_LOOP.finditer(outputs["ptx"]) if "mma" in loop[0]]
@@ -58,6 +58,7 @@ def main(gpu):
             "passed": sum(kind != "constexpr" for kind, _ in variant.parameters) + 2 * sum(ranks) + 2,
             "loop": "".join(loops),
         })  # fmt: skip
+        return mock.Mock()
 
     with (
         mock.patch.object(common, "DEVICE", "cpu"),

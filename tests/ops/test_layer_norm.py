@@ -20,6 +20,14 @@ def test_a_weight_and_a_bias_for_each_sample(ranges, channels):
     assert_matches(layer_norm(*arguments), reference(*arguments))
 
 
+@pytest.mark.parametrize("ranges", RANGES)
+def test_a_residual_added_first(ranges):
+    arguments = (randn(2, 7, 320), randn(320), randn(320), 1e-5, consumer(320, ranges), randn(2, 7, 320))
+    (result, total), (expected, exact) = layer_norm(*arguments), reference(*arguments)
+    assert_matches(result, expected)
+    assert torch.equal(total, exact)
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
 def test_a_transposed_input(dtype):
     arguments = (randn(48, 11, dtype=dtype).T, randn(48, dtype=dtype), randn(48, dtype=dtype), 1e-5)

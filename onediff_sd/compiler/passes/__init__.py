@@ -12,6 +12,7 @@ from onediff_sd.compiler.passes.modulation import fuse_modulation
 from onediff_sd.compiler.passes.narrow import narrow_to_bfloat16
 from onediff_sd.compiler.passes.quantize import quantize_inputs
 from onediff_sd.compiler.passes.rejoin import rejoin
+from onediff_sd.compiler.passes.residuals import defer_residuals
 from onediff_sd.compiler.passes.rewrite import prune
 from onediff_sd.compiler.passes.rotary import fuse_rotary
 from onediff_sd.compiler.passes.upsampling import fuse_upsampling
@@ -22,6 +23,7 @@ def fuse(graph: fx.Graph, int8: Mapping[str, Int8Weight], narrow: bool = False) 
     """`int8` are the 8-bit weights by name. Only their gains and whether they are static matter here."""
     for rewrite in (rejoin, lower_layers, fuse_modulation, fuse_rotary, sink_permutes, fuse_epilogues):
         rewrite(prune(graph))
+    defer_residuals(prune(graph), int8)
     merge_linears(prune(graph), int8)
     quantize_inputs(prune(graph), int8)
     fuse_upsampling(prune(graph))
