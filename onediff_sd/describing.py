@@ -52,7 +52,7 @@ def _graphs(contents: dict[str, Any]) -> Description:
         "weights": f"none stored; it fits a module with {values:,} values in {len(shapes)} tensors",
         "torch": saved_with + (f"; here it is {here}, so loading it rebuilds its graphs" if other else ""),
         "backend": f"{contents['backend']}",
-        "kernels": _kernels(contents["built"]) if contents["built"] else "none",
+        "kernels": _kernels(contents["backend"], contents["built"]),
     }
     for number, capture in enumerate(contents["captures"], 1):
         inputs = [f"{node['args'][0]}: {capture['call'][node['args'][0]]}" for node in _inputs(capture)]
@@ -61,7 +61,9 @@ def _graphs(contents: dict[str, Any]) -> Description:
     return description
 
 
-def _kernels(built: dict[str, Any]) -> str:
+def _kernels(backend: str, built: Any) -> str:
+    if backend != "fused":
+        return "\n".join(f"a package for {machine}" for machine, *_ in built or ()) or "none"
     counts = Counter(f"sm_{capability}" for (_, capability, *_), _ in built["kernels"])
     kernels = ", ".join(f"{count} for {gpu}" for gpu, count in counts.items())
     return f"{kernels} ({built['toolchain']})" if kernels else "none"

@@ -1,6 +1,8 @@
 """What the compiler asks of a backend."""
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -41,15 +43,18 @@ class Backend(ABC):
 
     name: ClassVar[str]
     fuses: ClassVar[bool] = False  # whether its graphs call our ops; otherwise they are ATen's, on float weights
+    symbolic: ClassVar[bool] = False  # whether its graphs compute their sizes, from a few that they take
+    takes_wrapped_weights: ClassVar[bool] = False  # tensor subclasses that name their inner tensors, as torchao's do
 
     def __init__(self, options: Any) -> None:
         """`options` are the module's. Raises `OneDiffError` if the backend cannot work here."""
         self.options = options
         self.built: dict[Any, Any] = {}
+        self.making_room: Callable[[], Any] = contextlib.nullcontext  # around a build that takes much memory
 
     @abstractmethod
     def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
-        """`graph.symbols` says which axis of which input each symbol of its sizes stands for."""
+        """Each placeholder's `meta["source"]` says what it stands for."""
 
     def to_json(self) -> Any:
         """`built`, for a graph file."""

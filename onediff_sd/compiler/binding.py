@@ -115,5 +115,5 @@ def _merge(copy: Tensor | Int8Weight, rows: slice, weight: Tensor, delta: Tensor
 
 
 def addresses(weights: list[Any]) -> list[int]:
-    parts = ([w] if isinstance(w, Tensor) else [w.values, w.scale, w.gain] for w in weights)
+    parts = (storage_of(w) if isinstance(w, Tensor) else [w.values, w.scale, w.gain] for w in weights)
     return [tensor.data_ptr() for tensors in parts for tensor in tensors]

@@ -86,7 +86,7 @@ def capture(survey: Survey, call: Call, varying: Collection[str], dynamic: bool)
 def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None) -> Capture:
     # These import much of PyTorch's compiler stack, which a process that only loads graphs is spared.
     from onediff_sd.compiler.symbols import Symbols
-    from onediff_sd.compiler.tracer import Tracer
+    from onediff_sd.compiler.tracer import SizesAsTensors, Tracer
 
     symbols = Symbols(ones)
     tracer = Tracer(symbols, call.device)
@@ -114,7 +114,8 @@ def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Colle
             arguments.copies.pop(name, None)
         before = [_state(twin), _state(arguments)]
         try:
-            with tracer:
+            # That mode makes tracing half as slow again, and the models known to serve any size do not need it.
+            with tracer, SizesAsTensors() if dynamic and not ones else contextlib.nullcontext():
                 result = call.apply(type(twin.copy).forward, twin.copy, arguments.copy)
             outputs = flatten(result, leaves := list[Any]())
             nodes = tracer.finish(leaves)

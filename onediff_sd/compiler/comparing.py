@@ -37,6 +37,8 @@ def _steps(nodes: list[dict[str, Any]], symbols: Any) -> set[tuple[str, str]]:
             numbers[index] = known([evaluate(tree, symbols) for tree in args[0]])
         elif name == "select" and args[0]["node"] in numbers:
             numbers[index] = known(args[0])[args[2]]
+        elif name == "full" and not args[0]:
+            numbers[index] = known(args[1])
         elif name in ("constant", "scalar_tensor") or (name in OPTIONAL and args[0]["node"] in numbers):
             numbers[index] = known(args[0])
         elif name != "to":

@@ -11,6 +11,7 @@ from onediff_sd.compiler import graph as graphs
 from onediff_sd.compiler.capture import Capture
 from onediff_sd.compiler.expressions import function_of
 from onediff_sd.compiler.passes import fuse
+from onediff_sd.compiler.passes.inline_sizes import inline_sizes
 from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.compiler.passes.rewrite import prune
 from onediff_sd.compiler.passes.simulate import simulate_rounding
@@ -31,13 +32,14 @@ class Program:
     ) -> None:
         self.device = device
         self.graph = graph = graphs.to_fx(capture.nodes, device)
-        graph.symbols = capture.symbols  # type: ignore[attr-defined]
         if not backend.fuses:
             simulate_rounding(prune(graph), int8)
         else:
             fuse(graph, int8, narrow and has_kernels(device))
             if device.type == "cuda":
                 name_layers(graph)
+        if backend.symbolic:
+            inline_sizes(graph)
         placeholders = [node for node in graph.nodes if node.op == "placeholder"]
         kinds = ("weight", "slot", "constant", "size", "input", "floats")
         nodes = {kind: [node for node in placeholders if node.meta["source"][0] == kind] for kind in kinds}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from onediff_sd.backends.interface import Backend
 from onediff_sd.backends.replay import Replays
@@ -24,8 +25,8 @@ from onediff_sd.compiler.program import Program
 from onediff_sd.compiler.snapshot import MemorySnapshot, ObjectSnapshot
 from onediff_sd.compiler.structure import unflatten
 from onediff_sd.compiler.survey import Survey, difference
-from onediff_sd.compiler.weights import int8_of
-from onediff_sd.errors import log
+from onediff_sd.compiler.weights import acts_on_its_own, int8_of
+from onediff_sd.errors import CaptureError, log
 
 MANY_CAPTURES = 10  # from here on, each is a warning
 MALFORMED = (
@@ -82,7 +83,9 @@ class Runtime:
     def survey(self) -> Survey:
         """The module as it is now."""
         if self._survey is None or not self._unchanged():
-            self._survey = survey = Survey(self.module, self.hints)
+            self._survey, survey = None, Survey(self.module, self.hints)
+            self._check_weights(survey)
+            self._survey = survey
             self._objects, self._memory = ObjectSnapshot(survey), MemorySnapshot(survey)
             self._bound, self._copied = {}, []
             self.fitting = [c for c in self.captures if as_assumed(c.module, survey.facts) == c.module]
@@ -97,6 +100,20 @@ class Runtime:
                 self.replays.clear()
             self._int8 = {name: (layers[name], weight) for name, weight in int8.items()}
         return self._survey
+
+    def _check_weights(self, survey: Survey) -> None:
+        for name, weight in survey.tensors.items():
+            if not acts_on_its_own(weight):
+                continue
+            wrapped = is_traceable_wrapper_subclass(weight)
+            if not (wrapped and self.backend.takes_wrapped_weights):
+                cure = 'Use backend="inductor"' if wrapped else "Use compile_blocks, or float weights"
+                raise CaptureError(
+                    f"Cannot compile {type(self.module).__name__}: {name} is a {type(weight).__name__}, which the "
+                    f"{self.backend.name} backend cannot read. {cure}."
+                )
+            if name in survey.adapters:
+                survey.slow = f"{name} is a {type(weight).__name__}, into which an adapter cannot be merged"
 
     def add(self, captures: list[Capture]) -> None:
         """Take captures from a file."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onediff_sd.compiler import graph, shapes
@@ -40,6 +41,15 @@ class Traced:
     @property
     def root(self) -> "Traced":
         return self.view[0].root if self.view else self
+
+
+class SizesAsTensors(TorchFunctionMode):
+    """`torch.tensor(size)` would read the size's value, and so tie the graph to it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.tensor, torch.as_tensor) and len(args) == 1 and isinstance(args[0], torch.SymInt):
+            function, args, kwargs = torch.full, ((), args[0]), {"dtype": torch.int64} | (kwargs or {})
+        return function(*args, **kwargs or {})
 
 
 class Tracer(TorchDispatchMode):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from onediff_sd.ops.int8 import Int8Weight
 
@@ -29,7 +30,17 @@ def int8_of(weight: Tensor) -> Int8Weight | None:
 
 def storage_of(weight: Tensor) -> list[Tensor]:
     """The plain tensors that hold a weight."""
-    return [int8.values, int8.scale, int8.gain] if (int8 := int8_of(weight)) else [weight]
+    if int8 := int8_of(weight):
+        return [int8.values, int8.scale, int8.gain]
+    if is_traceable_wrapper_subclass(weight):
+        return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+    return [weight]
+
+
+def acts_on_its_own(weight: Tensor) -> bool:
+    """Whether it is another library's kind of tensor, such as a quantized one, that computes in its own way."""
+    kinds = (kind for kind in type(weight).__mro__ if kind.__module__.partition(".")[0] not in ("torch", "onediff_sd"))
+    return any(vars(kind).keys() & {"__torch_function__", "__torch_dispatch__"} for kind in kinds)
 
 
 def watch(tensor: Tensor) -> Tensor:

@@ -96,7 +96,8 @@ def lower(kernel: Any, variant: Variant) -> Iterator[tuple[dict[str, Any], dict[
     backend.add_stages(stages, options, source.language)
     codegen, modules = backend.get_codegen_implementation(options), backend.get_module_map()
     with _front_end:
-        code, outputs, metadata = source.make_ir(target, options, codegen, modules, context), {}, dict(vars(options))
+        code = source.make_ir(target, options, codegen, modules, context)
+    outputs, metadata = dict[str, Any](), dict(vars(options))
     yield outputs, metadata
     for name, stage in stages.items():
         code = outputs[name] = stage(code, metadata)

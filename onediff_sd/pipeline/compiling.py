@@ -1,6 +1,9 @@
 """The public calls that compile a module or a pipeline, and save and load their graphs."""
 
+import contextlib
+import functools
 import os
+import weakref
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,20 +13,12 @@ from torch import nn
 from onediff_sd.compiler.module import CompiledModule, Module, compile_module
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import OneDiffError, log, notice_once
-from onediff_sd.pipeline.hints import DiffusersHints
+from onediff_sd.pipeline.hints import DiffusersHints, is_known
 
 Pipeline = TypeVar("Pipeline")
 
-PARTS = (
-    "text_encoder",
-    "text_encoder_2",
-    "unet",
-    "transformer",
-    "transformer_2",
-    "controlnet",
-    "vae.decoder",
-    "vae.encoder",
-)
+DENOISERS = ("unet", "transformer", "transformer_2")
+PARTS = ("text_encoder", "text_encoder_2", *DENOISERS, "controlnet", "vae.decoder", "vae.encoder")
 OTHER_NAMES = ("vae", "image_encoder")  # that `ignores` takes
 
 
@@ -43,15 +38,37 @@ def compile_pipe(
     options: OneflowCompileOptions | None = None,
     ignores: Collection[str] = (),
     fuse_qkv_projections: bool = False,
+    offload_text_encoder: bool = False,
 ) -> Pipeline:
-    """Compile the pipeline's parts in place, and return it. Q, K and V are fused whatever the last flag says."""
+    """Compile the pipeline's parts in place, and return it. Q, K and V are always fused.
+
+    With `offload_text_encoder`, the text encoders wait on the CPU while Inductor compiles the denoiser.
+    """
     if not any(_parts(pipe, ())):
         raise OneDiffError(
             f"A {type(pipe).__name__} has none of a pipeline's parts. Give one module to oneflow_compile."
         )
-    for _, owner, attribute in _parts(pipe, ignores):
-        setattr(owner, attribute, oneflow_compile(getattr(owner, attribute), backend=backend, options=options))
+    if offload_text_encoder and backend != "inductor":
+        raise OneDiffError('offload_text_encoder makes room for Inductor, so it needs backend="inductor".')
+    for name, owner, attribute in _parts(pipe, ignores):
+        part = getattr(owner, attribute)
+        if name not in DENOISERS and hasattr(pipe, "transformer") and not is_known(part):
+            notice_once(f"compile_pipe leaves {name}, a {type(part).__name__}, uncompiled.")
+            continue
+        setattr(owner, attribute, compiled := oneflow_compile(part, backend=backend, options=options))
+        if offload_text_encoder and name in DENOISERS:
+            compiled._runtime.backend.making_room = functools.partial(_text_encoders_on_the_cpu, weakref.ref(pipe))
     return pipe
+
+
+@contextlib.contextmanager
+def _text_encoders_on_the_cpu(pipe: weakref.ref[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as put_back:
+        for name, part in getattr(pipe(), "components", {}).items():
+            if name.startswith("text_encoder") and isinstance(part, nn.Module):
+                put_back.callback(part.to, next(part.parameters()).device)
+                part.to("cpu")
+        yield
 
 
 def save_pipe(

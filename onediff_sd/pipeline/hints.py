@@ -23,7 +23,7 @@ PEFT_RECORDS = frozenset({"peft_config"})
 RECORDS = PEFT_RECORDS | {
     "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
     "_use_default_values", "_hf_peft_config_loaded", "_output_capturing_hooks_installed", "lora_scale", "_safe_fusing",
-    "_weight_conversions",
+    "_weight_conversions", "_diffusers_hook",
 }  # fmt: skip
 
 
@@ -31,6 +31,11 @@ def _name(module: nn.Module) -> str | None:
     """The name of the class whose `forward` it has, if that is a library's."""
     kind = next(base for base in type(module).__mro__ if "forward" in vars(base))
     return kind.__name__ if kind.__module__.startswith(LIBRARIES) else None
+
+
+def is_known(module: nn.Module) -> bool:
+    """Whether it is of a kind that is tested. Language models and video autoencoders keep state between calls."""
+    return _name(module) in ANY_SIZE | {"T5EncoderModel"}
 
 
 @functools.cache
@@ -55,7 +60,7 @@ class DiffusersHints(Hints):
         return all(kind.__module__.startswith(LIBRARIES) for kind in kinds) and any(map(_library_bases, kinds))
 
     def unwrap(self, module: nn.Module) -> Unwrapped | None:
-        if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
+        if "_hf_hook" in vars(module) or getattr(vars(module).get("_diffusers_hook"), "hooks", None):
             raise SlowPath("has an offloading or caching hook")
         return adapters.unwrap(module)
 

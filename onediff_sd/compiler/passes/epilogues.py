@@ -79,11 +79,12 @@ def _gelu(node: fx.Node, op: fx.Node) -> None:
         node.replace_all_uses_with(_absorb(node, op, shape_of(op), gelu=True))
 
 
-def _gate(node: fx.Node) -> None:
+def _gate(node: fx.Node) -> bool:
     for op, gate in operands(node, aten.mul.Tensor):
         if _is_bare(op, linear) and op is not gate and for_each_sample(gate, op):
             node.replace_all_uses_with(_absorb(node, op, shape_of(op), gate=gate))
-            return
+            return True
+    return False
 
 
 def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:

@@ -1,0 +1,114 @@
+"""Ahead-of-time packages. Each build takes most of a minute, so a test goes through much with one."""
+
+import copy
+import shutil
+
+import peft
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import onediff_sd as od
+from onediff_sd.backends.inductor import building
+from onediff_sd.bench.transformers.architectures import Size, transformer
+from onediff_sd.compiler import graph_file
+from tests.compiler.common import Function
+from tests.models import relative_error
+from tests.scenarios.twins import notices
+from tests.transformers import pipelines
+from tests.transformers.test_default_backend import DTYPES, TOLERANCES, error, no_gradients  # noqa: F401
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    made, build = [], building.build
+    monkeypatch.setattr(building, "build", lambda *arguments: made.append(arguments) or build(*arguments))
+    return made
+
+
+def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds, tmp_path):
+    first, tuned = (transformer("flux", device, DTYPES[device.type], depth=2, tiny=True, seed=seed) for seed in (0, 1))
+    compiled, tolerance = od.oneflow_compile(first, backend="inductor"), TOLERANCES[device.type]
+    assert error(compiled, first, "flux", Size(128, 192, text=12)) < tolerance
+    compiled.save_graph(tmp_path / "graph")
+
+    loaded = od.oneflow_compile(copy.deepcopy(tuned), backend="inductor")
+    loaded.load_graph(tmp_path / "graph")
+    for size in (Size(256, 160, text=7), Size(64, 64, text=30), Size(128, 192, text=12)):
+        assert error(loaded, tuned, "flux", size) < tolerance
+    for model in (loaded, tuned):
+        torch.manual_seed(0)
+        model.add_adapter(peft.LoraConfig(r=4, target_modules=["proj_out"], init_lora_weights=False))
+        model.x_embedder.weight.data.neg_()
+    assert error(loaded, tuned, "flux", size) < tolerance
+    assert (len(builds), loaded.graph_stats().captures) == (1, [])
+
+    contents = graph_file.read(tmp_path / "graph")
+    contents["built"][0][0] = "an older CPU"
+    graph_file.write(tmp_path / "graph", contents)
+    elsewhere = od.oneflow_compile(first, backend="inductor")
+    with notices() as given:
+        elsewhere.load_graph(tmp_path / "graph", run_warmup=False)
+    assert "for an older CPU, so it will be rebuilt" in given[0]
+    assert not elsewhere._runtime.backend.built
+
+
+def test_qwen_image_edit_with_its_text_encoder_offloaded(builds, monkeypatch):
+    def edit(pipe, prompt, width):
+        picture, generator = Image.linear_gradient("L").convert("RGB"), torch.Generator().manual_seed(0)
+        small = {"height": 32, "width": width, "num_inference_steps": 2, "true_cfg_scale": 1, "output_type": "pt"}
+        return 2 * pipe(picture, prompt, generator=generator, **small).images - 1
+
+    plain, moves = pipelines.qwen_image_edit(), []
+    pipe = od.compile_pipe(pipelines.qwen_image_edit(), backend="inductor", offload_text_encoder=True)
+    monkeypatch.setattr(pipe.text_encoder, "to", lambda device: moves.append((str(device), len(builds))))
+    for prompt, width in (("make it red", 32), ("make it a great deal darker", 64)):
+        assert relative_error(edit(pipe, prompt, width), edit(plain, prompt, width)) < 1e-4
+    assert moves == [("cpu", 0), ("cpu", 1)]
+    assert len(builds) == len(pipe.transformer.graph_stats().captures) == 1
+
+
+def test_the_text_encoder_is_put_back_when_building_fails(device, monkeypatch):
+    pipe, seen = pipelines.flux().to(device), []
+    others = ["text_encoder", "text_encoder_2", "vae"]
+    od.compile_pipe(pipe, backend="inductor", offload_text_encoder=True, ignores=others)
+    monkeypatch.setattr(building, "aot_compile", lambda *_, **__: seen.append(pipe.text_encoder_2.device.type) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        pipe("a star", height=32, width=32, max_sequence_length=8)
+    assert (seen, pipe.text_encoder_2.device.type) == (["cpu"], device.type)
+
+
+def test_a_size_outside_a_packages_guards_gets_its_own(builds):
+    """The capture allows for a length of one here, and Inductor does not."""
+    module = Function(lambda m, x: x[:, 1:].cumsum(1).sum(1) * m.layer.bias, layer=nn.Linear(1, 1))
+    compiled = od.oneflow_compile(module, backend="inductor")
+    for length in (5, 9, 2):
+        torch.testing.assert_close(compiled(x := torch.randn(3, length)), module(x))
+    assert len(builds) == 2
+
+
+def test_torchao_fp8_weights(device, builds):
+    quantization = pytest.importorskip("torchao.quantization")
+    on_a_gpu = quantization.Float8DynamicActivationFloat8WeightConfig
+    config = on_a_gpu() if device.type == "cuda" else quantization.Float8WeightOnlyConfig()
+    module = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).to(device, torch.bfloat16)
+    quantization.quantize_(module, config)
+    inputs = [torch.randn(2, length, 64).to(device, torch.bfloat16) for length in (16, 40)]
+    with pytest.raises(od.CaptureError, match=r'0\.weight is a Float8Tensor.*backend="inductor"'):
+        od.oneflow_compile(module)(inputs[0])
+    compiled = od.oneflow_compile(module, backend="inductor")
+    for x in inputs:
+        assert relative_error(compiled(x), module(x)) < 0.03
+        module[2].weight.scale.mul_(2)
+    assert len(builds) == 1
+
+
+def test_bad_settings_are_named():
+    options = od.OneflowCompileOptions(inductor={"max_autotun": True})
+    with pytest.raises(od.OneDiffError, match="no option 'max_autotun'"):
+        od.oneflow_compile(nn.Linear(2, 2), backend="inductor", options=options)(torch.ones(2))
+    with pytest.raises(od.OneDiffError, match='needs backend="inductor"'):
+        od.compile_pipe(pipelines.flux(), offload_text_encoder=True)
