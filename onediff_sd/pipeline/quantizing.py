@@ -15,13 +15,14 @@ from onediff_sd.pipeline import drawing
 from onediff_sd.pipeline.loading import integer_scales, load_as_stored
 from onediff_sd.pipeline.packing import read_manifest
 from onediff_sd.pipeline.schedulers import check_steps
-from onediff_sd.quant.calibrating import calibrate
+from onediff_sd.pipeline.start_pictures import CHECK_PHOTOGRAPHS, PHOTOGRAPHS, takes_a_photograph, with_photographs
+from onediff_sd.quant.calibrating import calibrate_calls
 from onediff_sd.quant.calibration import Calibration, LayerCalibration
 from onediff_sd.quant.gate import MIN_PSNR, Verdict, gate
 from onediff_sd.quant.layers import format_dtype, integer_layers, restore_floats
-from onediff_sd.quant.prompts import CHECK_PROMPTS, read_prompts
+from onediff_sd.quant.prompts import CHECK_PROMPTS, listed, read_prompts
 from onediff_sd.quant.report import write_report
-from onediff_sd.quant.runs import accepts, calls_for
+from onediff_sd.quant.runs import accepts, calls_for, takes_prompts
 from onediff_sd.quant.selection import denoiser_of
 
 UNPROMPTED_CHECKS = 4
@@ -42,6 +43,7 @@ def calibrate_and_check(
     The verdict holds the calibration and its figures. The HTML `report` is written on failure too. The pipeline is left
     as it was.
     """
+    denoiser_of(pipe)  # refuses what is no pipeline
     name = Path(pipe.name_or_path or type(pipe).__name__).name
     return _checked(pipe, name, {}, format, min_psnr, report, check_prompts, seed, call_kwargs)
 
@@ -73,8 +75,9 @@ def _checked(
     format_dtype(format, pipe.device)
     if report:
         check_writable(Path(report))
-    checks = _checks(pipe, arguments, check_prompts)
-    measured = calibrate(pipe, **{"generator": torch.Generator().manual_seed(seed)} | arguments).layers
+    calls = calls_for(pipe, {"generator": torch.Generator().manual_seed(seed)} | arguments)
+    checks = with_photographs(pipe, _checks(pipe, arguments, check_prompts), CHECK_PHOTOGRAPHS)
+    measured = calibrate_calls(pipe, with_photographs(pipe, calls, PHOTOGRAPHS)).layers
     rescaled = {n: replace(measured[n], weight_scales=stored[n].weight_scales) for n in stored if n in measured}
     calibration = Calibration(stored | measured | rescaled)
     verdict = gate(pipe, calibration, checks, (seed + 1) % 2**64, format, min_psnr, fixed=stored)
@@ -92,12 +95,13 @@ def _checked(
 
 def _checks(pipe: Any, arguments: dict[str, Any], prompts: Sequence[str] | None) -> list[dict[str, Any]]:
     """The calls that judge a calibration: its own, with other prompts where there are any."""
-    if accepts(pipe, "prompt") and arguments.get("prompt_embeds") is None:
-        return calls_for(pipe, arguments | {"prompt": list(prompts or read_prompts(CHECK_PROMPTS))})
+    arguments = {name: value for name, value in arguments.items() if name != "latents"}  # they would pin the noise
+    if takes_prompts(pipe, arguments):
+        return calls_for(pipe, arguments, read_prompts(CHECK_PROMPTS) if prompts is None else listed(prompts))
     if prompts:
         raise OneDiffError(f"This {type(pipe).__name__} is given no prompts, so it cannot be checked with any.")
     if accepts(pipe, "batch_size"):
-        return calls_for(pipe, arguments | {"batch_size": 1}) * UNPROMPTED_CHECKS
+        return calls_for(pipe, arguments | {"batch_size": UNPROMPTED_CHECKS})
     return calls_for(pipe, arguments)
 
 
@@ -105,7 +109,8 @@ def _arguments(pipe: Any, call_kwargs: dict[str, Any]) -> dict[str, Any]:
     kind, accepted = type(pipe).__name__, inspect.signature(pipe.__call__).parameters
     given = {name: value for name, value in call_kwargs.items() if value is not None}
     required = [name for name, p in accepted.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    if needs := [name for name in (*required, "image") if name in accepted and name not in (*given, "prompt")]:
+    supplied = (*given, "prompt", *(("image", "mask_image") if takes_a_photograph(pipe) else ()))
+    if needs := [name for name in (*required, "image") if name in accepted and name not in supplied]:
         raise OneDiffError(f"A {kind} needs `{needs[0]}`. Calibrate it in Python: `calibrate(pipe, {needs[0]}=...)`.")
     if unknown := [name for name in given if name not in accepted]:
         raise OneDiffError(f"A {kind} takes no {unknown[0]}. Leave that flag out.")

@@ -29,10 +29,14 @@ from onediff_sd.quant.smoothing import smoothing
 def calibrate(pipe: Any, **call_kwargs: Any) -> Calibration:
     """Call the pipeline with `call_kwargs` and measure it. The pipeline is left as it was.
 
-    By default it takes 20 steps from seed 0, and a text pipeline gets the shipped prompts. Prompts run one at a time,
-    unless another argument is a list too.
+    By default it takes 20 steps from seed 0, and a text pipeline gets the shipped prompts.
     """
-    denoiser, twin, calls = denoiser_of(pipe), twin_of(pipe), calls_for(pipe, call_kwargs)
+    denoiser_of(pipe)  # refuses what is no pipeline
+    return calibrate_calls(pipe, calls_for(pipe, call_kwargs))
+
+
+def calibrate_calls(pipe: Any, calls: list[dict[str, Any]]) -> Calibration:
+    denoiser, twin = denoiser_of(pipe), twin_of(pipe)
 
     def run() -> None:
         for arguments in tqdm(calls, "Calibrating", unit="run"):
@@ -74,8 +78,8 @@ class InputRanges:
         x, axis = args[0], -3 if isinstance(layer, nn.Conv2d) else -1
         if x.numel():
             rows, leading = x[None].movedim(axis, -1), list(range(x.ndim))
-            now = rows.abs().amax(leading).float()
-            squares = rows.float().square().sum(leading)
+            now = torch.linalg.vector_norm(rows, torch.inf, leading).float()
+            squares = torch.linalg.vector_norm(rows, 2, leading, dtype=torch.float32).square()
             self._squares[name] = self._squares.get(name, 0) + squares
             self._rows[name] += x.numel() // len(now)
             self.largest[name] = torch.maximum(self.largest.get(name, now), now)

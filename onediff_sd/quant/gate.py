@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from onediff_sd.compiler.module import CompiledModule
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.calibration import Calibration
 from onediff_sd.quant.harm import Comparison, Harm
 from onediff_sd.quant.layers import quantized_copy
 from onediff_sd.quant.quality import Pair, draw
-from onediff_sd.quant.runs import twin_of
+from onediff_sd.quant.runs import STEPS, twin_of
 from onediff_sd.quant.selection import denoiser_of, layers_of
 
 MIN_PSNR = 20.0
@@ -60,8 +61,11 @@ def gate(
 ) -> Verdict:
     """Judge by the pictures of `calls`. The `fixed` layers are never returned. The pipeline is left as it was."""
     denoiser = denoiser_of(pipe)
-    comparison = Comparison(denoiser, quantized_copy(denoiser, calibration, format), calibration.layers)
-    expected = comparison.watch(lambda: draw(twin_of(pipe), calls, seed, "Drawing in float"))
+    if isinstance(denoiser, CompiledModule):  # each copy would be compiled anew, to draw once
+        denoiser = denoiser._runtime.module
+    middle = (calls[0].get("num_inference_steps") or STEPS) // 2
+    comparison = Comparison(denoiser, quantized_copy(denoiser, calibration, format), calibration.layers, middle)
+    expected = comparison.watch(lambda: draw(twin_of(pipe, denoiser), calls, seed, "Drawing in float"))
     if any(np.isnan(picture).any() for _, picture in expected):
         raise OneDiffError("The float model draws NaNs. If it overflows in float16, use bfloat16 or float32.")
     harms, products = comparison.harms(), comparison.products

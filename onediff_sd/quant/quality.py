@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from tqdm.auto import tqdm
 
+from onediff_sd.quant.prompts import listed
+
 Picture = NDArray[np.float32]  # [height, width, channels], from 0 to 1
 
 
@@ -34,8 +36,8 @@ class Pair:
 def draw(pipe: Any, calls: list[dict[str, Any]], seed: int, title: str) -> list[tuple[str, Picture]]:
     """Each picture with its prompt."""
     fixed = {"generator": torch.Generator().manual_seed(seed), "output_type": "np"}
-    return [
-        (str(arguments.get("prompt", "")), picture)
-        for arguments in tqdm(calls, title, unit="run")
-        for picture in pipe(**arguments | fixed).images
-    ]
+    drawn: list[tuple[str, Picture]] = []
+    for arguments in tqdm(calls, title, unit="run"):
+        prompts, pictures = listed(arguments.get("prompt") or ""), pipe(**arguments | fixed).images
+        drawn += [(prompts[n * len(prompts) // len(pictures)], picture) for n, picture in enumerate(pictures)]
+    return drawn

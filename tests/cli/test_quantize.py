@@ -8,7 +8,7 @@ from onediff_sd.pipeline.models import DEMO, calibration_path
 from onediff_sd.quant.calibration import LayerCalibration
 from tests import models
 from tests.cli.common import pixels
-from tests.quant.common import calibration, step, store_as_integers
+from tests.quant.common import CONV, calibration, int8_layers, step, store_as_integers
 
 QUICK = ["--steps", 1, "--height", 32, "--width", 32, "--prompts", "prompts.txt", "--check_prompts", "checks.txt"]
 
@@ -85,6 +85,15 @@ def test_errors_come_before_the_work(command, flags, cause):
     assert not Path("calibration").exists()
 
 
-def test_a_pipeline_that_needs_a_picture(command):
-    diffusers.StableDiffusionImg2ImgPipeline.from_pipe(models.sd_pipeline()).save_pretrained("model")
+@pytest.mark.parametrize("build", [models.inpainting_pipeline, models.refiner_pipeline])
+def test_a_model_that_starts_from_a_picture_gets_photographs(command, build):
+    build().save_pretrained("model")
+    done = command("quantize", "--model", "model", "--quantized_model", "packed", *QUICK[:2], *QUICK[6:])
+    assert done.returncode == 0, done.stderr
+    assert CONV in int8_layers(od.load_pipeline("packed").unet)
+
+
+def test_a_pipeline_that_needs_another_kind_of_picture(command):
+    pipe = diffusers.StableDiffusionControlNetPipeline.from_pipe(models.sd_pipeline(), controlnet=models.controlnet())
+    pipe.save_pretrained("model")
     assert "calibrate(pipe, image=...)" in command("quantize", "--model", "model").stderr

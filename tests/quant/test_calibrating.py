@@ -13,7 +13,7 @@ from onediff_sd.quant.layers import quantize_module, quantized_copy
 from onediff_sd.quant.prompts import SHIPPED_PROMPTS, read_prompts
 from tests import models
 from tests.models import relative_error
-from tests.quant.common import ATTENTION, calibration, int8_layers, int8_unet, step
+from tests.quant.common import ATTENTION, CONV, calibration, int8_layers, int8_unet, step
 
 QUICK = {"num_inference_steps": 2, "height": 32, "width": 32}
 
@@ -109,7 +109,7 @@ def test_is_seeded_and_sees_every_step_of_both_branches(build, device):
     pipe, batches = build().to(device), []
     pipe.unet.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
     first = od.calibrate(pipe, prompt=["a star", "a ring"], **QUICK)
-    assert batches == [2] * 4
+    assert batches == [4] * 2
     assert od.calibrate(pipe, prompt=["a star", "a ring"], **QUICK) == first
     assert od.calibrate(pipe, prompt=["a star", "a ring"], generator=torch.Generator(), **QUICK) != first
 
@@ -117,16 +117,25 @@ def test_is_seeded_and_sees_every_step_of_both_branches(build, device):
 def test_runs_the_shipped_prompts_and_leaves_the_pipeline_as_it_was(capsys):
     pipe, runs = models.sd_pipeline(), []
     pipe.safety_checker = nn.Module()  # fails if it is called
-    pipe.unet.register_forward_pre_hook(lambda *_: runs.append(None))
+    pipe.unet.register_forward_pre_hook(lambda _, args: runs.append(len(args[0]) // 2))
     before, timesteps, random = dict(vars(pipe)), pipe.scheduler.timesteps, torch.get_rng_state()
     od.calibrate(pipe, **QUICK | {"num_inference_steps": 1, "output_type": "np"})
-    assert len(runs) == len(read_prompts(SHIPPED_PROMPTS))
+    assert (sum(runs), max(runs)) == (len(read_prompts(SHIPPED_PROMPTS)), 4)
     assert vars(pipe) == before
     assert pipe.scheduler.timesteps is timesteps
     assert torch.equal(torch.get_rng_state(), random)
     out, err = capsys.readouterr()
     assert not out
     assert "Calibrating" in err
+
+
+def test_prompts_run_alone_beside_an_argument_that_may_fit_only_one():
+    pipe, prompts = models.sd_pipeline(), ["a star", "a ring", "a square"]
+    together = od.calibrate(pipe, prompt=prompts, **QUICK).layers[CONV]
+    alone = od.calibrate(pipe, prompt=prompts, negative_prompt="", **QUICK).layers[CONV]
+    assert together.input_scale == pytest.approx(alone.input_scale, rel=1e-3)
+    with pytest.raises(od.OneDiffError, match="prompts is empty"):
+        od.calibrate(pipe, prompt=[])
 
 
 def test_a_pipeline_without_prompts():

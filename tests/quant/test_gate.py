@@ -1,3 +1,4 @@
+import math
 import re
 from dataclasses import replace
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import onediff_sd as od
+from onediff_sd.quant import harm as ranking
 from onediff_sd.quant.gate import gate, retreats
 from onediff_sd.quant.prompts import CHECK_PROMPTS, DEMO_CHECK_PROMPTS, DEMO_PROMPTS, SHIPPED_PROMPTS, read_prompts
 from tests import models
@@ -33,7 +35,7 @@ def test_a_layer_far_worse_than_the_rest_returns_to_16_bits(pipe):
     counting.remove()
     assert (verdict.passed, verdict.returned) == (True, [CONV])
     assert set(verdict.calibration.layers) == set(calibration.layers) - {CONV}
-    assert len(steps) == 2 + 1 + len(calibration.layers) + 2  # float, the ranking, 8 bits
+    assert len(steps) == 3 + 2 + math.ceil(len(calibration.layers) / ranking.AT_ONCE) + 2  # float, the ranking, 8 bits
     assert 0.3 < verdict.weight_share < 0.9
     assert 0.3 < verdict.arithmetic_share < 0.9
     assert not int8_layers(pipe.unet)
@@ -50,6 +52,41 @@ def test_harm_predicts_the_error_of_a_step(pipe, name):
     pipe(**call, generator=torch.Generator().manual_seed(1))
     od.quantize(pipe, alone)(**call, generator=torch.Generator().manual_seed(1))
     assert harm.size == pytest.approx(models.relative_error(outputs[1], outputs[0]), rel=0.2)
+
+
+@pytest.mark.parametrize("build", [models.sd_pipeline, models.sdxl_pipeline])
+def test_layers_ranked_in_one_step_do_not_disturb_each_other(build, monkeypatch):
+    calibration = spoiled(pipe := build(), CONV)
+    together = gate(pipe, calibration, CHECKS, seed=1).harms
+    monkeypatch.setattr(ranking, "AT_ONCE", 1)
+    alone = gate(pipe, calibration, CHECKS, seed=1).harms
+    assert [harm.size for harm in together.values()] == pytest.approx([harm.size for harm in alone.values()], rel=0.1)
+
+
+def test_pictures_are_drawn_together_and_decoded_alone(pipe):
+    decoded = []
+    pipe.vae.decoder.register_forward_pre_hook(lambda _, args: decoded.append(len(args[0])))
+    verdict = od.calibrate_and_check(pipe, prompt="a", check_prompts=["b", "c"], num_images_per_prompt=2, **QUICK)
+    assert [pair.prompt for pair in verdict.pairs] == ["b", "b", "c", "c"]
+    assert (decoded, pipe.vae.use_slicing) == ([1] * 8, False)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"prompt": ["a", "b"], "negative_prompt": ["c", "d"]},
+        {"prompt": ["a", "b"], "negative_prompt": "c", "latents": torch.ones(1, 4, 4, 4)},
+    ],
+)
+def test_the_checks_fit_the_calls_other_arguments(pipe, given):
+    verdict = od.calibrate_and_check(pipe, check_prompts=["e"] * 3, **given, **QUICK)
+    assert len({pair.psnr for pair in verdict.pairs}) == len(verdict.pairs) >= 3
+
+
+def test_a_compiled_pipeline_is_checked_without_compiling(pipe):
+    od.compile_pipe(pipe, ignores=["vae", "text_encoder"])
+    verdict = od.calibrate_and_check(pipe, prompt="a", check_prompts="a ring", **QUICK)
+    assert ([pair.prompt for pair in verdict.pairs], pipe.unet.graph_stats().captures) == (["a ring"], [])
 
 
 def test_layers_return_until_the_pictures_are_close_enough(pipe):
