@@ -105,14 +105,21 @@ def print_rows(work: str, pipe: Any, calibration: od.Calibration, args: argparse
     pipe, extra = WORK[work](pipe)
     calls = [batch | extra | {"num_inference_steps": STEPS} for batch in batches(pipe, args)]
     expected = draw(twin_of(pipe), calls, args.seed, "float")
+    first: list[float] = []
     for recipe in args.recipes:
         choice = (calibration.without_input_ranges(), "int8") if recipe == "run-time" else (calibration, recipe)
         unet = quantized_copy(pipe.unet, *choice)
         actual = draw(twin_of(pipe, od.oneflow_compile(unet) if args.compile else unet), calls, args.seed, recipe)
         pairs = [Pair.of("", before, after) for (_, before), (_, after) in zip(expected, actual)]
         psnr, ssim = [pair.psnr for pair in pairs], statistics.fmean(pair.ssim for pair in pairs)
-        mean = f"{statistics.fmean(psnr):.1f} ± {statistics.pstdev(psnr) / len(psnr) ** 0.5:.1f}"
-        print(f"| {work} | {recipe} | {mean} | {min(psnr):.1f} | {ssim:.4f} |", flush=True)
+        gain = mean([own - other for own, other in zip(psnr, first)]) if first else ""
+        print(f"| {work} | {recipe} | {mean(psnr)} | {min(psnr):.1f} | {ssim:.4f} | {gain} |", flush=True)
+        first = first or psnr
+
+
+def mean(values: list[float]) -> str:
+    """With its standard error."""
+    return f"{statistics.fmean(values):.1f} ± {statistics.pstdev(values) / len(values) ** 0.5:.1f}"
 
 
 @torch.no_grad()
@@ -137,7 +144,7 @@ def main() -> None:
         sum(pipe.unet.get_submodule(name).weight.numel() for name in calibration.layers) / pipe.unet.num_parameters()
     )
     print(f"{args.model}: {args.pictures} pictures against {pipe.dtype} on {pipe.device}, {share:.0%} at 8 bits\n")
-    print("| Work | Recipe | Mean PSNR, dB | Worst | Mean SSIM |\n|---|---|---|---|---|")
+    print("| Work | Recipe | Mean PSNR, dB | Worst | Mean SSIM | Above the first recipe |\n|---|---|---|---|---|---|")
     for work in args.work:
         print_rows(work, pipe, calibration, args)
 

@@ -11,11 +11,16 @@ import torch
 
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.files import check_writable
-from onediff_sd.pipeline import drawing
 from onediff_sd.pipeline.loading import integer_scales, load_as_stored
 from onediff_sd.pipeline.packing import read_manifest
 from onediff_sd.pipeline.schedulers import check_steps
-from onediff_sd.pipeline.start_pictures import CHECK_PHOTOGRAPHS, PHOTOGRAPHS, takes_a_photograph, with_photographs
+from onediff_sd.pipeline.start_pictures import (
+    CHECK_PHOTOGRAPHS,
+    PHOTOGRAPHS,
+    native_size,
+    takes_a_photograph,
+    with_photographs,
+)
 from onediff_sd.quant.calibrating import calibrate_calls
 from onediff_sd.quant.calibration import Calibration, LayerCalibration
 from onediff_sd.quant.gate import MIN_PSNR, Verdict, gate
@@ -115,5 +120,5 @@ def _arguments(pipe: Any, call_kwargs: dict[str, Any]) -> dict[str, Any]:
     if unknown := [name for name in given if name not in accepted]:
         raise OneDiffError(f"A {kind} takes no {unknown[0]}. Leave that flag out.")
     if ("height" in given) != ("width" in given) and hasattr(pipe, "unet"):
-        return given | drawing.request(pipe, height=given.get("height"), width=given.get("width"))
+        return native_size(pipe) | given  # given one side alone, diffusers would replace both
     return given

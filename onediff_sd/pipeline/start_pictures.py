@@ -22,12 +22,18 @@ def takes_a_photograph(pipe: Any) -> bool:
     return accepts(pipe, "strength") and hasattr(pipe, "unet") and not hasattr(pipe, "controlnet")
 
 
+def native_size(pipe: Any) -> dict[str, int]:
+    size = pipe.unet.config.sample_size
+    height, width = (size, size) if isinstance(size, int) else size
+    return {"height": height * pipe.vae_scale_factor, "width": width * pipe.vae_scale_factor}
+
+
 def with_photographs(pipe: Any, calls: list[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:
     """A call that lacks its picture gets one for each prompt, and a mask if the pipeline takes one."""
     if not takes_a_photograph(pipe) or calls[0].get("image") is not None:
         return calls
-    side, first = pipe.unet.config.sample_size * pipe.vae_scale_factor, calls[0]
-    size = first.get("width") or side, first.get("height") or side
+    first = calls[0]
+    size = first.get("width") or native_size(pipe)["width"], first.get("height") or native_size(pipe)["height"]
     sources = {"image": itertools.cycle([_photograph(name, size) for name in names])}
     if accepts(pipe, "mask_image"):
         sources["mask_image"] = itertools.cycle([_mask(box, size) for box in MASKS])
