@@ -1,6 +1,6 @@
 """Finds ATen's linears and convolutions with 8-bit weights, for a backend that computes in floats.
 
-Leaves their input rounded as our ops would round it, and scaled back.
+Leaves their input rounded as `ops.quantize` would round it, and scaled back.
 """
 
 from collections.abc import Mapping
@@ -9,42 +9,67 @@ from typing import Any
 import torch
 from torch import fx
 
+from onediff_sd.compiler.graph import by_name
 from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, shape_of, source
+from onediff_sd.compiler.shapes import pair
 from onediff_sd.ops.int8 import FP8, TINY, Int8Weight
 
 
 def simulate_rounding(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
-    for node in list(graph.nodes):
-        if node.target in (aten.linear.default, aten.conv2d.default):
-            names = names_of(node.args[1])
-            if names and names[0] in int8:
-                node.update_arg(0, _rounded(node, int8[names[0]], spatial=node.target is aten.conv2d.default))
+    rounded: dict[Any, fx.Node] = {}  # Q, K and V round their input once
+    for layer in list(graph.nodes):
+        names = names_of(layer.args[1]) if layer.target in (aten.linear.default, aten.conv2d.default) else ()
+        if names and (weight := int8.get(names[0])) and (axes := _range_axes(layer)):
+            key = (source(layer), axes, weight.static, weight.values.dtype, *weight.gain.tolist())
+            if key not in rounded:
+                rounded[key] = _rounded(layer, weight, axes)
+            layer.update_arg(0, rounded[key])
 
 
-def _rounded(layer: fx.Node, weight: Int8Weight, spatial: bool) -> fx.Node:
-    x, gains = source(layer), weight.gain.view(-1, 1, 1) if spatial else weight.gain
+def _range_axes(layer: fx.Node) -> tuple[int, ...]:
+    """Those that one measured range spans, channels first. None for a convolution that our ops leave in floats."""
+    if layer.target is aten.linear.default:
+        return (-1,)
+    conv = by_name(layer.target, layer.args, layer.kwargs)
+    stride, padding, dilation = (set(pair(conv[name])) for name in ("stride", "padding", "dilation"))
+    if len(shape_of(layer)) != 4 or conv["groups"] != 1 or dilation != {1} or len(stride) + len(padding) > 2:
+        return ()
+    return (-3,) if (shape_of(conv["weight"])[2:], stride, padding) == ((1, 1), {1}, {0}) else (-3, -2, -1)
 
-    def then(target: Any, *args: Any, dtype: torch.dtype = torch.float32) -> fx.Node:
-        node = insert(layer, target, *args, shape=shape_of(x))
+
+def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.Node:
+    x = source(layer)
+
+    def then(target: Any, *args: Any, shape: Any = shape_of(x), dtype: torch.dtype = torch.float32) -> fx.Node:
+        node = insert(layer, target, *args, shape=shape)
         node.meta["dtype"] = dtype
         return node
 
-    with layer.graph.inserting_before(layer):
-        gain = layer.graph.placeholder("gain")
-    gain.target = gain.name  # which FX has made unique
-    gain.meta = layer.meta | {"source": ("constant", gains.tolist()), "shape": gains.shape, "dtype": torch.float32}
-    y = then(aten.to.dtype, x, torch.float32)
+    gain, scale = _constant(layer, weight.gain.view(-1, *[1] * (-1 - axes[0]))), None
+    y = then(aten.mul.Tensor, then(aten.to.dtype, x, torch.float32), gain)
     if not weight.static:
-        largest = then(aten.abs.default, then(aten.mul.Tensor, y, gain))
-        largest = then(aten.amax.default, largest, [-3, -2, -1] if spatial else [-1], True)
-        gain = then(
-            aten.div.Tensor, gain, then(aten.clamp_min.default, then(aten.div.Tensor, largest, 127), TINY.value)
-        )
-    y = then(aten.mul.Tensor, y, gain)
+        ranges = [1 if axis in axes else size for axis, size in enumerate(shape_of(x), -len(shape_of(x)))]
+        largest = then(aten.amax.default, then(aten.abs.default, y), list(axes), True, shape=ranges)
+        scale = then(aten.div.Tensor, largest, 127, shape=ranges)
+        scale = then(aten.clamp_min.default, scale, TINY.value, shape=ranges)
+        y = then(aten.div.Tensor, y, scale)
     if weight.values.dtype == FP8:
-        y = then(
-            aten.to.dtype, then(aten.to.dtype, then(aten.clamp.default, y, -448, 448), FP8, dtype=FP8), torch.float32
-        )
+        y = then(aten.to.dtype, then(aten.clamp.default, y, -448, 448), FP8, dtype=FP8)
+        y = then(aten.to.dtype, y, torch.float32)
     else:
         y = then(aten.clamp.default, then(aten.round.default, y), -127, 127)
+    if scale is not None:
+        y = then(aten.mul.Tensor, y, scale)
     return then(aten.to.dtype, then(aten.div.Tensor, y, gain), x.meta["dtype"], dtype=x.meta["dtype"])
+
+
+def _constant(layer: fx.Node, values: torch.Tensor) -> fx.Node:
+    with layer.graph.inserting_before(layer):
+        node = layer.graph.placeholder("gain")
+    node.target = node.name  # which FX has made unique
+    node.meta = layer.meta | {
+        "source": ("constant", values.tolist()),
+        "shape": tuple(values.shape),
+        "dtype": values.dtype,
+    }
+    return node
