@@ -27,7 +27,7 @@ def simulate_rounding(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
 
 
 def _range_axes(layer: fx.Node) -> tuple[int, ...]:
-    """Those that one measured range spans, channels first. None for a convolution that our ops leave in floats."""
+    """Those that one measured range spans, channels first. There are none for a convolution left in floats."""
     if layer.target is aten.linear.default:
         return (-1,)
     conv = by_name(layer.target, layer.args, layer.kwargs)
@@ -38,9 +38,9 @@ def _range_axes(layer: fx.Node) -> tuple[int, ...]:
 
 
 def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.Node:
-    x = source(layer)
+    x, whole = source(layer), shape_of(source(layer))
 
-    def then(target: Any, *args: Any, shape: Any = shape_of(x), dtype: torch.dtype = torch.float32) -> fx.Node:
+    def then(target: Any, *args: Any, shape: Any = whole, dtype: torch.dtype = torch.float32) -> fx.Node:
         node = insert(layer, target, *args, shape=shape)
         node.meta["dtype"] = dtype
         return node
@@ -48,7 +48,7 @@ def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.No
     gain, scale = _constant(layer, weight.gain.view(-1, *[1] * (-1 - axes[0]))), None
     y = then(aten.mul.Tensor, then(aten.to.dtype, x, torch.float32), gain)
     if not weight.static:
-        ranges = [1 if axis in axes else size for axis, size in enumerate(shape_of(x), -len(shape_of(x)))]
+        ranges = [1 if axis in axes else size for axis, size in enumerate(whole, -len(whole))]
         largest = then(aten.amax.default, then(aten.abs.default, y), list(axes), True, shape=ranges)
         scale = then(aten.div.Tensor, largest, 127, shape=ranges)
         scale = then(aten.clamp_min.default, scale, TINY.value, shape=ranges)
