@@ -209,7 +209,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "permute": lambda x, order: x.permute(order) if order else x,
     "relu": flow.relu,
-    "repeat": flow.repeat,
+    "repeat": lambda x, times: flow.repeat(x if x.ndim else x.reshape(1), times) if times else x,
     "reshape": flow.reshape,
     "round.default": flow.round,
     "rsub": lambda x, y, alpha: _binary(operator.add)(_binary(operator.mul)(x, -alpha), y),
