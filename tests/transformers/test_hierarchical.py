@@ -1,0 +1,114 @@
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
+from onediff_sd.pipeline.blocks import compile_blocks
+from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@torch.no_grad()
+def test_one_graph_with_one_body_for_each_kind_of_block(name):
+    model, recorder = transformer(name, tiny=True), Recorder("aot_eager")
+    arguments = step_arguments(name, model, SIZES[0])
+    expected = model(**arguments)
+    assert_close(compile_blocks(model, hierarchical=True, backend=recorder)(**arguments), expected)
+    assert (len(recorder.graphs), len(recorder.regions())) == (1, 4)
+    assert len(set(recorder.regions())) == len(ARCHITECTURES[name].depths)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@torch.no_grad()
+def test_a_full_graph_needs_no_help(name):
+    model = transformer(name, tiny=True, depth=2)
+    arguments = step_arguments(name, model, SIZES[0])
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(**arguments), model(**arguments))
+
+
+@torch.no_grad()
+def test_later_sizes_share_one_more_graph():
+    plain, model = (transformer("auraflow", tiny=True, depth=2) for _ in range(2))
+    compile_blocks(
+        model, ["AuraFlowSingleTransformerBlock"], hierarchical=True, backend=(recorder := Recorder("aot_eager"))
+    )
+    for size in SIZES:
+        arguments = step_arguments("auraflow", model, size)
+        assert_close(model(**arguments), plain(**arguments))
+    assert len(recorder.graphs) == 2
+
+
+def test_gradients_are_eagers():
+    model, x = Stack(), torch.randn(5, 8)
+    expected = gradients(model, x)
+    assert_close(gradients(compile_blocks(model, hierarchical=True, backend="aot_eager"), x), expected)
+
+
+@pytest.mark.parametrize("hierarchical", [False, True])
+@torch.no_grad()
+def test_a_change_to_a_later_block_is_seen(hierarchical):
+    plain, x = Stack(), torch.randn(5, 8)
+    model = compile_blocks(copy.deepcopy(plain), hierarchical=hierarchical, backend="eager")
+    assert_close(model(x), plain(x))
+    model.blocks[2].norm.eps = plain.blocks[2].norm.eps = 3.0
+    assert_close(model(x), plain(x))
+
+
+@torch.no_grad()
+def test_marking_twice_nests_nothing():
+    class Marked(Block):
+        @torch.compiler.nested_compile_region
+        def forward(self, x):
+            return x + self.down(self.up(x))
+
+    for model in (Stack(), Stack(Marked)):
+        recorder, x = Recorder("aot_eager"), torch.randn(5, 8)
+        expected = model(x)
+        for _ in range(2):
+            compile_blocks(model, [model.blocks, model.blocks[0]], hierarchical=True, backend=recorder)
+        assert_close(model(x), expected)
+        assert [name for name, _ in recorder.graphs[0].named_modules()] == ["", "subgraph_0"]
+        assert len(recorder.regions()) == 3
+
+
+@pytest.mark.parametrize("marked_first", [False, True])
+@torch.no_grad()
+def test_another_model_of_the_class_stays_unmarked(marked_first):
+    marked, other, recorder, x = Stack(), Stack(), Recorder("aot_eager"), torch.randn(5, 8)
+    expected = marked(x), other(x)
+    compile_blocks(marked, hierarchical=True, backend=recorder)
+    turns = [(marked, expected[0], 3), (torch.compile(other, backend=recorder, fullgraph=True), expected[1], 0)]
+    for model, result, regions in turns if marked_first else reversed(turns):
+        assert_close(model(x), result)
+        assert len(recorder.regions()) == regions
+    assert_close(other(x), expected[1])
+
+
+class Rotary(Block):
+    """As in Wan's own code. diffusers' Wan has real rotary tensors, and its Qwen-Image complex ones."""
+
+    def forward(self, x, turns):
+        pairs = torch.view_as_complex(self.norm(x).double().unflatten(-1, (-1, 2)))
+        return x + self.down(self.up(torch.view_as_real(pairs * turns).flatten(-2).float()))
+
+
+class Rotating(Stack):
+    def __init__(self):
+        super().__init__(Rotary)
+        self.turns = torch.polar(torch.ones(32, 4, dtype=torch.float64), torch.randn(32, 4, dtype=torch.float64))
+
+    def forward(self, x):
+        turns = torch.cat([part[: len(x)] for part in self.turns.to(x.device).split(2, dim=1)], dim=1)
+        for block in self.blocks:
+            x = block(x, turns)
+        return x
+
+
+@torch.no_grad()
+def test_inductor_takes_complex_rotary_tensors(device):
+    model, recorder, x = Rotating().to(device), Recorder("inductor"), torch.randn(5, 8, device=device)
+    expected = model(x)
+    assert_close(compile_blocks(model, hierarchical=True, backend=recorder)(x), expected)
+    assert recorder.regions() == ["subgraph_0"] * 3
