@@ -1,12 +1,8 @@
 """Runs a plan: one new process for each contender, one at a time."""
 
-import contextlib
-import importlib
 import importlib.metadata
-import multiprocessing
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +10,7 @@ import torch
 
 from onediff_sd.bench import contenders
 from onediff_sd.bench.plan import ARCHITECTURES, NEED_A_GPU, Plan
+from onediff_sd.bench.processes import fresh_processes
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.pipeline.models import check_model
 
@@ -37,19 +34,9 @@ def machine() -> dict[str, str]:
 
 
 def results(model: str, plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lacks_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
-        turns = [name for name in plan.contenders if not (name == "FP8" and lacks_fp8)]
-        spawn = multiprocessing.get_context("spawn")
-        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in turns]
-        for ready in [worker.submit(_import_libraries) for worker in workers]:  # side by side, before any clock runs
-            ready.result()
-        for contender, worker in zip(turns, workers):
+    lacks_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
+    turns = [name for name in plan.contenders if not (name == "FP8" and lacks_fp8)]
+    with tempfile.TemporaryDirectory() as folder, fresh_processes(len(turns), contenders.__name__) as run_alone:
+        for contender in turns:
             log.info("Measuring %s: %s", model, contender)
-            yield contender, worker.submit(contenders.figures, contender, model, plan, folder).result()
-            worker.shutdown()
-
-
-def _import_libraries() -> None:
-    importlib.import_module("diffusers").StableDiffusionXLPipeline  # noqa: B018
+            yield contender, run_alone(contenders.figures, contender, model, plan, Path(folder)).result()

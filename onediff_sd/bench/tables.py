@@ -27,13 +27,11 @@ def tables(model: str, contenders: dict[str, dict[str, Any]]) -> Iterator[str]:
     yield _overview(model, contenders)
     if kinds := {name: figures["kernels"] for name, figures in contenders.items() if "kernels" in figures}:
         rows = ([name, *(f"{ms:.2f} ms" for ms in times.values())] for name, times in kinds.items())
-        yield _table(["Kernels", *next(iter(kinds.values()))], rows)
+        yield table(["Kernels", *next(iter(kinds.values()))], rows)
     if ops := contenders.get("8-bit", {}).get("ops"):
-        yield _table(["Op", "Input", "Weight", "Count", "Ours", "cuBLAS or cuDNN", "Of peak"], map(_op_row, ops))
+        yield table(["Op", "Input", "Weight", "Count", "Ours", "cuBLAS or cuDNN", "Of peak"], map(_op_row, ops))
     if workloads := contenders.get("8-bit", {}).get("workloads"):
-        yield _table(
-            ["Workload", "8-bit"], ([what, form.format(workloads[k])] for k, (what, form) in WORKLOADS.items())
-        )
+        yield table(["Workload", "8-bit"], ([what, form.format(workloads[k])] for k, (what, form) in WORKLOADS.items()))
 
 
 def _overview(model: str, contenders: dict[str, dict[str, Any]]) -> str:
@@ -50,7 +48,7 @@ def _overview(model: str, contenders: dict[str, dict[str, Any]]) -> str:
     titles = TIMES | {key: title for key, (title, _) in OTHERS.items()}
     keys = [key for key in titles if any(key in figures for figures in contenders.values())]
     rows = ([name, *(cell(figures, key) for key in keys)] for name, figures in contenders.items())
-    return _table([model, *(titles[key] for key in keys)], rows)
+    return table([model, *(titles[key] for key in keys)], rows)
 
 
 def _op_row(op: dict[str, Any]) -> list[str]:
@@ -59,7 +57,7 @@ def _op_row(op: dict[str, Any]) -> list[str]:
     return [name, str(list(op["x"])), str(list(op["weight"])), str(op["count"]), *times]
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines)]
     lines.insert(1, ["-" * width for width in widths])

@@ -1,0 +1,208 @@
+import contextlib
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import diffusers
+import gguf
+import pytest
+import torch
+import transformers
+
+from onediff_sd.bench.transformers import gguf_weights, plan, run, strategies
+from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
+from onediff_sd.bench.transformers.tables import tables
+from onediff_sd.cli import main
+from onediff_sd.errors import CaptureError
+from onediff_sd.pipeline.blocks import compile_blocks
+from onediff_sd.pipeline.models import DEMO
+from tests.transformers.compiling import SIZES, Recorder, fresh_dynamo  # noqa: F401
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """The command, in this process and with Dynamo alone in place of Inductor."""
+
+    @contextlib.contextmanager
+    def this_process(*_):
+        def run_alone(*call):
+            torch.compiler.reset()
+            wait([outcome := pool.submit(*call)])
+            return outcome
+
+        with ThreadPoolExecutor(1) as pool:
+            yield run_alone
+
+    for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setenv(cache, str(tmp_path))  # so that they are put back
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile(*args, **kwargs | {"backend": "eager"}))
+    monkeypatch.setattr(run, "fresh_processes", this_process)
+
+    def command(model, flags, status=0):
+        assert main(["bench", "--model", str(model), "--output", str(tmp_path / "out.json"), *flags.split()]) == status
+        return json.loads((tmp_path / "out.json").read_text())["results"][str(model)]
+
+    return command
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    tokenizer, folder = transformers.CLIPTokenizer.from_pretrained(DEMO / "tokenizer"), tmp_path_factory.mktemp("aura")
+    text = transformers.UMT5Config(vocab_size=len(tokenizer), d_model=64, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=(8,) * 4,
+        norm_num_groups=4,
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+    )
+    parts = transformers.UMT5EncoderModel(text), vae, transformer("auraflow", tiny=True)
+    diffusers.AuraFlowPipeline(tokenizer, *parts, diffusers.FlowMatchEulerDiscreteScheduler()).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    """The tiny AuraFlow, quantized and written by GGUF's own library."""
+    model, path = transformer("auraflow", tiny=True), tmp_path_factory.mktemp("gguf") / "auraflow-Q8_0.gguf"
+    writer, q8_0 = gguf.GGUFWriter(path, "aura"), gguf.GGMLQuantizationType.Q8_0
+    for key, weight in model.state_dict().items():
+        if key in gguf_weights.quantized_keys(model):
+            writer.add_tensor(key, gguf.quantize(weight.numpy(), q8_0), raw_dtype=q8_0)
+        else:
+            writer.add_tensor(key, weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("flux", 11.9), ("qwen-image-edit", 20.4), ("wan", 14.3), ("ltx-video", 1.9), ("auraflow", 6.9)],
+)
+def test_architectures_have_the_published_sizes(name, billions):
+    architecture = ARCHITECTURES[name]
+    with torch.device("meta"):
+        model = getattr(diffusers, architecture.model_class)(**architecture.published, **architecture.depths)
+    assert round(model.num_parameters() / 1e9, 1) == billions
+    assert name in plan.ARCHITECTURES
+
+
+@pytest.mark.parametrize(("depth", "expected"), [(2, (1, 1)), (4, (2, 2)), (12, (4, 8)), (57, (19, 38))])
+def test_a_depth_keeps_the_proportion_of_blocks(depth, expected):
+    model = transformer("flux", tiny=True, depth=depth)
+    assert (len(model.transformer_blocks), len(model.single_transformer_blocks)) == expected
+
+
+def test_the_command_in_new_processes(tmp_path, capsys):
+    flags = "--model auraflow --tiny --depth 2 --strategies int8 --also sizes --output"
+    assert main(["bench", *flags.split(), str(tmp_path / "out.json")]) == 0
+    figures = json.loads((tmp_path / "out.json").read_text())["results"]["auraflow"]["int8"]
+    assert 0.0001 < figures["error"] == figures["warm_error"] < 0.05
+    assert figures["warm_compilations"] == 0
+    assert [(size["height"], size["text"], size["compilations"]) for size in figures["sizes"]] == [
+        (96, 12, 0),
+        (160, 9, 0),
+    ]
+    assert all(0.0001 < size["error"] < 0.05 for size in figures["sizes"])
+    assert "auraflow, tiny: 2 blocks, 192\u00d7128, 16 tokens" in capsys.readouterr().out
+
+
+def test_torch_compiles_strategies(bench):
+    results = bench("ltx-video", "--tiny --depth 2 --strategies full regional hierarchical --height 64")
+    assert list(results) == ["eager", "full", "regional", "hierarchical"]
+    assert results["eager"]["setting"] == {
+        "height": 64,
+        "width": 192,
+        "text": 16,
+        "frames": 9,
+        "depth": 2,
+        "tiny": True,
+    }
+    for figures in list(results.values())[1:]:
+        assert figures["error"] == figures["warm_error"] < 0.01
+        assert figures["cold_s"] > figures["step_ms"] / 1e3 > 0
+
+
+def test_a_failure_is_recorded_and_the_rest_go_on(bench, monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise CaptureError("It branches.")
+
+    monkeypatch.setattr(strategies, "compile_blocks", refuse)
+    results = bench("auraflow", "--tiny --depth 2 --strategies regional default --skip warm", status=1)
+    assert results["regional"] == {"failed": "It branches."}
+    assert "step_ms" in results["default"]
+    assert "warm_s" not in results["default"]
+    assert "regional failed on auraflow: It branches." in capsys.readouterr().err
+
+
+def test_a_whole_pipeline(bench, pipeline):
+    results = bench(pipeline, "--strategies int8 --height 64 --width 64 --text_length 12 --steps 4 --also sizes")
+    assert results["eager"]["pipeline_s"] > results["eager"]["step_ms"] / 1e3
+    assert 0.0001 < results["int8"]["error"] == results["int8"]["warm_error"] < 0.05
+    assert all(size["error"] < 0.05 for size in results["int8"]["sizes"])
+
+
+def test_a_pipeline_with_a_gguf_file(bench, pipeline, gguf_file):
+    flags = f"--gguf {gguf_file} --strategies regional --skip warm --height 64 --width 64 --text_length 12 --steps 2"
+    assert bench(pipeline, flags)["regional"]["error"] < 0.01
+
+
+def test_a_damaged_gguf_file_is_named(bench, pipeline, gguf_file, tmp_path):
+    (cut := tmp_path / "cut.gguf").write_bytes(gguf_file.read_bytes()[:50_000])
+    assert "Cannot load these GGUF weights" in bench(pipeline, f"--gguf {cut}", status=1)["eager"]["failed"]
+
+
+@pytest.mark.parametrize("strategy", ["eager", "full", "regional", "hierarchical"])
+@torch.no_grad()
+def test_auraflow_from_gguf(strategy, pipeline, gguf_file):
+    plain, recorder = transformer("auraflow", tiny=True), Recorder()
+    arguments, where = step_arguments("auraflow", plain, SIZES[0]), {"config": str(pipeline / "transformer")}
+    expected = gguf_weights.load(type(plain), str(gguf_file), torch.float32, **where)(**arguments)[0]
+    model = gguf_weights.as_q8_0(plain)
+    assert model.single_transformer_blocks[0].attn.to_q.weight.dtype == torch.uint8
+    if strategy == "full":
+        model.compile(backend="eager", fullgraph=True)
+    elif strategy != "eager":
+        compile_blocks(model, hierarchical=strategy == "hierarchical", backend=recorder, fullgraph=True)
+    torch.testing.assert_close(model(**arguments)[0], expected, atol=1e-4, rtol=0)
+    assert len(recorder.graphs) == {"regional": 2, "hierarchical": 1}.get(strategy, 0)
+    assert 1e-4 < (expected - plain(**arguments)[0]).norm() / expected.norm() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--model auraflow-gguf --tiny --strategies int8", "quantized already"),
+        ("--model flux --tiny --gguf a.gguf", "whole pipeline"),
+        ("--model flux --tiny --also ops", "--also ops is for UNets"),
+        ("--model demo --depth 4", "--depth is for transformers"),
+        ("--model {pipeline} --depth 4", "random weights"),
+        ("--model {pipeline} --gguf absent.gguf", "no file absent.gguf"),
+    ],
+)
+def test_what_cannot_run_is_refused_at_once(flags, cause, pipeline, capsys):
+    assert main(["bench", *flags.format(pipeline=pipeline).split()]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "package"), [("auraflow-gguf", "gguf"), ("flux --strategies aot-fp8", "torchao")])
+def test_a_missing_package_gives_its_install_command(flags, package, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert main(["bench", "--tiny", "--model", *flags.split()]) == 1
+    assert f"pip install {package}" in capsys.readouterr().err
+
+
+def test_times_are_shown_as_ratios_to_the_full_compile():
+    setting = {"height": 480, "width": 832, "text": 512, "frames": 17, "depth": 40, "tiny": False}
+    figures = {
+        "eager": {"setting": setting},
+        "full": {"cold_s": 80.0},
+        "regional": {"cold_s": 10.0},
+        "aot": {"failed": ""},
+    }
+    title, table = tables("wan", figures)
+    assert title == "wan: 40 blocks, 832\u00d7480, 17 frames, 512 tokens"
+    assert table.splitlines()[-1].split() == ["|", "regional", "|", "10.0", "s", "(8.00\u00d7)", "|"]
