@@ -99,7 +99,8 @@ def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward],
     finish = _own_memory if replays else _usual_strides  # the next replay of a CUDA graph overwrites its results
     # Buffers are taken for weights whatever the settings say, unless they are named here.
     buffers = "" if arguments["dynamic"] is False else r".*\._buffers\["
-    sources = f"{torch.compiler.config.dynamic_sources},{buffers}"
+    config: Any = torch.compiler.config
+    sources = f"{config.dynamic_sources},{buffers}"
 
     @functools.cache
     def compiler(forward: Forward) -> Forward:
@@ -107,7 +108,7 @@ def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward],
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                with torch._dynamo.config.patch(settings), torch.compiler.config.patch(dynamic_sources=sources):
+                with torch._dynamo.config.patch(settings), config.patch(dynamic_sources=sources):
                     result = compiled(*args, **kwargs)
             except Unsupported as error:
                 raise CaptureError(f"This model cannot be compiled as one graph: {error}") from error

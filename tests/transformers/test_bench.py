@@ -8,14 +8,16 @@ import gguf
 import pytest
 import torch
 import transformers
+from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
-from onediff_sd.bench.transformers import gguf_weights, plan, run, strategies
+from onediff_sd.bench.transformers import gguf_weights, plan, run, strategies, subjects
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.bench.transformers.tables import tables
 from onediff_sd.cli import main
 from onediff_sd.errors import CaptureError
 from onediff_sd.pipeline.blocks import compile_blocks
 from onediff_sd.pipeline.models import DEMO
+from tests.transformers import pipelines
 from tests.transformers.compiling import SIZES, Recorder, fresh_dynamo  # noqa: F401
 
 
@@ -145,6 +147,21 @@ def test_a_whole_pipeline(bench, pipeline):
     assert all(size["error"] < 0.05 for size in results["int8"]["sizes"])
 
 
+@pytest.mark.parametrize(("name", "build"), [("flux", pipelines.flux), ("qwen-image-edit", pipelines.qwen_image_edit)])
+def test_a_step_has_the_arguments_that_its_pipeline_passes(name, build, monkeypatch):
+    def kinds(arguments):
+        return {key: (x.ndim, x.dtype) if torch.is_tensor(x) else type(x) for key, x in arguments.items()}
+
+    monkeypatch.setattr(subjects, "load_pipeline", lambda *_, **__: build())
+    subject = subjects.WholePipeline(name, plan.Plan(size={"height": 64, "width": 64, "text": 16}), "cpu", None)
+    _, real = subject.step(subject.size)
+    assert kinds(real) == kinds(step_arguments(name, subject.transformer, subject.size))
+
+
+def test_gguf_weights_get_the_strategies_that_can_read_them():
+    assert plan.Plan().strategies_for("auraflow-gguf") == ["eager", "full", "regional", "hierarchical"]
+
+
 def test_a_pipeline_with_a_gguf_file(bench, pipeline, gguf_file):
     flags = f"--gguf {gguf_file} --strategies regional --skip warm --height 64 --width 64 --text_length 12 --steps 2"
     assert bench(pipeline, flags)["regional"]["error"] < 0.01
@@ -167,15 +184,31 @@ def test_auraflow_from_gguf(strategy, pipeline, gguf_file):
         model.compile(backend="eager", fullgraph=True)
     elif strategy != "eager":
         compile_blocks(model, hierarchical=strategy == "hierarchical", backend=recorder, fullgraph=True)
-    torch.testing.assert_close(model(**arguments)[0], expected, atol=1e-4, rtol=0)
+    result = torch.Tensor(model(**arguments)[0])  # a region that is only interpreted takes on its weights' class
+    torch.testing.assert_close(result, expected, atol=1e-4, rtol=0)
     assert len(recorder.graphs) == {"regional": 2, "hierarchical": 1}.get(strategy, 0)
     assert 1e-4 < (expected - plain(**arguments)[0]).norm() / expected.norm() < 0.02
+
+
+@pytest.mark.parametrize("hierarchical", [False, True])
+@torch.no_grad()
+def test_inductor_gives_plain_tensors_from_gguf_weights(hierarchical, device):
+    def block():
+        layer = GGUFLinear(32, 32, compute_dtype=torch.float32)
+        layer.weight = GGUFParameter(gguf_weights._q8_0(layer.weight), quant_type=gguf.GGMLQuantizationType.Q8_0)
+        return torch.nn.Sequential(layer)
+
+    model, x = torch.nn.Sequential(block(), block()).to(device), torch.randn(4, 32, device=device)
+    expected = model(x)
+    result = compile_blocks(model, hierarchical=hierarchical)(x)
+    assert type(result) is torch.Tensor
+    torch.testing.assert_close(result, expected, atol=2e-3, rtol=0)  # eager rounds the weights to float16
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--model auraflow-gguf --tiny --strategies int8", "quantized already"),
+        ("--model auraflow-gguf --tiny --strategies int8", "int8 cannot read GGUF weights"),
         ("--model flux --tiny --gguf a.gguf", "whole pipeline"),
         ("--model flux --tiny --also ops", "--also ops is for UNets"),
         ("--model demo --depth 4", "--depth is for transformers"),

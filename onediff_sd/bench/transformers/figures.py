@@ -86,20 +86,20 @@ class _Trial:
             self.subject.transformer = strategies.compiled(self.strategy, self.subject.transformer, self.plan)
             if self.strategy in WITH_GRAPH_FILES:
                 self.subject.transformer.load_graph(self.graph)
-        first_step = seconds(self.device, lambda: self._step(self.calls[0]))
-        result = {"warm_s": load.seconds + first_step, "warm_error": self._error(0)}
+        first = self._first_step(0)
+        result = {"warm_s": load.seconds + first["first_step_s"], "warm_error": first["error"]}
         if self.strategy in WITH_GRAPH_FILES:
-            result |= {"load_s": load.seconds, "warm_compilations": strategies.compilations(self.subject.transformer)}
+            result |= {"load_s": load.seconds, "warm_compilations": first["compilations"]}
         return result
 
     def at_other_sizes(self) -> list[dict[str, Any]]:
-        return [self._at_size(index) for index in range(1, len(self.sizes))]
+        return [dataclasses.asdict(self.sizes[index]) | self._first_step(index) for index in range(1, len(self.sizes))]
 
-    def _at_size(self, index: int) -> dict[str, Any]:
-        before = strategies.compilations(self.subject.transformer)
-        return dataclasses.asdict(self.sizes[index]) | {
+    def _first_step(self, index: int) -> dict[str, Any]:
+        before = strategies.compilations(self.strategy, self.subject.transformer)
+        return {
             "first_step_s": seconds(self.device, lambda: self._step(self.calls[index])),
-            "compilations": strategies.compilations(self.subject.transformer) - before,
+            "compilations": strategies.compilations(self.strategy, self.subject.transformer) - before,
             "error": self._error(index),
         }
 

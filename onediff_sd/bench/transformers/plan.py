@@ -30,5 +30,5 @@ class Plan:
 
     def strategies_for(self, model: str) -> list[str]:
         """Eager always comes first, since the others are compared with it."""
-        usual = [name for name in USUAL if not (self.from_gguf(model) and name in OUR_8_BITS)]
+        usual = [name for name in USUAL if not (self.from_gguf(model) and name in WITH_GRAPH_FILES)]
         return list(dict.fromkeys(("eager", *(self.strategies or usual))))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onediff_sd.bench.transformers.plan import JUST_IN_TIME, OUR_8_BITS, PEER, Plan
+from onediff_sd.bench.transformers.plan import JUST_IN_TIME, OUR_8_BITS, PEER, WITH_GRAPH_FILES, Plan
 from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.blocks import compile_blocks
 from onediff_sd.pipeline.compiling import oneflow_compile
@@ -21,8 +21,10 @@ def check(model: str, plan: Plan, device: torch.device) -> None:
     if plan.from_gguf(model):
         _require("gguf", "GGUF weights")
     for strategy in plan.strategies_for(model):
-        if plan.from_gguf(model) and strategy in (*OUR_8_BITS, "aot-fp8"):
-            raise OneDiffError(f"GGUF weights are quantized already, so {strategy} cannot take them. Leave one out.")
+        if plan.from_gguf(model) and strategy in WITH_GRAPH_FILES:
+            raise OneDiffError(
+                f"The strategy {strategy} cannot read GGUF weights. Choose from {', '.join(JUST_IN_TIME)}."
+            )
         if strategy.endswith("fp8"):
             format_dtype("fp8", device)
         if strategy == "aot-fp8":
@@ -59,8 +61,10 @@ def compiled(strategy: str, model: Any, plan: Plan) -> Any:
     return oneflow_compile(model, backend="inductor" if strategy.startswith("aot") else None)
 
 
-def compilations(model: Any) -> int:
-    """How many graphs this process has compiled for the model."""
-    if hasattr(model, "graph_stats"):
+def compilations(strategy: str, model: Any) -> int:
+    """A count that goes up whenever a graph is compiled."""
+    if strategy.startswith("aot"):
+        return len(model._runtime.backend.built)
+    if strategy in WITH_GRAPH_FILES:
         return len(model.graph_stats().captures)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
