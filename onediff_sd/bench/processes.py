@@ -9,15 +9,15 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def fresh_processes(count: int, module: str) -> Iterator[Callable[..., Future[Any]]]:
+def fresh_processes(count: int, *modules: str) -> Iterator[Callable[..., Future[Any]]]:
     """Gives a function that runs a call in the next process, and waits for that process to end.
 
-    All import `module` side by side, before any clock runs.
+    All import `modules` side by side, before any clock runs.
     """
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
-        for ready in [worker.submit(_import, module) for worker in workers]:
+        for ready in [worker.submit(_import, modules) for worker in workers]:
             ready.result()
 
         def run_alone(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -27,6 +27,6 @@ def fresh_processes(count: int, module: str) -> Iterator[Callable[..., Future[An
         yield run_alone
 
 
-def _import(module: str) -> None:
-    importlib.import_module(module)
-    importlib.import_module("diffusers").StableDiffusionXLPipeline  # noqa: B018  # it imports its models on first use
+def _import(modules: tuple[str, ...]) -> None:
+    for module in modules:
+        importlib.import_module(module)

@@ -15,6 +15,7 @@ from onediff_sd.errors import OneDiffError, log
 from onediff_sd.pipeline.models import check_model
 
 LIBRARIES = ("torch", "triton", "diffusers", "transformers")
+IMPORTS = (contenders.__name__, "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl")
 
 
 def check(plan: Plan) -> None:
@@ -36,7 +37,7 @@ def machine() -> dict[str, str]:
 def results(model: str, plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
     lacks_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
     turns = [name for name in plan.contenders if not (name == "FP8" and lacks_fp8)]
-    with tempfile.TemporaryDirectory() as folder, fresh_processes(len(turns), contenders.__name__) as run_alone:
+    with tempfile.TemporaryDirectory() as folder, fresh_processes(len(turns), *IMPORTS) as run_alone:
         for contender in turns:
             log.info("Measuring %s: %s", model, contender)
             yield contender, run_alone(contenders.figures, contender, model, plan, Path(folder)).result()

@@ -12,6 +12,8 @@ from onediff_sd.bench.transformers.subjects import transformer_class
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.pipeline.models import check_model
 
+IMPORTS = (figures.__name__, "diffusers.models.transformers")
+
 
 def is_transformer(model: str) -> bool:
     if model in ARCHITECTURES:
@@ -37,7 +39,7 @@ def results(model: str, plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
     """A strategy's figures, as each of its processes ends. One that fails has the cause, and the others go on."""
     starts = {name: [False, True] if plan.warm and name != "eager" else [False] for name in plan.strategies_for(model)}
     count = sum(map(len, starts.values()))
-    with tempfile.TemporaryDirectory() as folder, fresh_processes(count, figures.__name__) as run_alone:
+    with tempfile.TemporaryDirectory() as folder, fresh_processes(count, *IMPORTS) as run_alone:
         for strategy in starts:
             for warm in starts[strategy]:
                 log.info("Measuring %s: %s%s", model, strategy, ", warm" if warm else "")
