@@ -1,7 +1,37 @@
+"""Draw a picture for each prompt of a file. Run again, it finishes what is left."""
+
 import argparse
+from pathlib import Path
+
+from onediff_sd.cli import flags, prompt_file, values
+from onediff_sd.errors import OneDiffError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None: ...
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("job").add_argument
+    add("--prompts", type=Path, required=True, metavar="FILE", help="one on each line, or a .jsonl or .csv file")
+    add("--output", type=Path, required=True, metavar="DIR", help="for the pictures and manifest.jsonl")
+    add("--batch_size", type=values.at_least(1), default=4, metavar="N", help="pictures drawn together (default: 4)")
+
+    add = parser.add_argument_group("model").add_argument
+    flags.add_model(add)
+    flags.add_weights(add)
+    flags.add_drawing(parser.add_argument_group("pictures").add_argument)
+    flags.add_compiling(parser.add_argument_group("compiling").add_argument)
 
 
-def run(args: argparse.Namespace) -> None: ...
+def run(args: argparse.Namespace) -> None:
+    flags.check_drawing(args)
+    rows = prompt_file.read(args.prompts, args)
+
+    from onediff_sd.batch import in_process, job
+    from onediff_sd.batch.folder import MANIFEST
+
+    engine = in_process.started(flags.model_options(args))
+    done = job.run(args.prompts, rows, args.output, args.batch_size, engine)
+    print(f"{done.drawn} drawn in {done.seconds:.1f} s, {done.earlier} already there, {done.failed} failed.")
+    if done.failed:
+        raise OneDiffError(
+            f"{done.failed} of {len(rows)} rows failed; {args.output / MANIFEST} says why. "
+            "Mend them and run this again to draw just those."
+        )

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from onediff_sd.cli import values
+from onediff_sd.cli import flags, values
 from onediff_sd.errors import OneDiffError
 from onediff_sd.files import check_writable
 from onediff_sd.quant.prompts import DEMO_CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
@@ -11,7 +11,7 @@ from onediff_sd.quant.prompts import DEMO_CHECK_PROMPTS, DEMO_PROMPTS, read_prom
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
+    flags.add_model(add)
     add("--calibration", type=Path, metavar="FILE", help="default: under calibration/, where generate looks for it")
     add("--report", type=Path, metavar="FILE", help="default: beside the calibration file, ending in .html")
     add("--quantized_model", type=Path, metavar="DIR", help="also write the whole model, with 8-bit weights")
@@ -20,11 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", type=Path, metavar="FILE", help="one on each line (default: the shipped prompts)")
     add("--check_prompts", type=Path, metavar="FILE", help="other prompts, to judge by (default: four shipped ones)")
     add("--steps", type=values.at_least(1), default=20, help="for each prompt (default: 20)")
-    add("--height", type=values.pixels, help="a multiple of 8 (default: the model's own)")
-    add("--width", type=values.pixels, help="a multiple of 8 (default: the model's own)")
+    flags.add_size(add)
     add("--seed", type=values.seed, default=0, help="default: 0")
-    add("--device", type=values.device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16 on a GPU, else float32")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+LONGEST_SIDE = 8192
+LONGEST_TEXT = 10_000  # characters; CLIP reads 77 tokens
 
 
 def boolean(given: str) -> bool:
@@ -25,7 +27,8 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def pixels(given: str) -> int:
-    size = int(given)
+    if (size := int(given)) > LONGEST_SIDE:
+        raise ArgumentTypeError(f"{size} is over the limit of {LONGEST_SIDE}")
     if size < 8 or size % 8:
         below = max(8, size - size % 8)
         raise ArgumentTypeError(f"{size} is not a positive multiple of 8; try {below} or {below + 8}")
@@ -45,9 +48,10 @@ def number(given: str) -> float:
 
 
 def text(given: str) -> str:
-    """Python keeps undecodable bytes of the command line as surrogates, which no tokenizer takes."""
+    if len(given) > LONGEST_TEXT:
+        raise ArgumentTypeError(f"it is over the limit of {LONGEST_TEXT:,} characters")
     try:
-        given.encode()
+        given.encode()  # Python keeps undecodable bytes of the command line as surrogates, which no tokenizer takes
     except UnicodeEncodeError:
         raise ArgumentTypeError("it has bytes that are not UTF-8") from None
     return given

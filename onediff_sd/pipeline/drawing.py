@@ -25,10 +25,14 @@ def request(pipe: Any, **given: Any) -> dict[str, Any]:
 
 
 def draw(pipe: Any, seeds: Sequence[int], **call_kwargs: Any) -> list[Image.Image]:
-    """One picture for each seed, in one batch. Each starts from the noise that `torch.manual_seed` would give it."""
+    """One picture for each seed, in one batch. Each starts from the noise that `torch.manual_seed` would give it.
+
+    `prompt` is one for all, or a list with one for each seed.
+    """
+    copies = 1 if isinstance(call_kwargs.get("prompt"), list) else len(seeds)
     generators = [torch.Generator(pipe.device).manual_seed(seed) for seed in seeds]
     try:
-        output = pipe(**call_kwargs, num_images_per_prompt=len(seeds), generator=generators, output_type="pt")
+        output = pipe(**call_kwargs, num_images_per_prompt=copies, generator=generators, output_type="pt")
     except torch.OutOfMemoryError as error:
         raise OneDiffError("The GPU ran out of memory. Ask for fewer or smaller pictures.") from error
     return to_pictures(output.images, pipe.unet.dtype)

@@ -1,4 +1,4 @@
-"""The parts that `generate` compiles, and their graph files under OneDiff's names."""
+"""The parts that `generate` and `batch` compile, and their graph files under OneDiff's names."""
 
 from collections.abc import Collection
 from operator import attrgetter
@@ -38,3 +38,15 @@ def compile_parts(pipe: Any, parts: Collection[str], *, use_graph: bool, backend
     options = OneflowCompileOptions(use_graph=use_graph)
     compile_pipe(pipe, backend=backend, options=options, ignores=set(PARTS) - set(present))
     return {FILES[part]: attrgetter(part)(pipe) for part in present}
+
+
+def load(compiled: dict[str, Any], folder: Path) -> None:
+    for name, part in compiled.items():
+        part.load_graph(folder / name)
+
+
+def save(compiled: dict[str, Any], folder: Path) -> None:
+    """A part that has neither run nor been loaded has nothing to save."""
+    for name, part in compiled.items():
+        if part._runtime.captures:
+            part.save_graph(folder / name)

@@ -60,17 +60,18 @@ def _load(
     check_bits(bits)
     if format and bits == 16:
         raise OneDiffError(f"The format {format} is one of 8 bits, so it cannot go with 16 bits. Leave one out.")
-    format_dtype(format or "int8", _usable(options.get("device")))
+    options = _placed(options)
+    format_dtype(format or "int8", options["device"])
     check_model(model, **options)
     if manifest := read_manifest(model, **options):
         _check_packed(model, manifest, bits, format, calibration, options)
-        denoiser = unpack(model, manifest, bits, **options | {"dtype": _dtype(options)})
-        return load_as_stored(model, pipeline_class, **options | {manifest["denoiser"]: denoiser})
+        options[manifest["denoiser"]] = unpack(model, manifest, bits, **options)
+        return _on_device(pipeline_class, model, **options)
     if calibration is None and bits == 8:
         calibration = find_calibration(model, **options)
     if calibration is not None and not isinstance(calibration, Calibration):
         calibration = Calibration.load(calibration)
-    pipe = load_as_stored(model, pipeline_class, **options)
+    pipe = _on_device(pipeline_class, model, **options)
     denoiser = denoiser_of(pipe)
     if bits == 8:
         quantize_module(denoiser, calibration, format or "int8")
@@ -81,10 +82,10 @@ def _load(
 
 def load_as_stored(model: str, pipeline_class: Any = None, **options: Any) -> Any:
     """The pipeline on its device. Weights stored as integers are not yet scaled."""
-    device, dtype = _usable(options.get("device")), _dtype(options)
-    options = {name: value for name, value in options.items() if name not in ("device", "torch_dtype")} | {
-        "dtype": dtype
-    }
+    return _on_device(pipeline_class, model, **_placed(options))
+
+
+def _on_device(pipeline_class: Any, model: str, device: torch.device, **options: Any) -> Any:
     pipe = _open(pipeline_class, model, options)
     return pipe if options.get("device_map") else pipe.to(device)
 
@@ -108,12 +109,15 @@ def _check_packed(
     if isinstance(calibration, Calibration) or (calibration and Path(calibration).resolve() != (own and own.resolve())):
         raise CalibrationError(f"{model} is packed with its calibration. To use another, start from the float model.")
     if bits == 8:
-        format_dtype(packed_as, _usable(options.get("device")))
+        format_dtype(packed_as, options["device"])
 
 
-def _dtype(options: dict[str, Any]) -> torch.dtype:
-    default = torch.float16 if _usable(options.get("device")).type == "cuda" else torch.float32
-    return options.get("dtype") or options.get("torch_dtype") or default
+def _placed(options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with `device` and `dtype` settled."""
+    rest = dict(options)
+    device, older_name = _usable(rest.get("device")), rest.pop("torch_dtype", None)
+    default = torch.float16 if device.type == "cuda" else torch.float32
+    return rest | {"device": device, "dtype": rest.get("dtype") or older_name or default}
 
 
 def _usable(device: torch.device | str | None) -> torch.device:

@@ -20,13 +20,17 @@ def paths(first: Path, count: int) -> list[Path]:
     return [first, *(first.with_stem(f"{first.stem}_{number}") for number in range(2, count + 1))]
 
 
-def save(picture: Image.Image, path: Path, settings: dict[str, Any]) -> None:
+def encoded(picture: Image.Image, settings: dict[str, Any], suffix: str = ".png") -> bytes:
     """A PNG gets the text fields `prompt` and `settings`, the latter as JSON."""
-    fields, encoded = PngImagePlugin.PngInfo(), io.BytesIO()
+    fields, file = PngImagePlugin.PngInfo(), io.BytesIO()
     fields.add_text("prompt", settings["prompt"])
     fields.add_text("settings", json.dumps(settings, default=str))
-    picture.save(encoded, FORMATS[path.suffix.lower()], pnginfo=fields)
+    picture.save(file, FORMATS[suffix.lower()], pnginfo=fields)
+    return file.getvalue()
+
+
+def save(picture: Image.Image, path: Path, settings: dict[str, Any]) -> None:
     try:
-        write_atomically(path, encoded.getvalue())
+        write_atomically(path, encoded(picture, settings, path.suffix))
     except OSError as error:
         raise OneDiffError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,41 @@
+import json
+import time
+from pathlib import Path
+
+from PIL import Image
+
+
+def write_rows(*rows, path="prompts.jsonl"):
+    Path(path).write_text("".join(json.dumps({"prompt": "a red star on snow"} | row) + "\n" for row in rows))
+
+
+def manifest(folder="out"):
+    return [json.loads(line) for line in Path(folder, "manifest.jsonl").read_text().splitlines()]
+
+
+def pictures(folder="out"):
+    """Each one's name, and what would change if it were written again."""
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in Path(folder).glob("*.png")}
+
+
+def assert_complete(count, folder="out"):
+    names = [f"{number:06}.png" for number in range(1, count + 1)]
+    assert [line["file"] for line in manifest(folder)] == names
+    left = sorted(path.name for path in Path(folder).iterdir())
+    assert left == [".batch.json", ".batch.lock", *names, "manifest.jsonl"]
+    for line in manifest(folder):
+        with Image.open(Path(folder, line["file"])) as picture:
+            picture.load()
+            assert picture.size == (line["width"], line["height"])
+            assert (picture.text["prompt"], json.loads(picture.text["settings"])["seed"]) == (
+                line["prompt"],
+                line["seed"],
+            )
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

@@ -1,0 +1,1 @@
+from tests.cli.conftest import command, in_an_empty_folder  # noqa: F401

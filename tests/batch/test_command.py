@@ -1,0 +1,202 @@
+"""`onediff-sd batch` in this process, on a small model."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.torch import save_file
+
+import onediff_sd as od
+from onediff_sd.pipeline import drawing, picture_files
+from tests import models
+from tests.batch.common import assert_complete, manifest, pictures, write_rows
+from tests.cli.common import assert_red_shape_on_snow, pixels
+
+SMALL = ["--bits", 16, "--compile", "false", "--device", "cpu", "--steps", 2]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    models.sd_pipeline(sample_size=4).save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture
+def batch(command, model):
+    def run(*flags, status=0):
+        done = command("batch", "--model", model, *SMALL, "--prompts", "prompts.jsonl", "--output", "out", *flags)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The seeds of each batch that is drawn."""
+    seen, draw = [], drawing.draw
+    monkeypatch.setattr(drawing, "draw", lambda pipe, seeds, **rest: seen.append(seeds) or draw(pipe, seeds, **rest))
+    return seen
+
+
+def save_lora(path, seed=0, **config):
+    save_file(models.lora(models.unet(**config), ("attn1.to_v",), size=3, seed=seed), path)
+
+
+def assert_as_generate_draws(command, line, *flags):
+    loras = [f"--lora={path}:{weight}" for path, weight in line["lora"]]
+    own = [
+        f"--{name}={line[name]}"
+        for name in ("prompt", "negative_prompt", "seed", "steps", "height", "width")
+        if line[name]
+    ]
+    assert command("generate", *SMALL, *flags, *own, *loras, "--warmup", 0, "--saved_image", "a.bmp").returncode == 0
+    assert abs(pixels("a.bmp") - pixels(f"out/{line['file']}")).max() <= 1
+
+
+def test_the_demo_at_8_bits_draws_each_prompt_and_saves_graphs_for_the_next_job(command, device):
+    Path("prompts.txt").write_text("a blue ring on mars\n\na red circle on snow\n")
+    job = [
+        "batch",
+        "--model",
+        "demo",
+        "--prompts",
+        "prompts.txt",
+        "--steps",
+        6,
+        "--guidance_scale",
+        2,
+        "--device",
+        device,
+    ]
+    saving = command(*job, "--output", "out", "--save_graph")
+    loading = command(*job, "--output", "again", "--load_graph")
+
+    assert saving.returncode == loading.returncode == 0
+    assert (saving.stderr.count("Captured"), loading.stderr.count("Captured")) == (2, 0)
+    assert "2/2" in saving.stderr
+    assert_complete(2)
+    assert [(line["line"], line["seed"], line["width"]) for line in manifest()] == [(1, 1, 128), (3, 2, 128)]
+    assert_red_shape_on_snow(pixels("out/000002.png"))
+    assert np.array_equal(pixels("out/000001.png"), pixels("again/000001.png"))
+
+
+def test_like_rows_are_drawn_together_and_each_as_it_would_be_alone(batch, command, model, calls):
+    save_lora("all.safetensors", seed=1)
+    save_lora("a.safetensors")
+    hostile, lora = '../../x"; $(ls)\n雪', "a.safetensors:0.5"
+    write_rows(
+        {"lora": lora}, {"size": "48x32"}, {"prompt": hostile}, {"lora": lora}, {"size": 32, "seed": 70}, {"steps": 3}
+    )
+    flags = ["--lora", "all.safetensors:0.3", "--scheduler", "euler_a"]
+    batch(*flags)
+
+    assert calls == [[3, 70], [6], [2], [1, 4]]
+    assert_complete(6)
+    assert manifest()[2]["prompt"] == hostile
+    for line in manifest()[3:5]:
+        assert_as_generate_draws(command, line, "--model", model, *flags)
+
+
+def test_sdxl_rows_with_and_without_a_negative_prompt(batch, command):
+    models.sdxl_pipeline(sample_size=4).save_pretrained("xl")
+    write_rows({"negative_prompt": "blue"}, {}, {"negative_prompt": "green sand"})
+    batch("--model", "xl")
+    for line in manifest()[1:]:
+        assert_as_generate_draws(command, line, "--model", "xl")
+
+
+def test_a_batch_is_written_while_the_next_is_drawn(batch, monkeypatch):
+    second_began, draw, encoded = threading.Event(), drawing.draw, picture_files.encoded
+
+    def drawing_marked(pipe, seeds, **rest):
+        if seeds == [2]:
+            second_began.set()
+        return draw(pipe, seeds, **rest)
+
+    def encoded_late(*arguments):
+        assert second_began.wait(20)
+        return encoded(*arguments)
+
+    monkeypatch.setattr(drawing, "draw", drawing_marked)
+    monkeypatch.setattr(picture_files, "encoded", encoded_late)
+    write_rows({}, {})
+    batch("--batch_size", 1)
+    assert_complete(2)
+
+
+def test_failing_rows_stop_no_other_and_can_be_mended(batch, monkeypatch):
+    save_lora("a.safetensors")
+    save_lora("misfit.safetensors", block_out_channels=(16, 48))
+    draw = drawing.draw
+
+    def draw_but_seed_2(pipe, seeds, **rest):
+        if 2 in seeds:
+            raise od.OneDiffError("The picture came out as NaNs.")
+        return draw(pipe, seeds, **rest)
+
+    monkeypatch.setattr(drawing, "draw", draw_but_seed_2)
+    shutil.copy("a.safetensors", "z.safetensors")
+    rows = [
+        {},
+        {},
+        {"lora": "a.safetensors", "seed": 9},
+        {"lora": "misfit.safetensors"},
+        {"lora": "z.safetensors", "seed": 9},
+    ]
+    write_rows(*rows)
+    done = batch(status=1)
+
+    assert "prompts.jsonl, line 2: The picture came out as NaNs" in done.stderr
+    assert "2 of 5 rows failed" in done.stderr
+    assert [line["file"] for line in manifest()] == ["000001.png", None, "000003.png", None, "000005.png"]
+    assert "does not fit" in manifest()[3]["error"]
+    assert np.array_equal(pixels("out/000003.png"), pixels("out/000005.png"))
+
+    before = pictures()
+    write_rows(rows[0], {"seed": 20}, rows[2], {}, rows[4], {})
+    assert "3 drawn" in batch().stdout
+    assert pictures().items() > before.items()
+    assert_complete(6)
+
+
+def test_changed_settings_are_refused_and_the_rest_may_change(batch, model, calls):
+    shutil.copytree(model, "copy")
+    models.sd_pipeline(sample_size=4, act_fn="gelu").save_pretrained("other")
+    save_lora("a.safetensors")
+    write_rows({"lora": "a.safetensors"})
+    batch()
+    before = pictures(), manifest()
+
+    assert "1 already there" in batch("--model", "copy", "--batch_size", 2, "--height", 32).stdout
+    assert "another model" in batch("--model", "other", status=1).stderr
+    assert "guidance_scale 7.5, not 3.0" in batch("--guidance_scale", 3, status=1).stderr
+    assert "000001.png, for line 1, was drawn with seed 1, not 5" in batch("--seed", 5, status=1).stderr
+    save_lora("a.safetensors", seed=1)
+    assert "another lora" in batch(status=1).stderr
+    assert (pictures(), manifest()) == before
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [({"lora": "nowhere"}, "There is no LoRA file nowhere"), ({"steps": 1000}, "The model knows 1000")],
+)
+def test_a_bad_row_is_found_before_any_is_drawn(batch, calls, row, cause):
+    write_rows({}, row)
+    assert f"prompts.jsonl, line 2: {cause}" in batch(status=1).stderr
+    assert not calls
+
+
+def test_a_full_disk_stops_the_job(batch, monkeypatch, calls):
+    def write(path, contents):
+        if path.suffix == ".png":
+            raise OSError(28, "No space left on device")
+        path.write_bytes(contents)
+
+    monkeypatch.setattr("onediff_sd.batch.folder.write_atomically", write)
+    write_rows(*[{}] * 5)
+    assert "No space left" in batch("--batch_size", 1, status=1).stderr
+    assert (len(calls), manifest()) == (2, [])

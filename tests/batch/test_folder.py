@@ -1,0 +1,128 @@
+"""Resuming, with a stand-in for the model."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from onediff_sd import OneDiffError
+from onediff_sd.batch import fingerprints
+from onediff_sd.batch.folder import claimed
+from onediff_sd.batch.rows import Outcome, Row
+from tests.batch.common import manifest, pictures
+from tests.cli.common import ROOT
+
+ROWS = [Row(number, number, f"prompt {number}", number, 2, None, 8, 8) for number in (1, 2, 3)]
+# Killed at its Nth call into the operating system's files. One process forks for each N.
+KILLED = """
+import itertools, os, signal, sys
+from pathlib import Path
+from onediff_sd.batch.folder import claimed
+from onediff_sd.batch.rows import Outcome, Row
+
+for moment in itertools.count():
+    if (child := os.fork()) == 0:
+        calls = itertools.count()
+        def kill(frame, event, function):
+            if event == "c_return" and function.__name__ in ("open", "fsync", "replace") and next(calls) == moment:
+                os.kill(os.getpid(), signal.SIGKILL)
+        sys.setprofile(kill)
+        with claimed(Path(f"killed/{moment}")) as folder:
+            folder.begin({}, ROWS)
+            for row in ROWS:
+                folder.add(Outcome(row.number, row.prompt.encode()))
+            folder.write_manifest()
+        os._exit(0)
+    if (status := os.waitpid(child, 0)[1]) != signal.SIGKILL:
+        sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+def finish(rows=ROWS, settings=None, path=Path("out")):
+    with claimed(path) as folder:
+        folder.begin(settings or {}, rows)
+        for row in rows:
+            if row.number not in folder.finished:
+                folder.add(Outcome(row.number, row.prompt.encode()))
+        folder.write_manifest()
+
+
+def test_killed_at_any_moment_it_finishes_the_rest():
+    script = KILLED.replace("ROWS", repr(ROWS))
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    finish()
+    whole, counts = {path.name: path.read_bytes() for path in Path("out").iterdir()}, set()
+    for folder in Path("killed").iterdir():
+        before = pictures(folder)
+        counts.add(len(before))
+        finish(path=folder)
+        assert pictures(folder).items() >= before.items()
+        assert {path.name: path.read_bytes() for path in folder.iterdir()} == whole
+    assert counts == {0, 1, 2, 3}
+
+
+def test_a_deleted_picture_and_a_torn_manifest_are_made_again():
+    finish()
+    lines = manifest()
+    Path("out/000002.png").unlink()
+    Path("out/manifest.jsonl").write_text('{"row": 1, "li')
+    finish()
+    assert (manifest(), Path("out/000002.png").read_text()) == (lines, "prompt 2")
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (ROWS[:2], "no longer a prompt for out/000003.png"),
+        ([ROWS[0], ROWS[1]._replace(prompt="new"), ROWS[2]], "line 2, was drawn with prompt 'prompt 2', not 'new'"),
+        ([row._replace(width=16) for row in ROWS], "width 8, not 16"),
+    ],
+)
+def test_the_row_of_a_finished_picture_cannot_change(rows, cause):
+    finish()
+    with pytest.raises(OneDiffError, match=cause):
+        finish(rows)
+    finish()
+
+
+def test_settings_may_change_until_there_is_a_picture():
+    finish([], {"bits": 8})
+    finish(ROWS, {"bits": 16})
+    with pytest.raises(OneDiffError, match="bits 16, not 8"):
+        finish(ROWS, {"bits": 8})
+
+
+@pytest.mark.parametrize("name", ["manifest.jsonl", "000001.png"])
+def test_someone_elses_files_are_neither_replaced_nor_counted(name):
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    with pytest.raises(OneDiffError, match=f"{name} that no batch wrote"):
+        finish()
+    assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [(name, "mine")]
+
+
+@pytest.mark.parametrize("contents", ["", "[]", '{"settings": {}, "rows": []}'])
+def test_a_damaged_record_is_refused(contents):
+    finish()
+    Path("out/.batch.json").write_text(contents)
+    with pytest.raises(OneDiffError, match="damaged"):
+        finish()
+
+
+def test_two_jobs_cannot_share_a_folder():
+    with claimed(Path("out")), pytest.raises(OneDiffError, match="Another batch"):
+        finish()
+
+
+def test_a_fingerprint_follows_a_long_files_contents_and_not_its_name():
+    contents = bytearray(random.Random(0).randbytes(10 << 20))
+    Path("a").write_bytes(contents)
+    shutil.copy("a", "b")
+    assert fingerprints.of_files([Path("a")]) == fingerprints.of_files([Path("b")])
+    contents[7 << 20 : (7 << 20) + len(contents) // 200] = bytes(len(contents) // 200)
+    Path("b").write_bytes(contents)
+    assert fingerprints.of_files([Path("a")]) != fingerprints.of_files([Path("b")])
