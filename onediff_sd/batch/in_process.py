@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from PIL import Image
 
+from onediff_sd.batch.job import Engine
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.batch.worker import Worker
 from onediff_sd.pipeline import graph_folder
@@ -13,7 +14,7 @@ from onediff_sd.pipeline.model_options import ModelOptions
 
 
 @contextlib.contextmanager
-def started(options: ModelOptions) -> Iterator["InProcess"]:
+def started(options: ModelOptions) -> Iterator[Engine]:
     yield InProcess(Worker(options))
 
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from onediff_sd.cli import flags, prompt_file, values
+from onediff_sd.cli.console import showing_progress
 from onediff_sd.errors import OneDiffError
 
 
@@ -19,15 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_drawing(parser.add_argument_group("pictures").add_argument)
     flags.add_compiling(parser.add_argument_group("compiling").add_argument)
 
+    add = parser.add_argument_group("on Ray, with the extra [ray]").add_argument
+    add("--workers", type=values.at_least(1), metavar="N", help="one for each GPU (default: draw in this process)")
+    add("--ray_address", metavar="ADDRESS", help="HOST:PORT or auto; by default it uses all of that cluster's GPUs")
+
 
 def run(args: argparse.Namespace) -> None:
     flags.check_drawing(args)
     rows = prompt_file.read(args.prompts, args)
 
-    from onediff_sd.batch import in_process, job
+    from onediff_sd.batch import cluster, in_process, job
     from onediff_sd.batch.folder import MANIFEST
 
-    engine = in_process.started(flags.model_options(args))
+    options = flags.model_options(args)
+    if args.workers or args.ray_address:
+        engine = cluster.started(options, args.workers, args.ray_address, showing_progress)
+    else:
+        engine = in_process.started(options)
     done = job.run(args.prompts, rows, args.output, args.batch_size, engine)
     print(f"{done.drawn} drawn in {done.seconds:.1f} s, {done.earlier} already there, {done.failed} failed.")
     if done.failed:

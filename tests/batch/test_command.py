@@ -1,6 +1,7 @@
 """`onediff-sd batch` in this process, on a small model."""
 
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -200,3 +201,9 @@ def test_a_full_disk_stops_the_job(batch, monkeypatch, calls):
     write_rows(*[{}] * 5)
     assert "No space left" in batch("--batch_size", 1, status=1).stderr
     assert (len(calls), manifest()) == (2, [])
+
+
+def test_workers_without_ray_say_what_to_install(batch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    write_rows({})
+    assert 'pip install "ray[data]' in batch("--workers", 2, status=1).stderr

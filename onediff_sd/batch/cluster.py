@@ -1,0 +1,94 @@
+"""Joins a Ray cluster, or starts one that keeps to this machine. Ray reads its switches as it is imported."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onediff_sd.batch.job import Engine
+from onediff_sd.errors import OneDiffError
+from onediff_sd.pipeline.model_options import ModelOptions
+
+RELEASE = "2.61"  # what `private` switches off is true of this one; `make test-ray` checks another
+PRIVATE = {
+    # Despite its name: Ray then listens on loopback, and does not look for the machine's address by a route to 8.8.8.8.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",  # also stops Ray Data from asking a Prometheus
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, each worker would install packages
+    "RAY_AUTH_MODE": "token",  # the machine's other users can reach loopback too
+}
+
+
+@contextlib.contextmanager
+def started(
+    options: ModelOptions, workers: int | None, address: str | None, console: Callable[[], Any]
+) -> Iterator[Engine]:
+    """Workers on the cluster at `address`, or else on a new one. They show their log as `console` says."""
+    check_installed()
+    if options.device not in (None, "cpu", "cuda"):
+        raise OneDiffError("Ray gives each worker its GPU: leave out --device, and choose with CUDA_VISIBLE_DEVICES.")
+    with joined(address) if address else private(workers or 1, options.device):
+        from onediff_sd.batch import on_ray
+
+        with on_ray.started(options, workers, console) as engine:
+            yield engine
+
+
+def check_installed() -> None:
+    if not (util.find_spec("ray") and util.find_spec("pyarrow") and metadata.version("ray").startswith(f"{RELEASE}.")):
+        raise OneDiffError(
+            f'--workers and --ray_address need Ray Data {RELEASE}: run `pip install "ray[data]=={RELEASE}.*"`, '
+            'or `pip install ".[ray]"` in a checkout.'
+        )
+
+
+@contextlib.contextmanager
+def private(workers: int, device: str | None) -> Iterator[None]:
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    if workers > gpus and (gpus or device == "cuda"):
+        raise OneDiffError(f"Each worker needs a GPU of its own, and PyTorch sees {gpus}, not {workers}.")
+    os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32), PYTHONUSERBASE=site.getuserbase())
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // workers)))
+    import ray
+
+    # Even with reports and the dashboard off, Ray asks the clouds' metadata servers where it is, unless it finds this
+    # file in the home folder. So its daemons get a home of their own, and only the workers get the user's.
+    with tempfile.TemporaryDirectory() as stand_in:
+        Path(stand_in, "ray_bootstrap_config.yaml").write_text("{}")
+        home, os.environ["HOME"] = str(Path.home()), stand_in
+        try:
+            context = ray.init(
+                "local",
+                num_cpus=workers,
+                num_gpus=gpus,
+                resources={"TPU": 0},  # or what looks like a TPU is looked up on Google's metadata server
+                include_dashboard=False,
+                runtime_env={"env_vars": {"HOME": home}},
+                logging_level=logging.WARNING,
+            )
+        finally:
+            os.environ["HOME"] = home
+        with context:
+            yield
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[None]:
+    if address == "local" or "://" in address:  # the first would start a Ray that is open to the network
+        raise OneDiffError(f"--ray_address takes HOST:PORT or auto, on a node of the cluster, and not {address}.")
+    import ray
+
+    try:
+        context = ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise OneDiffError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    with context:
+        yield
