@@ -26,7 +26,7 @@ def built(suffix):
 
 
 def run(folder, script, status=0, network=False):
-    """The environment in `folder` comes first on the path, and the home folder is empty."""
+    """Without `network`, the environment in `folder` comes first on the path, and there is no home folder."""
     command = (
         ["sh", "-ec", script] if network else ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", script]
     )
@@ -67,10 +67,8 @@ def test_help_answers_in_under_a_second(site):
 def test_a_packed_model_draws_from_read_only_folders_with_no_network_and_no_compiling(site):
     (site / "prompts.txt").write_text("a red circle on snow\na blue star on grass\n")
     (site / "checks.txt").write_text("a green ring on sand\n")
-    run(
-        site,
-        "onediff-sd quantize --model demo --prompts prompts.txt --check_prompts checks.txt --steps 8 --quantized_model made",
-    )
+    quickly = "--prompts prompts.txt --check_prompts checks.txt --steps 8"
+    run(site, f"onediff-sd quantize --model demo {quickly} --quantized_model made")
     saving = run(site, f"onediff-sd generate --model made {PICTURE} --saved_image made.png --save_graph")
     run(site, "mkdir copied; mv made copied/model; mv graphs copied; rm -r calibration")
 
