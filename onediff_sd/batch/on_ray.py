@@ -19,6 +19,7 @@ from onediff_sd.errors import OneDiffError, log
 from onediff_sd.files import write_atomically
 from onediff_sd.pipeline.model_options import ModelOptions
 
+MOST_BLOCKS = 2000  # each takes about 2 ms to make, before the pool can start
 RETRIES = 3  # of a batch whose worker dies; without a limit, a row that kills workers would never let the job end
 
 
@@ -91,10 +92,9 @@ class OnRay:
             max_tasks_in_flight_per_actor=2,
             enable_true_multi_threading=True,
         )
-        # A block is what Ray schedules, retries and hands back, so each batch is one.
-        items = ray.data.from_items(
-            [{"rows": pickle.dumps(rows)} for rows in batches], override_num_blocks=len(batches)
-        )
+        # A block is what Ray schedules, retries and hands back, so each batch is one while there are few.
+        pickled = [{"rows": pickle.dumps(rows)} for rows in batches]
+        items = ray.data.from_items(pickled, override_num_blocks=min(len(batches), MOST_BLOCKS))
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # there is no other way to limit retries
         drawn = items.flat_map(PoolActor, fn_constructor_args=[setup], compute=pool, **self._needs)
         for table in drawn.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

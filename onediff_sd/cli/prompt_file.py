@@ -66,7 +66,8 @@ def _plain_text(lines: list[str]) -> Records:
 
 
 def _json_lines(lines: list[str]) -> Records:
-    decoder = json.JSONDecoder(object_pairs_hook=_named, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    constants = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}  # pandas fills a gap with NaN
+    decoder = json.JSONDecoder(object_pairs_hook=_named, parse_int=str, parse_float=str, parse_constant=constants.get)
     for number, text in _filled(lines):
         try:
             fields = decoder.decode(text)

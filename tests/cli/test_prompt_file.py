@@ -74,6 +74,7 @@ def test_a_table_of_one_column_needs_no_quotes():
         ("p.csv", "prompt,size,width\na,64,64", "line 2: .*not both"),
         ("p.jsonl", '{"prompt": "a", "sead": 1}', "line 1: 'sead' is none of"),
         ("p.jsonl", '{"prompt": "a", "steps": true}', "line 1: steps: it is neither"),
+        ("p.jsonl", '{"prompt": "a", "seed": Infinity}', "line 1: seed: .* not a whole number"),
         ("p.jsonl", '{"prompt": "a", "steps": 0}', "line 1: steps: 0 is less than 1"),
         ("p.jsonl", '{"prompt": "\\ud800"}', "line 1: prompt: .*not UTF-8"),
         ("p.jsonl", '["a"]\n{"prompt": "a"', "line 1: write one object.*\n.*line 2: this is not one whole"),
