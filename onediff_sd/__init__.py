@@ -7,9 +7,11 @@ from onediff_sd.errors import CalibrationError, CaptureError, GraphFileError, On
 
 if TYPE_CHECKING:
     from onediff_sd.compiler.options import OneflowCompileOptions
+    from onediff_sd.pipeline.blocks import compile_blocks
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
     from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
     from onediff_sd.pipeline.quantizing import calibrate_and_check
+    from onediff_sd.pipeline.trainer_flags import add_compile_arguments, apply_compile_arguments
     from onediff_sd.quant.calibrating import calibrate
     from onediff_sd.quant.calibration import Calibration
     from onediff_sd.quant.layers import (
@@ -26,8 +28,11 @@ __all__ = [
     "OneDiffError",
     "OneflowCompileOptions",
     "QuantPipeline",
+    "add_compile_arguments",
+    "apply_compile_arguments",
     "calibrate",
     "calibrate_and_check",
+    "compile_blocks",
     "compile_pipe",
     "enable_load_quantized_model",
     "load_pipe",
@@ -41,9 +46,11 @@ __all__ = [
 # Imported on first use, so that the command line answers before PyTorch has loaded.
 _HOMES = {
     "compiler.options": ["OneflowCompileOptions"],
+    "pipeline.blocks": ["compile_blocks"],
     "pipeline.compiling": ["compile_pipe", "load_pipe", "oneflow_compile", "save_pipe"],
     "pipeline.loading": ["QuantPipeline", "load_pipeline"],
     "pipeline.quantizing": ["calibrate_and_check"],
+    "pipeline.trainer_flags": ["add_compile_arguments", "apply_compile_arguments"],
     "quant.calibrating": ["calibrate"],
     "quant.calibration": ["Calibration"],
     "quant.layers": ["enable_load_quantized_model", "quantize", "replace_sub_module_with_quantizable_module"],

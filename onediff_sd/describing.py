@@ -3,10 +3,12 @@
 import math
 import platform
 from collections import Counter
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from onediff_sd.backends import BACKENDS, backend_class
 from onediff_sd.compiler import graph_file
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.quant.calibration import Calibration
@@ -14,7 +16,7 @@ from onediff_sd.quant.calibration import Calibration
 Description = dict[str, str]
 
 GRAPH_START = b"onediff_sd graph"
-PACKAGES = ("onediff-sd", "torch", "triton", "diffusers", "transformers", "accelerate", "peft")
+PACKAGES = ("onediff-sd", "torch", "triton", "diffusers", "transformers", "accelerate", "peft", "ray")
 
 
 def describe_file(path: Path) -> Description:
@@ -93,7 +95,30 @@ def describe_machine() -> Description:
     """What a support request needs. It has no path, user name or host name."""
     versions = {package: _version(package) for package in PACKAGES}
     lora = 'no: peft is not installed; `pip install ".[lora]"`' if versions["peft"] == "not installed" else "yes"
-    return {"system": platform.platform(), "Python": platform.python_version(), **versions, **_gpus(), "LoRA": lora}
+    system = {"system": platform.platform(), "Python": platform.python_version()}
+    return system | versions | _gpus() | _choices() | {"LoRA": lora}
+
+
+def _choices() -> Description:
+    """Each backend and format is asked what a job would ask it, on the default device."""
+    import torch
+
+    from onediff_sd.batch.cluster import check_installed
+    from onediff_sd.compiler.options import OneflowCompileOptions
+    from onediff_sd.quant.layers import FORMATS, format_dtype
+
+    device, options = torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), OneflowCompileOptions()
+    backends = {f"backend {name}": _works(lambda name: backend_class(name)(options), name) for name in BACKENDS}
+    formats = {f"format {name}": _works(format_dtype, name, device) for name in FORMATS}
+    return backends | formats | {"batch on Ray": _works(check_installed)}
+
+
+def _works(check: Callable[..., object], *arguments: Any) -> str:
+    try:
+        check(*arguments)
+    except (ImportError, OneDiffError) as error:
+        return f"no: {error}"
+    return "yes"
 
 
 def _gpus() -> Description:

@@ -15,6 +15,8 @@ class Executable(ABC):
     Weights may be written in place between calls, or be other tensors of the same shape.
     """
 
+    recordable: ClassVar[bool] = True  # whether it launches its kernels on PyTorch's current stream
+
     def __init__(self, graph: fx.Graph, device: torch.device) -> None:
         self.device, self.random = device, any(map(is_random, graph.nodes))
         self.host_work = next(filter(self._needs_host, graph.nodes), None)  # a CUDA graph could not replay it

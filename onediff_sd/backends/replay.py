@@ -76,7 +76,7 @@ class Replays:
         return _owned(recording.outputs)
 
     def _can_record(self, executable: Executable) -> bool:
-        if executable.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        if executable.device.type != "cuda" or not executable.recordable or torch.cuda.is_current_stream_capturing():
             return False
         if executable.host_work is not None:
             notice_once("A compiled module has a tensor on the CPU, so its kernels launch one by one, which is slower.")

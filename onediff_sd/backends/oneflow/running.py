@@ -45,9 +45,11 @@ class Built(NamedTuple):
 
 
 class OnOneFlow(Executable):
+    recordable = False
+
     def __init__(self, graph: fx.Graph, device: torch.device, backend: OneFlow) -> None:
-        super().__init__(graph, torch.device("cpu"))  # PyTorch launches none of its kernels, so has none to record
-        self._graph, self._varying, self._device, self._backend = graph, varying_nodes(graph), device, backend
+        super().__init__(graph, device)
+        self._graph, self._varying, self._backend = graph, varying_nodes(graph), backend
         self._placeholders = [node for node in graph.nodes if node.op == "placeholder"]
 
     def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
@@ -62,7 +64,7 @@ class OnOneFlow(Executable):
     def _built(self, arguments: dict[fx.Node, Any]) -> Built:
         graphs, options = self._backend.graphs, self._backend.options
         lazy = options.use_graph and options.max_cached_graph_size > 0 and bool(self._varying)
-        places = {node.meta["source"][1]: x.data_ptr() for node, x in shared_weights(arguments, self._device).items()}
+        places = {node.meta["source"][1]: x.data_ptr() for node, x in shared_weights(arguments, self.device).items()}
         key = (self, lazy, *(x.shape if isinstance(x, Tensor) else x for x in arguments.values()))
         if key not in graphs or graphs[key].places != places:
             for other, built in list(graphs.items()):  # those on other weights would keep them in memory
@@ -70,7 +72,7 @@ class OnOneFlow(Executable):
                     del graphs[other]
             while len(graphs) >= max(1, options.max_cached_graph_size):
                 graphs.popitem(last=False)
-            translation = Translation(self._graph, self._varying, arguments, self._device)
+            translation = Translation(self._graph, self._varying, arguments, self.device)
             if lazy:  # what is an exception in an eager run would end the process in a graph
                 translation.outputs(translation(*translation.inputs(arguments)))
             graphs[key] = Built(translation, Graph(translation) if lazy else translation, places)
