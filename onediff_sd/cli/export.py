@@ -1,7 +1,50 @@
+"""Write a model as ONNX files, for TensorRT and ONNX Runtime."""
+
 import argparse
+import importlib.util
+from pathlib import Path
+
+from onediff_sd.errors import OneDiffError, log
+
+NEEDED = ("onnx", "onnx_ir", "onnxscript")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None: ...
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
+    add("--output", type=Path, required=True, metavar="DIR", help="a new or an empty folder")
+    add("--bits", type=int, choices=(8, 16), default=8, help="8 needs a calibration file (default: 8)")
+    add("--format", choices=("int8", "fp8"), help="of the 8 bits (default: int8, or a packed model's own)")
+    add("--calibration", type=Path, metavar="FILE", help="default: the model's own, else the one that quantize wrote")
+    add("--dtype", choices=("float16", "float32"), default="float16", help="float32 suits a CPU (default: float16)")
+    add(
+        "--text_outputs",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="what the text encoders return: last_hidden_state, pooler_output, text_embeds, hidden_states.N or "
+        "normed_hidden_states.N, where -1 is the last layer (default: as in Optimum)",
+    )
 
 
-def run(args: argparse.Namespace) -> None: ...
+def run(args: argparse.Namespace) -> None:
+    if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
+        raise OneDiffError(f'Exporting needs {missing[0]}. In the project\'s folder, run: pip install ".[onnx]"')
+
+    import torch
+
+    from onediff_sd.export import folder
+    from onediff_sd.pipeline.loading import load_pipeline
+
+    folder.check_free(args.output)
+    pipe = load_pipeline(
+        args.model,
+        bits=args.bits,
+        format=args.format,
+        calibration=args.calibration,
+        device="cpu",
+        dtype=getattr(torch, args.dtype),
+        safety_checker=None,
+    )
+    folder.export(pipe, args.output, args.text_outputs)
+    log.info("Saved %s", args.output)

@@ -1,0 +1,72 @@
+"""Writes a pipeline in Optimum's layout. No reader ever finds part of an export."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onediff_sd.errors import OneDiffError, log
+from onediff_sd.export.converting import optimize, trace
+from onediff_sd.export.parts import Part, parts_of
+from onediff_sd.files import check_writable
+
+MODEL, WEIGHTS = "model.onnx", "model.onnx_data"
+INLINE_BYTES = 1_900_000_000  # a protobuf holds 2 GiB, and the graph needs some of that
+HELPERS = ("scheduler", "tokenizer", "tokenizer_2")
+
+
+def check_free(folder: Path) -> None:
+    """Refuses any but a new or an empty folder."""
+    place = Path(os.path.realpath(folder))
+    check_writable(place / MODEL)
+    if place.is_dir() and any(place.iterdir()):
+        raise OneDiffError(f"{folder} is not empty. Choose a new folder, or remove this one.")
+    if place == Path.cwd() or place.is_mount():
+        raise OneDiffError(f"{folder} is the working directory or a mount point. Choose a new folder inside it.")
+    check_writable(place.with_name(".partial"))
+
+
+def export(pipe: Any, folder: Path, text_outputs: Sequence[str] = ()) -> None:
+    """Writes a pipeline that `load_pipeline` put on the CPU, in its dtype and with its 8-bit layers."""
+    check_free(folder)
+    parts, place = parts_of(pipe, text_outputs), Path(os.path.realpath(folder))
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=place.parent) as scratch:
+            new = Path(scratch, "new")
+            _write_settings(pipe, new)
+            for name, part in parts.items():
+                write_part(name, part, new / name)
+            new.rename(place)
+    except OSError as error:
+        raise OneDiffError(f"Cannot write {folder}: {error.strerror or error}.") from error
+
+
+def write_part(name: str, part: Part, folder: Path) -> None:
+    log.info("Exporting the %s...", name)
+    model = trace(name, part)
+    traced = len(model.graph)
+    optimize(model, part)
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    folder.mkdir(parents=True)
+    ir.save(model, folder / MODEL, external_data=WEIGHTS if size > INLINE_BYTES else None)
+    try:
+        onnx.checker.check_model(folder / MODEL, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise OneDiffError(f"The exported {name} fails ONNX's checker: {str(error)[:1000]}") from error
+    if hasattr(part.module, "save_config"):
+        part.module.save_config(folder)
+    else:
+        part.module.config.save_pretrained(folder)
+    log.info("%s/%s: %d nodes traced, %d after optimizing, %.1f MB", name, MODEL, traced, len(model.graph), size / 1e6)
+
+
+def _write_settings(pipe: Any, folder: Path) -> None:
+    pipe.save_config(folder)
+    for name in HELPERS:
+        if (helper := getattr(pipe, name, None)) is not None:
+            helper.save_pretrained(folder / name)

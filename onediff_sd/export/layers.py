@@ -1,0 +1,79 @@
+"""An 8-bit layer as ONNX spells it: a float product of two DequantizeLinear nodes."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from onediff_sd.errors import OneDiffError
+from onediff_sd.ops.int8 import Int8Weight, along
+from onediff_sd.quant.selection import Layer, layers_of
+from onediff_sd.quant.weight import QuantizedWeight
+
+OPSET = 20  # 19 brought FP8 and float16 scales, and 20 brought Gelu
+STEP = 2.0**-7  # of every 8-bit input. At our kernels' step of 1, the weights' scales would be too small for float16.
+LEAST_SCALE = 2.0**-24  # float16's least positive number: TensorRT refuses a scale of 0
+
+
+def traceable_copy(module: nn.Module) -> Any:
+    """It shares the module's weights, and has a `QuantizedLayer` for each 8-bit layer."""
+    memo: dict[int, Any] = {id(parameter): parameter for parameter in module.parameters()}
+    for name, layer in layers_of(module).items():
+        if isinstance(layer.weight, QuantizedWeight):
+            memo[id(layer)] = QuantizedLayer(name, layer, layer.weight.int8)
+    return copy.deepcopy(module, memo)
+
+
+class QuantizedLayer(nn.Module):
+    """Stands in for an 8-bit Linear or Conv2d while a model is traced.
+
+    TensorRT wants one constant scale for a whole input. So the smoothing is a multiplication before the pair, and a
+    range measured at run time divides the input there and multiplies the product afterwards.
+    """
+
+    def __init__(self, name: str, layer: Layer, int8: Int8Weight) -> None:
+        super().__init__()
+        dtype = layer.weight.dtype
+        self.static = int8.static
+        self.window = (layer.stride, layer.padding, layer.dilation) if isinstance(layer, nn.Conv2d) else None
+        self.bias = layer.bias
+        self.values = nn.Buffer(int8.values if self.window else int8.values.T)  # as Conv and MatMul read them
+        self.scale = nn.Buffer((int8.scale / STEP).clamp_min(LEAST_SCALE).to(dtype))
+        self.zeros = nn.Buffer(int8.values.new_zeros(len(int8.scale)))
+        self.gain = nn.Buffer(self._by_channel(int8.gain * (STEP if self.static else 1)).to(dtype))
+        self.step = nn.Buffer(torch.tensor(STEP, dtype=dtype))
+        self.zero = nn.Buffer(int8.values.new_zeros(()))
+        if not (self.scale.isfinite().all() and self.gain.isfinite().all()):
+            raise OneDiffError(f"The scales of {name} do not fit {dtype}. Export with --dtype float32.")
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x * self.gain
+        if self.static:
+            return self._product(x, self.bias)
+        top = x.abs().amax(self._measured_together(), keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
+        y = self._product(x / top * (127 * STEP), None) * (top / 127)
+        return y if self.bias is None else y + self._by_channel(self.bias)
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        rounded = _node("QuantizeLinear", x, self.step, self.zero, dtype=self.zero.dtype)
+        x = _node("DequantizeLinear", rounded, self.step, self.zero, dtype=x.dtype)
+        weight = _node("DequantizeLinear", self.values, self.scale, self.zeros, dtype=x.dtype, axis=int(not self.window))
+        if self.window:
+            return F.conv2d(x, weight, bias, *self.window)
+        return x @ weight if bias is None else x @ weight + bias
+
+    def _measured_together(self) -> tuple[int, ...]:
+        """As in `quant/functional.py`: a token's channels, or the whole sample where a convolution mixes pixels."""
+        if not self.window:
+            return (-1,)
+        stride, padding, _ = self.window
+        return (1,) if (*self.values.shape[2:], *stride, *padding) == (1, 1, 1, 1, 0, 0) else (1, 2, 3)
+
+    def _by_channel(self, vector: Tensor) -> Tensor:
+        return along(vector, 1, self.values)
+
+
+def _node(op: str, x: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype, **attributes: Any) -> Tensor:
+    return torch.onnx.ops.symbolic(op, (x, scale, zero), attributes, dtype=dtype, shape=x.shape, version=OPSET)
