@@ -9,8 +9,8 @@ from onnx_ir.passes import common
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.export.dtypes import narrow_doubles, promote_concats
 from onediff_sd.export.layers import OPSET
-from onediff_sd.export.narrowing import narrow_doubles
 from onediff_sd.export.parts import Part
 from onediff_sd.quant.calibration import MAX_CHANNELS
 
@@ -52,10 +52,11 @@ def trace(name: str, part: Part) -> ir.Model:
 
 def optimize(model: ir.Model, part: Part) -> None:
     """Folds constants, infers shapes, and removes what is unused or computed twice."""
+    promote_concats(model)
     # Layers with equal smoothing now read one tensor, so those that also read one input will share one pair.
     common.DeduplicateHashedInitializersPass(size_limit=MAX_CHANNELS)(model)
     onnxscript.optimizer.optimize_ir(model)
-    narrow_doubles(model)
+    narrow_doubles(model)  # after folding, so that tables are computed in float64 and rounded once
     common.ClearMetadataAndDocStringPass()(model)  # it holds stack traces, with this machine's paths
     for output, axes in zip(model.graph.outputs, part.outputs.values()):
         output.shape = ir.Shape(axes)

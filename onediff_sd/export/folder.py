@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.export.converting import optimize, trace
-from onediff_sd.export.parts import Part, parts_of
+from onediff_sd.export.parts import TEXT_ENCODERS, Part, parts_of
 from onediff_sd.files import check_writable
 
 MODEL, WEIGHTS = "model.onnx", "model.onnx_data"
@@ -38,7 +38,7 @@ def export(pipe: Any, folder: Path, text_outputs: Sequence[str] = ()) -> None:
         place.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=place.parent) as scratch:
             new = Path(scratch, "new")
-            _write_settings(pipe, new)
+            _write_settings(pipe, parts, new)
             for name, part in parts.items():
                 write_part(name, part, new / name)
             new.rename(place)
@@ -52,21 +52,20 @@ def write_part(name: str, part: Part, folder: Path) -> None:
     traced = len(model.graph)
     optimize(model, part)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-    folder.mkdir(parents=True)
+    folder.mkdir(exist_ok=True)
     ir.save(model, folder / MODEL, external_data=WEIGHTS if size > INLINE_BYTES else None)
     try:
         onnx.checker.check_model(folder / MODEL, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise OneDiffError(f"The exported {name} fails ONNX's checker: {str(error)[:1000]}") from error
-    if hasattr(part.module, "save_config"):
-        part.module.save_config(folder)
-    else:
-        part.module.config.save_pretrained(folder)
     log.info("%s/%s: %d nodes traced, %d after optimizing, %.1f MB", name, MODEL, traced, len(model.graph), size / 1e6)
 
 
-def _write_settings(pipe: Any, folder: Path) -> None:
+def _write_settings(pipe: Any, parts: dict[str, Part], folder: Path) -> None:
     pipe.save_config(folder)
+    for name, part in parts.items():
+        save = part.module.config.save_pretrained if name in TEXT_ENCODERS else part.module.save_config
+        save(folder / name)
     for name in HELPERS:
         if (helper := getattr(pipe, name, None)) is not None:
             helper.save_pretrained(folder / name)

@@ -59,10 +59,15 @@ class QuantizedLayer(nn.Module):
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         rounded = _node("QuantizeLinear", x, self.step, self.zero, dtype=self.zero.dtype)
         x = _node("DequantizeLinear", rounded, self.step, self.zero, dtype=x.dtype)
-        weight = _node("DequantizeLinear", self.values, self.scale, self.zeros, dtype=x.dtype, axis=int(not self.window))
+        weight = _node(
+            "DequantizeLinear", self.values, self.scale, self.zeros, dtype=x.dtype, axis=int(not self.window)
+        )
         if self.window:
             return F.conv2d(x, weight, bias, *self.window)
-        return x @ weight if bias is None else x @ weight + bias
+        # ONNX Runtime would give a float32 MatMul to an int8 kernel whose sums saturate on CPUs without VNNI.
+        saturates = (x.dtype, self.values.dtype) == (torch.float32, torch.int8)
+        y = torch.einsum("...i,io->...o", x, weight) if saturates else x @ weight
+        return y if bias is None else y + bias
 
     def _measured_together(self) -> tuple[int, ...]:
         """As in `quant/functional.py`: a token's channels, or the whole sample where a convolution mixes pixels."""

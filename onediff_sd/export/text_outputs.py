@@ -18,7 +18,9 @@ def choose(encoders: dict[str, Any], chosen: Sequence[str], with_hidden_states: 
     offers = {name: _offered(encoder) for name, encoder in encoders.items()}
     if not chosen:
         unwanted = ("normed_",) if with_hidden_states else ("normed_", "hidden_states.")
-        return {name: {o: axes for o, axes in offer.items() if not o.startswith(unwanted)} for name, offer in offers.items()}
+        return {
+            name: {o: axes for o, axes in offer.items() if not o.startswith(unwanted)} for name, offer in offers.items()
+        }
 
     wanted = {name: [_from_start(output, encoder) for output in chosen] for name, encoder in encoders.items()}
     choices = " ".join(f"{name} has {_summary(encoder)}." for name, encoder in encoders.items())
@@ -65,7 +67,9 @@ def _from_start(output: str, encoder: Any) -> str:
 
 
 def _summary(encoder: Any) -> str:
-    names = dict.fromkeys(re.sub(r"\.[0-9]+", f".0 to .{encoder.config.num_hidden_layers}", o) for o in _offered(encoder))
+    names = dict.fromkeys(
+        re.sub(r"\.[0-9]+", f".0 to .{encoder.config.num_hidden_layers}", o) for o in _offered(encoder)
+    )
     return ", ".join(names)
 
 

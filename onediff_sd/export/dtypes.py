@@ -1,4 +1,4 @@
-"""Finds float64 values, as in Flux's rotary embedding. Leaves float32 ones, since TensorRT has no float64."""
+"""The two passes on types that PyTorch's exporter lacks."""
 
 import numpy as np
 import onnx_ir as ir
@@ -6,8 +6,19 @@ import onnx_ir as ir
 DOUBLE, FLOAT = ir.DataType.DOUBLE, ir.DataType.FLOAT
 
 
+def promote_concats(model: ir.Model) -> None:
+    """Finds a Concat of mixed types, as of SDXL's text and time embeddings. Leaves a Cast before each odd input."""
+    for node in model.graph:
+        for index, value in enumerate(node.inputs if node.op_type == "Concat" else ()):
+            if value and value.dtype and (dtype := node.outputs[0].dtype) and value.dtype != dtype:
+                cast = ir.node("Cast", [value], {"to": dtype})
+                cast.outputs[0].dtype, cast.outputs[0].shape = dtype, value.shape
+                node.prepend(cast)
+                node.replace_input_with(index, cast.outputs[0])
+
+
 def narrow_doubles(model: ir.Model) -> None:
-    """After constant folding, so that tables are computed in float64 and rounded once."""
+    """Finds float64, as in Flux's rotary embedding. Leaves float32, since TensorRT has no float64."""
     graph = model.graph
     for value in graph.initializers.values():
         if value.const_value is not None and value.const_value.dtype == DOUBLE:
