@@ -3,9 +3,10 @@
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript.optimizer
 import torch
-from onnx_ir.passes import common
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
@@ -13,6 +14,26 @@ from onediff_sd.export.dtypes import narrow_doubles, promote_concats
 from onediff_sd.export.layers import OPSET
 from onediff_sd.export.parts import Part
 from onediff_sd.quant.calibration import MAX_CHANNELS
+
+# Not the optimizer's default rules: one of those walks the whole graph at every node, too slowly for SDXL.
+RULES = (
+    rules.add_0_rule,
+    rules.mul_by_1_rule,
+    rules.div_by_1_rule,
+    rules.cast_constant_of_shape_rule,
+    rules.collapse_slice_rule,
+    rules.collapse_slice2_rule,
+    rules.materialize_reshape_shape_rule,
+    rules.cast_cast_rule,
+    rules.no_op_cast_rule,
+    rules.no_op_expand_rule,
+    rules.reshape_reshape_rule,
+    rules.no_op_transpose_rule,
+    rules.transpose_transpose_rule,
+    rules.unsqueeze_unsqueeze_rule,
+    rules.squeeze_reshape_1d_rule,
+    rules.remove_optional_bias_from_conv_rule,
+)
 
 
 class _Call(nn.Module):
@@ -52,11 +73,20 @@ def trace(name: str, part: Part) -> ir.Model:
 
 def optimize(model: ir.Model, part: Part) -> None:
     """Folds constants, infers shapes, and removes what is unused or computed twice."""
+    passes.InlinePass()(model)
     promote_concats(model)
-    # Layers with equal smoothing now read one tensor, so those that also read one input will share one pair.
-    common.DeduplicateHashedInitializersPass(size_limit=MAX_CHANNELS)(model)
-    onnxscript.optimizer.optimize_ir(model)
+    for _ in range(2):  # each leaves work for the other
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        rewriter.rewrite(model, RULES)
     narrow_doubles(model)  # after folding, so that tables are computed in float64 and rounded once
-    common.ClearMetadataAndDocStringPass()(model)  # it holds stack traces, with this machine's paths
+    ir.passes.Sequential(
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        # Layers with equal smoothing come to read one tensor, so those that also read one input share one pair.
+        passes.DeduplicateHashedInitializersPass(size_limit=MAX_CHANNELS),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+        passes.ClearMetadataAndDocStringPass(),  # it holds stack traces, with this machine's paths
+    )(model)
     for output, axes in zip(model.graph.outputs, part.outputs.values()):
         output.shape = ir.Shape(axes)
