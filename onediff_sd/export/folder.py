@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from transformers import CLIPTokenizer
 
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.export.converting import optimize, trace
@@ -69,3 +70,5 @@ def _write_settings(pipe: Any, parts: dict[str, Part], folder: Path) -> None:
     for name in HELPERS:
         if (helper := getattr(pipe, name, None)) is not None:
             helper.save_pretrained(folder / name)
+        if isinstance(helper, CLIPTokenizer):  # Optimum runs on transformers 4, which reads vocab.json and merges.txt
+            helper.backend_tokenizer.model.save(str(folder / name))

@@ -37,7 +37,7 @@ class QuantizedLayer(nn.Module):
         super().__init__()
         dtype = layer.weight.dtype
         self.static = int8.static
-        self.window = (layer.stride, layer.padding, layer.dilation) if isinstance(layer, nn.Conv2d) else None
+        self.window: Any = (layer.stride, layer.padding, layer.dilation) if isinstance(layer, nn.Conv2d) else None
         self.bias = layer.bias
         self.values = nn.Buffer(int8.values if self.window else int8.values.T)  # as Conv and MatMul read them
         self.scale = nn.Buffer((int8.scale / STEP).clamp_min(LEAST_SCALE).to(dtype))

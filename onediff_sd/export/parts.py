@@ -145,5 +145,6 @@ def _vae_decoder(vae: Any, widen: bool) -> Part:
     outputs: dict[str, Axes] = {
         "sample": ("batch_size", config.out_channels, f"latent_height*{factor}", f"latent_width*{factor}")
     }
-    module = nn.Module.float(copy.deepcopy(vae)) if widen else traceable_copy(vae)
+    module: Any = nn.Module.float(copy.deepcopy(vae)) if widen else traceable_copy(vae)
+    module.register_to_config(force_upcast=False)  # or Optimum's pipeline would try to widen the file
     return Part(module, call, inputs, outputs, vae.dtype)

@@ -51,7 +51,9 @@ def test_sdxl(tmp_path):
     pipe.vae.post_quant_conv.weight *= 1e5  # beyond float16 on the way, as SDXL's own VAE is
     export(twin := halved(pipe), tmp_path)
 
-    assert twin.vae.dtype == torch.float16 and twin.unet.num_upsamplers == 1
+    assert twin.vae.dtype == torch.float16 and twin.vae.config.force_upcast and twin.unet.num_upsamplers == 1
+    assert not diffusers.AutoencoderKL.load_config(tmp_path / "vae_decoder")["force_upcast"]
+    assert {"vocab.json", "merges.txt"} <= {path.name for path in (tmp_path / "tokenizer_2").iterdir()}
     assert signature(tmp_path / "unet") == {
         "sample": ("f16", "batch_size", "4", "height", "width"),
         "timestep": ("f32",),
