@@ -1,18 +1,38 @@
 PYTHON ?= python3
+PYTHON310 ?= python3.10
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo lint dist test test-transformers test-onnx test-ray test-dist test-oneflow
 
 demo: .venv/demo.installed
 	$(BIN)/python scripts/text_to_image_sd_enterprise.py --model demo --prompt "a red star on snow" --saved_image demo.png
 
-test: .venv/test.installed
-	$(BIN)/python -m pytest -n 2
-
-lint: .venv/lint.installed
+lint: .venv/lint.installed .venv/onnx.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+dist: .venv/test.installed
+	rm -f dist/onediff_sd-*
+	$(BIN)/python -m build
+
+test: .venv/test.installed
+	$(BIN)/python -m pytest -n 2
+
+test-transformers: .venv/test.installed
+	$(BIN)/python -m pytest -n 2 tests/transformers
+
+test-onnx: .venv/test.installed .venv/onnx.installed
+	$(BIN)/python -m pytest -n 2 tests/export
+
+test-ray: .venv/test.installed .venv/ray.installed
+	$(BIN)/python -m pytest tests/on_ray
+
+test-dist: dist
+	$(BIN)/python -m pytest tests/dist
+
+test-oneflow: .venv-oneflow/installed
+	.venv-oneflow/bin/python -m pytest tests/oneflow/installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -21,6 +41,11 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e .
 	touch $@
 
-.venv/test.installed .venv/lint.installed: .venv/%.installed: pyproject.toml | $(BIN)/python
+.venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[$*]"
+	touch $@
+
+.venv-oneflow/installed: pyproject.toml
+	$(PYTHON310) -m venv .venv-oneflow
+	.venv-oneflow/bin/python -m pip install -e ".[oneflow,test]"
 	touch $@
