@@ -65,6 +65,14 @@ def pair(value: Any) -> list[Any]:
     return [value, value] if isinstance(value, int) else list(value) * (2 // len(value))
 
 
+def square(rank: int, stride: Any, padding: Any, dilation: Any, groups: int) -> tuple[int, int] | None:
+    """The one stride and padding of a convolution that our ops can take. None for any other."""
+    if rank != 4 or groups != 1 or isinstance(padding, str) or pair(dilation) != [1, 1]:
+        return None
+    (down, across), (above, beside) = pair(stride), pair(padding)
+    return (down, above) if (down, above) == (across, beside) else None
+
+
 RULES: dict[Any, Callable[..., list[Any]]] = {
     aten.linear.default: _linear,
     aten.conv2d.default: _conv2d,

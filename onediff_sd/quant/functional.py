@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from onediff_sd.compiler.shapes import pair
+from onediff_sd.compiler.shapes import square
 from onediff_sd.ops.conv2d import conv2d
 from onediff_sd.ops.int8 import Int8Weight
 from onediff_sd.ops.linear import linear
@@ -25,12 +25,9 @@ def int8_conv2d(
     groups: int = 1,
 ) -> Tensor | None:
     """None for a convolution that our ops cannot take."""
-    if isinstance(padding, str) or x.ndim != 4 or groups != 1 or pair(dilation) != [1, 1]:
-        return None
-    (down, across), (above, beside) = pair(stride), pair(padding)
-    if down != across or above != beside:
+    if (steps := square(x.ndim, stride, padding, dilation, groups)) is None:
         return None
     x = x.movedim(1, -1)
-    if (*weight.values.shape[2:], down, above) == (1, 1, 1, 0):
+    if (*weight.values.shape[2:], *steps) == (1, 1, 1, 0):
         return int8_linear(x, weight, bias).movedim(-1, 1)
-    return conv2d(quantize(x, weight, per_sample=True), weight, bias, down, above).movedim(-1, 1)
+    return conv2d(quantize(x, weight, per_sample=True), weight, bias, *steps).movedim(-1, 1)

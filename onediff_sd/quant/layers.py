@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onediff_sd.compiler.weights import acts_on_its_own
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.ops.int8 import FP8, Int8Weight, along, check_format
 from onediff_sd.quant.calibration import Calibration, LayerCalibration
@@ -69,9 +70,9 @@ def holds_integers(weight: Tensor) -> bool:
 
 
 def integer_layers(denoiser: nn.Module) -> list[str]:
-    return [
-        name for name, layer in layers_of(denoiser).items() if not layer.weight.is_meta and holds_integers(layer.weight)
-    ]
+    """Another library's quantized weights, such as GGUF's, bring their own scales."""
+    weights = {name: layer.weight for name, layer in layers_of(denoiser).items()}
+    return [name for name, w in weights.items() if not (w.is_meta or acts_on_its_own(w)) and holds_integers(w)]
 
 
 def enable_load_quantized_model() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from onediff_sd.compiler.weights import acts_on_its_own
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.weight import QuantizedWeight
 
@@ -76,5 +77,7 @@ def require_own_weights(layers: dict[str, Layer]) -> None:
                 f"{name} already runs at 8 bits, and rounding it again would lose quality. "
                 "Start from the float model: `load_pipeline(model, bits=16)`."
             )
+        if acts_on_its_own(layer.weight):
+            raise OneDiffError(f"{name} is quantized already, as a {type(layer.weight).__name__}. Start from floats.")
         if layer.weight.is_meta:
             raise OneDiffError(f"{name} has no weights in memory. Calibrate and quantize before offloading the model.")

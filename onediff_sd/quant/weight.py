@@ -1,6 +1,7 @@
 """The weight of an 8-bit layer: a float tensor to its module, int8 values with scales inside."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from onediff_sd.ops.int8 import Int8Weight
 from onediff_sd.quant.functional import int8_conv2d, int8_linear
 from onediff_sd.quant.fused_deltas import FusedDeltas
 from onediff_sd.quant.rounding import round_weight
+from onediff_sd.quant.state_entry import StateEntry
 
 aten = torch.ops.aten
 
@@ -186,7 +188,8 @@ def install(layer: nn.Module, weight: QuantizedWeight) -> None:
 def _give_floats(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     weight = state.get(f"{prefix}weight")
     if isinstance(weight, QuantizedWeight) and weight is not layer.weight:  # `keep_vars` asks for the parameter itself
-        state[f"{prefix}weight"] = weight.floats()
+        with ordinary_tensors():
+            state[f"{prefix}weight"] = StateEntry.of(floats := weight.floats(), floats, weakref.ref(layer))
 
 
 def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Any:
@@ -194,7 +197,7 @@ def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Any:
     old = module._parameters.get(name)
     if isinstance(old, QuantizedWeight) and not isinstance(new, QuantizedWeight):
         return nn.Parameter(old.successor(new), requires_grad=False)
-    return None
+    return nn.Parameter(new.plain(), new.requires_grad) if isinstance(new, StateEntry) else None
 
 
 nn.modules.module.register_module_parameter_registration_hook(_keep_quantized)  # PyTorch has none for one module

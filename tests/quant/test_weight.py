@@ -11,6 +11,7 @@ from torch import nn
 
 import onediff_sd as od
 from onediff_sd.quant.calibrating import measure
+from onediff_sd.quant.fused_deltas import MAX_DELTAS
 from onediff_sd.quant.layers import quantize_module
 from onediff_sd.quant.weight import QuantizedWeight
 from tests import models
@@ -93,6 +94,10 @@ WRITES = {
     "halves": lambda layer, new: [part.copy_(half) for part, half in zip(layer.weight.chunk(2), new.chunk(2))],
     "view of a view": lambda layer, new: layer.weight.data.transpose(0, 1)[:].copy_(new.transpose(0, 1)),
     "in place": lambda layer, new: layer.weight.data.zero_().addcmul_(new, torch.ones_like(new)),
+    "state": lambda layer, new: layer.state_dict()["weight"].copy_(new),
+    "state's data": lambda layer, new: layer.state_dict()["weight"].data.view(-1)[:].copy_(new.flatten()),
+    "state's slice": lambda layer, new: layer.state_dict()["weight"].__setitem__(slice(None), new),
+    "all states": lambda layer, new: torch._foreach_copy_([layer.state_dict()["weight"]], [new]),
     "out": lambda layer, new: torch.mul(new, 1, out=layer.weight),
 }
 
@@ -147,6 +152,18 @@ def test_deltas_come_out_in_any_order(order, device):
     assert contents(layer) == before
 
 
+def test_deltas_that_are_never_subtracted_take_bounded_memory():
+    layer, *_ = prepared()
+    before, deltas = layer.weight.floats(), torch.randn(3 * MAX_DELTAS, 24, 32, 3, 3) * 0.003
+    for delta in deltas:
+        layer.weight.data += delta
+    assert len(layer.weight.history.fused.deltas) == MAX_DELTAS
+    assert relative_error(layer.weight.floats(), before + deltas.sum(0)) < 0.02
+    for delta in deltas:
+        layer.weight.data -= delta
+    assert relative_error(layer.weight.floats(), before) < 0.002
+
+
 def test_a_small_delta_is_not_rounded_away(device):
     torch.manual_seed(1)  # seed 0 would draw the weights from the same numbers as the rounding noise
     layer, floats, _ = prepared(device=device)
@@ -192,8 +209,23 @@ def test_a_copy_is_equal_and_separate(duplicate):
     layer.weight.zero_()
     assert isinstance(twin.weight, QuantizedWeight)
     assert isinstance(twin.weight, nn.Parameter)
-    assert type(twin.state_dict()["weight"]) is torch.Tensor
+    assert torch.equal(twin.state_dict()["weight"], twin.weight.floats())
     assert torch.equal(twin(x), before)
+
+
+def test_copies_of_a_state_are_plain_and_separate():
+    layer, floats, _ = prepared()
+    state, before = layer.state_dict(), contents(layer)
+    torch.save(state, file := io.BytesIO())
+    floats.load_state_dict(state, assign=True)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    copies = [loaded["weight"], copy.deepcopy(state)["weight"], state["weight"].clone(), floats.weight.data]
+    assert type(floats.weight) is nn.Parameter
+    for weight in copies:
+        assert type(weight) is torch.Tensor
+        assert torch.equal(weight, layer.weight.floats())
+        weight.zero_()
+    assert contents(layer) == before
 
 
 def test_a_saved_model_is_a_float_model(tmp_path):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
+import onediff_sd as od
 from onediff_sd.bench.transformers import gguf_weights, plan, run, strategies, subjects
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.bench.transformers.tables import tables
@@ -17,6 +18,7 @@ from onediff_sd.cli import main
 from onediff_sd.errors import CaptureError
 from onediff_sd.pipeline.blocks import compile_blocks
 from onediff_sd.pipeline.models import DEMO
+from onediff_sd.quant.layers import integer_layers
 from tests.transformers import pipelines
 from tests.transformers.compiling import SIZES, Recorder, fresh_dynamo  # noqa: F401
 
@@ -165,6 +167,14 @@ def test_gguf_weights_get_the_strategies_that_can_read_them():
 def test_a_pipeline_with_a_gguf_file(bench, pipeline, gguf_file):
     flags = f"--gguf {gguf_file} --strategies regional --skip warm --height 64 --width 64 --text_length 12 --steps 2"
     assert bench(pipeline, flags)["regional"]["error"] < 0.01
+
+
+def test_gguf_bytes_are_not_taken_for_integer_weights():
+    model = gguf_weights.as_q8_0(transformer("auraflow", tiny=True))
+    name = next(name for name, layer in model.named_modules() if isinstance(layer, GGUFLinear))
+    assert not integer_layers(model)
+    with pytest.raises(od.OneDiffError, match="quantized already, as a GGUFParameter"):
+        od.replace_sub_module_with_quantizable_module(model, name, [0, 0, [1]])
 
 
 def test_a_damaged_gguf_file_is_named(bench, pipeline, gguf_file, tmp_path):

@@ -9,7 +9,7 @@ from torch import fx
 
 from onediff_sd.compiler.graph import by_name
 from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, permuted, shape_of, slot
-from onediff_sd.compiler.shapes import pair
+from onediff_sd.compiler.shapes import square
 from onediff_sd.ops.attention import attention
 from onediff_sd.ops.conv2d import conv2d
 from onediff_sd.ops.group_norm import MAX_GROUP_WIDTH, group_norm
@@ -44,17 +44,12 @@ def _linear(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any) -> fx.Nod
     return insert(node, linear, input, weight=_stored(weight), bias=bias)
 
 
-def _conv2d(
-    node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
-) -> fx.Node | None:
-    stride, padding = set(pair(stride)), set(pair(padding))
-    if len(shape_of(input)) != 4 or groups != 1 or pair(dilation) != [1, 1] or len(stride) + len(padding) > 2:
+def _conv2d(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any, **geometry: Any) -> fx.Node | None:
+    if (steps := square(len(shape_of(input)), **geometry)) is None:
         return None
-    if shape_of(weight)[2:] == (1, 1) and (stride, padding) == ({1}, {0}):
+    if (*shape_of(weight)[2:], *steps) == (1, 1, 1, 0):
         return _channels_last(node, linear, input, weight=_stored(weight), bias=bias)
-    return _channels_last(
-        node, conv2d, input, weight=_stored(weight), bias=bias, stride=stride.pop(), padding=padding.pop()
-    )
+    return _channels_last(node, conv2d, input, weight=_stored(weight), bias=bias, stride=steps[0], padding=steps[1])
 
 
 def _group_norm(node: fx.Node, input: Any, num_groups: int, weight: Any, bias: Any, eps: float, **_: Any) -> Any:

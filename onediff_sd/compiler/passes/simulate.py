@@ -11,7 +11,7 @@ from torch import fx
 
 from onediff_sd.compiler.graph import by_name
 from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, shape_of, source
-from onediff_sd.compiler.shapes import pair
+from onediff_sd.compiler.shapes import square
 from onediff_sd.ops.int8 import FP8, TINY, Int8Weight
 
 
@@ -30,11 +30,10 @@ def _range_axes(layer: fx.Node) -> tuple[int, ...]:
     """Those that one measured range spans, channels first. There are none for a convolution left in floats."""
     if layer.target is aten.linear.default:
         return (-1,)
-    conv = by_name(layer.target, layer.args, layer.kwargs)
-    stride, padding, dilation = (set(pair(conv[name])) for name in ("stride", "padding", "dilation"))
-    if len(shape_of(layer)) != 4 or conv["groups"] != 1 or dilation != {1} or len(stride) + len(padding) > 2:
+    _, weight, _, *geometry = by_name(layer.target, layer.args, layer.kwargs).values()
+    if (steps := square(len(shape_of(layer)), *geometry)) is None:
         return ()
-    return (-3,) if (shape_of(conv["weight"])[2:], stride, padding) == ((1, 1), {1}, {0}) else (-3, -2, -1)
+    return (-3,) if (*shape_of(weight)[2:], *steps) == (1, 1, 1, 0) else (-3, -2, -1)
 
 
 def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.Node:
