@@ -11,6 +11,7 @@ import torch
 from diffusers.loaders.single_file_utils import SingleFileComponentError
 
 from onediff_sd.errors import CalibrationError, OneDiffError
+from onediff_sd.pipeline.checkpoints import open_checkpoint
 from onediff_sd.pipeline.models import OWN_CALIBRATION, check_model, find_calibration, location, model_file
 from onediff_sd.pipeline.packing import read_manifest, unpack
 from onediff_sd.quant.calibration import Calibration
@@ -22,7 +23,6 @@ FP16_WEIGHTS = [
     for ending in ("fp16.safetensors", "safetensors.index.fp16.json", "fp16.bin")
     for denoiser in ("unet", "transformer")
 ]
-FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"  # as a single checkpoint names `conv_in`
 
 
 def load_pipeline(
@@ -87,7 +87,13 @@ def load_as_stored(model: str, pipeline_class: Any = None, **options: Any) -> An
 
 def _on_device(pipeline_class: Any, model: str, device: torch.device, **options: Any) -> Any:
     pipe = _open(pipeline_class, model, options)
-    return pipe if options.get("device_map") else pipe.to(device)
+    if options.get("device_map"):
+        return pipe
+    for part, module in pipe.components.items():
+        weights = module.named_parameters() if isinstance(module, torch.nn.Module) and part not in options else ()
+        if missing := [name for name, weight in weights if weight.is_meta]:
+            raise OneDiffError(f"{model} is incomplete: it has no weights for {part}.{missing[0]}.")
+    return pipe.to(device)
 
 
 def integer_scales(model: str, **options: Any) -> Calibration:
@@ -135,7 +141,7 @@ def _usable(device: torch.device | str | None) -> torch.device:
 def _open(pipeline_class: Any, model: str, options: dict[str, Any]) -> Any:
     try:
         if (index := model_file(model, "model_index.json", **options)) is None:
-            return (pipeline_class or checkpoint_class(Path(model))).from_single_file(model, **options)
+            return open_checkpoint(model, pipeline_class, options)
         if "safety_checker" not in json.loads(index.read_bytes()):  # SDXL has none to turn off
             unchecked = ("safety_checker", "requires_safety_checker")
             options = {name: value for name, value in options.items() if value or name not in unchecked}
@@ -144,17 +150,3 @@ def _open(pipeline_class: Any, model: str, options: dict[str, Any]) -> Any:
         return (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(location(model), **options)
     except (OSError, ValueError, safetensors.SafetensorError, SingleFileComponentError) as error:
         raise OneDiffError(f"Cannot load the model {model}: {error}") from error
-
-
-def checkpoint_class(path: Path) -> Any:
-    """The pipeline class for a single checkpoint, from the names and shapes in its header."""
-    with safetensors.safe_open(path, "pt") as checkpoint:
-        names = checkpoint.keys()
-        if FIRST_LAYER not in names:
-            raise OneDiffError(f"{path} is not a whole SD 1.x, 2.x or SDXL checkpoint: it has no {FIRST_LAYER}.")
-        inpaints = checkpoint.get_slice(FIRST_LAYER).get_shape()[1] == 9
-    if not any(name.startswith("conditioner.") for name in names):
-        return diffusers.StableDiffusionInpaintPipeline if inpaints else diffusers.StableDiffusionPipeline
-    if not any(name.startswith("conditioner.embedders.1.") for name in names):  # the refiner has one text encoder
-        return diffusers.StableDiffusionXLImg2ImgPipeline
-    return diffusers.StableDiffusionXLInpaintPipeline if inpaints else diffusers.StableDiffusionXLPipeline

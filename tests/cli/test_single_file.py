@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,3 +93,23 @@ def test_it_draws_the_folders_picture_at_8_bits(demo, command):
         assert done.returncode == 0, done.stderr
     assert_red_shape_on_snow(pixels("file.png"))
     assert (pixels("file.png") == pixels("folder.png")).all()
+
+
+@pytest.mark.parametrize(
+    ("markers", "kind"), [((), "PNDM"), (("v_pred",), "PNDM"), (("v_pred", "ztsnr"), "EulerDiscrete")]
+)
+def test_markers_set_the_scheduler(demo, markers, kind):
+    index = next(Path().glob("*/*/model_index.json"))
+    index.write_text(index.read_text().replace("EulerDiscreteScheduler", "PNDMScheduler"))  # as SD 1.5 has
+    save_file(original_layout(demo) | {name: torch.tensor([]) for name in markers}, "one.safetensors")
+    scheduler = od.load_pipeline("one.safetensors", bits=16, device="cpu").scheduler
+    assert type(scheduler).__name__ == f"{kind}Scheduler"
+    assert scheduler.config.prediction_type == ("v_prediction" if markers else "epsilon")
+    assert (scheduler.alphas_cumprod[-1] < 1e-6) == ("ztsnr" in markers)
+
+
+@pytest.mark.parametrize("lost", ["middle_block.1.proj_in.bias", "decoder.up.1.block.0.conv1.weight", "0.mlp.fc1.bias"])
+def test_a_missing_tensor_is_an_error(demo, lost):
+    save_file({name: x for name, x in original_layout(demo).items() if not name.endswith(lost)}, "one.safetensors")
+    with pytest.raises(od.OneDiffError, match=r"one\.safetensors is incomplete"):
+        od.load_pipeline("one.safetensors", bits=16, device="cpu")

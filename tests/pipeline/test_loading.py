@@ -9,8 +9,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import onediff_sd as od
-from onediff_sd.pipeline.loading import FIRST_LAYER, check_model, checkpoint_class, find_calibration
-from onediff_sd.pipeline.models import calibration_path
+from onediff_sd.pipeline.checkpoints import FIRST_LAYER, checkpoint_class
+from onediff_sd.pipeline.models import calibration_path, check_model, find_calibration
 from tests import models
 from tests.quant.common import calibration, int8_layers, step, store_as_integers
 
