@@ -17,7 +17,7 @@ from tests.compiler.common import Function
 from tests.models import relative_error
 from tests.scenarios.twins import notices
 from tests.transformers import pipelines
-from tests.transformers.test_default_backend import DTYPES, TOLERANCES, error, no_gradients  # noqa: F401
+from tests.transformers.test_default_backend import TOLERANCES, error, no_gradients  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 
@@ -30,8 +30,8 @@ def builds(monkeypatch):
 
 
 def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds, tmp_path):
-    first, tuned = (transformer("flux", device, DTYPES[device.type], depth=2, tiny=True, seed=seed) for seed in (0, 1))
-    compiled, tolerance = od.oneflow_compile(first, backend="inductor"), TOLERANCES[device.type]
+    first, tuned = (transformer("flux", device, torch.bfloat16, depth=2, tiny=True, seed=seed) for seed in (0, 1))
+    compiled, tolerance = od.oneflow_compile(first, backend="inductor"), TOLERANCES["cuda"]
     assert error(compiled, first, "flux", Size(128, 192, text=12)) < tolerance
     compiled.save_graph(tmp_path / "graph")
 

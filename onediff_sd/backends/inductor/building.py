@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from onediff_sd.errors import OneDiffError
 
+DEFAULTS = {"emulate_precision_casts": True}  # a timestep that skips its rounding to bfloat16 is another timestep
+
 _building = threading.Lock()  # Inductor's settings are the whole process's
 
 
@@ -55,7 +57,8 @@ def build(
                 varies = [isinstance(size, str) for size in shape] or [False] * x.ndim
                 examples.append(torch.empty([*map(symbol, x.shape, varies)], dtype=x.dtype, device=x.device))
         lowered = make_fx(forward, tracing_mode="symbolic")(*examples)
-        files: Any = aot_compile(lowered, tuple(examples), options={**settings, "aot_inductor.package": True})
+        options = {**DEFAULTS, **settings, "aot_inductor.package": True}
+        files: Any = aot_compile(lowered, tuple(examples), options=options)
         package_aoti(archive := io.BytesIO(), files)
     return archive.getvalue(), shape_env.produce_guards_expression(sizes, ignore_static=False) or "True"
 
