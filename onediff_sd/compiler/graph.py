@@ -14,14 +14,7 @@ from torch import fx
 # An argument's path; a weight's path; a constant's values; the tree of a size; the trees of the floats that vary.
 SOURCES = ("input", "weight", "constant", "size", "floats")
 NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
-FORBIDDEN = {
-    "as_strided",
-    "as_strided_scatter",
-    "from_file",
-    "save",
-    "_print",
-    "set",
-}  # they see past a tensor's values
+FORBIDDEN = {"as_strided", "as_strided_scatter", "from_file", "save", "_print", "set"}  # they see past the values
 
 
 class Slot(NamedTuple):

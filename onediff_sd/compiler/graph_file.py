@@ -17,7 +17,9 @@ MAX_BYTES = 256 << 20  # stored or unpacked; SDXL's UNet takes a few MB
 
 
 def write(path: str | os.PathLike[str], contents: dict[str, Any]) -> None:
-    packed = zlib.compress(json.dumps(contents).encode(), 1)
+    if len(text := json.dumps(contents).encode()) > MAX_BYTES:
+        raise GraphFileError(f"Cannot write the graph file {path}: it would hold over {MAX_BYTES >> 20} MB.")
+    packed = zlib.compress(text, 1)
     header = f"onediff_sd graph {VERSION}\n{hashlib.sha256(packed).hexdigest()}\n"
     try:
         write_atomically(Path(path), header.encode() + packed)

@@ -138,9 +138,8 @@ class Runtime:
                 found = self._find(call, survey) or self._capture(call, survey)
                 return self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
             except MALFORMED as error:
-                if isinstance(error, torch.OutOfMemoryError) or not (
-                    found in self._unproven if found else self._unproven
-                ):
+                suspect = found in self._unproven if found else self._unproven
+                if isinstance(error, torch.OutOfMemoryError) or not suspect:
                     raise
                 log.warning("A loaded graph failed on its first call (%r), so it is captured again.", error)
             self.drop_unproven()
@@ -187,9 +186,8 @@ class Runtime:
         self.fitting.append(found)
         self.reasons.append(reason)
         homes = {base.__module__ for kind in set(map(type, survey.objects)) for base in kind.__mro__}
-        self.sources |= homes | {home.partition(".")[0] for home in homes} - {
-            "torch"
-        }  # a package's top has its version
+        packages = {home.partition(".")[0] for home in homes}  # a package's top has its version
+        self.sources |= homes | (packages - {"torch"})
         level = logging.WARNING if self.options.debug_level >= 0 or len(self.reasons) >= MANY_CAPTURES else logging.INFO
         log.log(level, "Captured %s in %.1f s: %s", type(self.module).__name__, time.perf_counter() - start, reason)
         return found

@@ -19,9 +19,7 @@ class Symbols:
     def __init__(self, ones_are_ordinary: bool) -> None:
         self.shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.ones_are_ordinary = ones_are_ordinary
-        self.sources: dict[
-            str, list[Any]
-        ] = {}  # name -> ["size", path, axis], ["argument", path] or ["attribute", path]
+        self.sources: dict[str, list[Any]] = {}  # ["size", path, axis], ["argument", path] or ["attribute", path]
         self._examples: dict[Any, Any] = {}
         self._guards: list[Tree] = []
 

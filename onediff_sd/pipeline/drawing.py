@@ -18,10 +18,14 @@ def request(pipe: Any, **given: Any) -> dict[str, Any]:
             f"This model is a {type(pipe).__name__}. Choose a text-to-image model of the SD 1.x, SD 2.x or SDXL kind."
         )
     # Given one side alone, diffusers' Stable Diffusion pipeline would replace both.
-    size = pipe.unet.config.sample_size
-    height, width = (side * pipe.vae_scale_factor for side in ((size, size) if isinstance(size, int) else size))
-    own = {name: parameter.default for name, parameter in parameters.items()} | {"height": height, "width": width}
+    own = {name: parameter.default for name, parameter in parameters.items()} | native_size(pipe)
     return {name: own.get(name) if value is None else value for name, value in given.items()}
+
+
+def native_size(pipe: Any) -> dict[str, int]:
+    size = pipe.unet.config.sample_size
+    height, width = (size, size) if isinstance(size, int) else size
+    return {"height": height * pipe.vae_scale_factor, "width": width * pipe.vae_scale_factor}
 
 
 def draw(pipe: Any, seeds: Sequence[int], **call_kwargs: Any) -> list[Image.Image]:

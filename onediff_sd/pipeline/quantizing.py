@@ -11,16 +11,11 @@ import torch
 
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.files import check_writable
+from onediff_sd.pipeline.drawing import native_size
 from onediff_sd.pipeline.loading import integer_scales, load_as_stored
 from onediff_sd.pipeline.packing import read_manifest
 from onediff_sd.pipeline.schedulers import check_steps
-from onediff_sd.pipeline.start_pictures import (
-    CHECK_PHOTOGRAPHS,
-    PHOTOGRAPHS,
-    native_size,
-    takes_a_photograph,
-    with_photographs,
-)
+from onediff_sd.pipeline.start_pictures import CHECK_PHOTOGRAPHS, PHOTOGRAPHS, takes_a_photograph, with_photographs
 from onediff_sd.quant.calibrating import calibrate_calls
 from onediff_sd.quant.calibration import Calibration, LayerCalibration
 from onediff_sd.quant.gate import MIN_PSNR, Verdict, gate

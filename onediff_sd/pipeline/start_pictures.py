@@ -8,6 +8,7 @@ from typing import Any
 import skimage.data
 from PIL import Image, ImageDraw, ImageOps
 
+from onediff_sd.pipeline.drawing import native_size
 from onediff_sd.quant.prompts import listed
 from onediff_sd.quant.runs import accepts
 
@@ -20,12 +21,6 @@ MASKS = ((0.25, 0.25, 0.75, 0.75), (0, 0, 1, 0.5), (0, 0, 1, 1), (0.6, 0.5, 0.9,
 def takes_a_photograph(pipe: Any) -> bool:
     """A ControlNet or an upscaler wants a picture of another kind."""
     return accepts(pipe, "strength") and hasattr(pipe, "unet") and not hasattr(pipe, "controlnet")
-
-
-def native_size(pipe: Any) -> dict[str, int]:
-    size = pipe.unet.config.sample_size
-    height, width = (size, size) if isinstance(size, int) else size
-    return {"height": height * pipe.vae_scale_factor, "width": width * pipe.vae_scale_factor}
 
 
 def with_photographs(pipe: Any, calls: list[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:

@@ -151,7 +151,9 @@ def test_a_huge_file_is_refused_quickly(good):
 
 
 def test_a_small_file_that_unpacks_past_the_limit(good, monkeypatch):
+    path, contents = good.with_name("large"), graph_file.read(good) | {"padding": " " * (2 << 20)}
+    graph_file.write(path, contents)
     monkeypatch.setattr(graph_file, "MAX_BYTES", 1 << 20)
-    path = good.with_name("bomb")
-    graph_file.write(path, graph_file.read(good) | {"padding": " " * (2 << 20)})
+    with pytest.raises(od.GraphFileError, match="would hold over 1 MB"):
+        graph_file.write(path, contents)
     assert_refused(path, path.read_bytes(), "damaged")
