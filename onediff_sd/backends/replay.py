@@ -85,7 +85,7 @@ class Replays:
     def _record(self, executable: Executable, fixed: list[Any], inputs: list[Tensor]) -> Recording:
         graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
         pool = next((held.pool for held in self.recordings.values() if held.size >= _size(inputs)), None)
-        with _recording, torch.cuda.graph(graph, pool, _side_stream(executable.device), "thread_local"):
+        with _recording, torch.cuda.graph(graph, pool, side_stream(executable.device), "thread_local"):
             outputs = executable(fixed, inputs)
         return Recording(graph, inputs, outputs, graph.pool())
 
@@ -106,7 +106,7 @@ class Replays:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # not of the pool that callers' streams are dealt from in turn
 
 

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from onediff_sd.bench import architectures, kernels, layers, workloads
 from onediff_sd.bench.plan import PEER, Plan
 from onediff_sd.bench.timing import milliseconds, seconds
+from onediff_sd.errors import log
 from onediff_sd.pipeline.compiling import compile_pipe
 from onediff_sd.pipeline.drawing import draw
 from onediff_sd.pipeline.loading import load_pipeline
@@ -76,7 +77,11 @@ def _measure(contender: str, pipe: Any, plan: Plan, shared: Shared) -> dict[str,
         pipe.unet.save_graph(shared.graph)
     for extra, (entrants, extra_figures) in EXTRAS.items():
         if extra in plan.extras and contender in entrants:
-            result |= extra_figures(pipe, plan)
+            try:
+                result |= extra_figures(pipe, plan)
+            except RuntimeError as error:  # such as too little memory for a batch; the other figures still hold
+                log.error("%s failed at --also %s: %s", contender, extra, error)
+                result["failed"] = f"{extra}: {error}"
     if contender == "eager":
         _calibration(pipe).save(shared.calibration)
     return result
@@ -113,7 +118,7 @@ def _prepare(contender: str, pipe: Any, shared: Shared) -> None:
 def _prepare_peer(pipe: Any) -> None:
     torch.backends.cudnn.benchmark = True
     if hasattr(pipe, "upcast_vae") and pipe.vae.dtype == torch.float16 and pipe.vae.config.force_upcast:
-        # As we do, it decodes in bfloat16 instead of float32.
+        # It decodes in bfloat16 as we do, and is spared the pipeline's casts to float32 and back.
         torch.nn.Module.to(pipe.vae, torch.bfloat16)
         pipe.vae.post_quant_conv.register_forward_pre_hook(lambda _, args: args[0].bfloat16())
     for model in (pipe.unet, pipe.vae):

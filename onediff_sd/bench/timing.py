@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from onediff_sd.backends.replay import side_stream
 from onediff_sd.pipeline.profiling import timed
 
 
@@ -23,8 +24,10 @@ def milliseconds(device: torch.device, run: Callable[[], object], times: int, ro
 
 def microseconds(runs: Sequence[Callable[[], object]]) -> float:
     """The GPU's own time for one of these runs, from a CUDA graph of them all."""
+    # On the stream that recordings use, since cuBLAS keeps a workspace for each stream that it has seen.
     graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side_stream(torch.device("cuda", torch.cuda.current_device()))):
         runs[0]()
         graph.capture_begin()
         for run in runs:

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SAME_VALUES = {aten.clone.default, aten.contiguous.default, aten.detach.default, aten.alias.default}
+REINTERPRETING = {aten.view.dtype, aten.view_as_complex.default}  # these need strides that a graph does not keep
 ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
 NORMS_WITH_STATE = {aten.batch_norm.default: "training", aten.instance_norm.default: "use_input_stats"}
 MAX_CONSTANT = 1 << 16  # elements
@@ -154,6 +155,9 @@ class Tracer(TorchDispatchMode):
         fake, layout, is_view = result
         if op in SAME_VALUES:
             node = self._node(args[0])
+        elif op in REINTERPRETING:
+            dense = {"node": self._emit(aten.contiguous.default, self._encode(args[:1]), {}, None)}
+            node = self._emit(op, [dense, *self._encode(args[1:])], {}, fake)
         elif op.overloadpacket in ARITHMETIC and self.symbols.varies_at_one_size(args[1]):
             node = self._arithmetic(op, args, kwargs, fake)
         elif op is aten.scalar_tensor.default and self.symbols.varies_at_one_size(args[0]):

@@ -15,7 +15,7 @@ BLOCK = 4096  # elements
 def reference(
     x: Tensor, weight: Tensor | None = None, eps: float = 0.0, cos: Tensor | None = None, sin: Tensor | None = None
 ) -> Tensor:
-    """`x` is [batch, tokens, heads, width], and `cos` and `sin` are [1, tokens, 1, width]. Either step is optional."""
+    """`x` is [batch, tokens, heads, width], `cos` and `sin` are [1, tokens or 1, 1, width]. Both steps are optional."""
     y = x.float() if weight is None else F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps)
     if cos is not None and sin is not None:
         y = y * cos + torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(3) * sin
@@ -28,6 +28,7 @@ def rms_rotary(
 ) -> Tensor:
     batch, tokens, heads, width = x.shape
     x, out = x if x.stride()[2:] == (width, 1) else dense(x), empty(x.shape, x.dtype, x.device)
+    cos, sin = (None if table is None else table.expand(1, tokens, 1, width) for table in (cos, sin))
     block_width = triton.next_power_of_2(width)
     block_heads = min(triton.next_power_of_2(heads), BLOCK // block_width)
     launch(

@@ -5,7 +5,7 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.bench import architectures, contenders, layers, workloads
-from onediff_sd.bench.plan import PEER, Plan
+from onediff_sd.bench.plan import NEED_A_GPU, PEER, Plan
 from onediff_sd.bench.tables import tables
 from onediff_sd.cli import main
 from tests import models
@@ -20,6 +20,33 @@ def test_figures_of_the_demo(tmp_path, monkeypatch):
     assert 0.001 < results["8-bit"]["error"] == results["8-bit, loaded"]["error"] < 0.05
     assert results["8-bit, loaded"]["load_s"] < results["8-bit"]["start_s"]
     assert json.loads(json.dumps(results))["8-bit"]["picture_ms"] > results["8-bit"]["step_ms"]
+
+
+@pytest.mark.gpu
+def test_the_extras_that_need_a_gpu(tmp_path, monkeypatch):
+    for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setenv(cache, str(tmp_path))
+    plan = Plan(("demo",), ("eager", "8-bit"), extras=NEED_A_GPU, steps=1)
+    results = {name: contenders.figures(name, "demo", plan, tmp_path) for name in plan.contenders}
+    figures = results["8-bit"]
+    assert "failed" not in figures
+    assert all(milliseconds > 0 for milliseconds in figures["kernels"].values())
+    assert {op["int8"] for op in figures["ops"]} == {True, False}
+    assert all(0 < op["of_peak"] < 1 for op in figures["ops"])
+    assert figures["workloads"]["captures"] == 1
+    assert len(list(tables("demo", results))) == 4
+
+
+def test_an_extra_that_fails_leaves_the_other_figures(tmp_path, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setitem(contenders.EXTRAS, "picture", (("eager",), too_large))
+    plan = Plan(("demo",), ("eager",), extras=("picture", "batch"), steps=1)
+    with torch.no_grad():
+        figures = contenders._measure("eager", models.sd_pipeline(), plan, contenders.Shared(tmp_path))
+    assert figures["failed"] == "picture: no room"
+    assert figures["batch_ms"] > 0
 
 
 def test_the_peer_is_prepared_as_its_users_would(monkeypatch, tmp_path):

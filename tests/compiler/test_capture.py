@@ -43,6 +43,14 @@ def test_a_size_that_no_tensor_op_reads(device):
         agree(compiled, plain, torch.ones(2, device=device), torch.ones(size, device=device))
 
 
+@pytest.mark.parametrize(
+    "read", [lambda y: y.view(torch.uint8), lambda y: torch.view_as_complex(y.unflatten(2, (-1, 2))).abs()]
+)
+@pytest.mark.parametrize("dense", [torch.Tensor.contiguous, lambda y: torch.cat([y[:, :3], y[:, 3:]], 1)])
+def test_bytes_are_read_as_another_type_whatever_the_strides(read, dense):
+    agree(*pair(Function(lambda _, x: read(dense(x.transpose(1, 2))))), torch.randn(2, 4, 5))
+
+
 def test_without_dynamic_each_size_is_captured():
     compiled, plain = pair(nn.Linear(4, 4), dynamic=False)
     for rows in (2, 3, 2):

@@ -11,7 +11,7 @@ def test_either_step_or_both_on_a_slice_of_merged_projections(dtype, heads, widt
     x = randn(2, 3, 3 * heads * width, dtype=dtype).chunk(3, -1)[1].unflatten(-1, (heads, width))
     norm = {"weight": randn(width, dtype=dtype), "eps": 1e-6}
     turn = dict(zip(("cos", "sin"), randn(2, 1, 3, 1, width, dtype=torch.float32)))
-    for options in (norm, turn, norm | turn):
+    for options in (norm, turn, norm | turn, {name: table[:, :1] for name, table in turn.items()}):
         assert_matches(rms_rotary(x, **options), reference(x, **options))
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import onediff_sd as od
+from onediff_sd.bench.architectures import step_arguments
 from tests import models
 from tests.scenarios.twins import Twins, captures_of, denoise, draw, notices, step, unet_inputs
 
@@ -124,3 +125,17 @@ def test_gradients_of_an_input_and_of_an_adapter(twins):
     for of in ("input", "adapter"):
         twins.check(gradients, of=of, slow="gradients are on")
     assert torch.equal(twins.check(step, fresh=False), before)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_step_never_waits_for_the_gpu(bits):
+    unet = Twins(torch.device("cuda"), bits).compile().tested.unet
+    arguments = step_arguments(unet, 2, seed=0)
+    expected = unet(**arguments)[0]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [unet(**arguments | {"timestep": t})[0] for t in (arguments["timestep"], 500)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(torch.equal(result, expected) for result in results)

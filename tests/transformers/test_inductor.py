@@ -83,10 +83,16 @@ def test_the_text_encoder_is_put_back_when_building_fails(device, monkeypatch):
 
 def test_a_size_outside_a_packages_guards_gets_its_own(builds):
     """The capture allows for a length of one here, and Inductor does not."""
-    module = Function(lambda m, x: x[:, 1:].cumsum(1).sum(1) * m.layer.bias, layer=nn.Linear(1, 1))
+
+    def forward(m, x):
+        return x[:, 1:].cumsum(1).sum(1) * m.layer.bias, x.shape[1], None, 3, x.shape[1] / 3, x.shape[1] > 4
+
+    module = Function(forward, layer=nn.Linear(1, 1))
     compiled = od.oneflow_compile(module, backend="inductor")
     for length in (5, 9, 2):
-        torch.testing.assert_close(compiled(x := torch.randn(3, length)), module(x))
+        actual, expected = compiled(x := torch.randn(3, length)), module(x)
+        torch.testing.assert_close(actual[0], expected[0])
+        assert repr(actual[1:]) == repr(expected[1:])
     assert len(builds) == 2
 
 

@@ -39,10 +39,18 @@ class AheadOfTime(Executable):
         super().__init__(graph, device)
         self._graph, self._backend, self._code = graph, backend, graph.python_code("self").src
         self._chosen: dict[Any, Package] = {}
+        self._outputs: Any = graph.output_node().args[0]
 
     def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
         tensors = [part for argument in (*fixed, *inputs) for part in self._tensors(argument)]
-        return self._package(fixed, inputs).loaded(self.device).run(tensors)
+        results = iter(self._package(fixed, inputs).loaded(self.device).run(tensors))
+        given = dict(zip(self._graph.find_nodes(op="placeholder"), fixed))
+
+        def output(node: Any) -> Any:
+            """A package gives only the tensors."""
+            return node.target(*fx.map_arg(node.args, given.__getitem__)) if "is_size" in node.meta else next(results)
+
+        return list(fx.map_arg(self._outputs, output))
 
     def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
         known = len(self._chosen)

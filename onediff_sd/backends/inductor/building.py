@@ -47,7 +47,8 @@ def build(
 
     def forward(*tensors: Tensor) -> tuple[Any, ...]:
         rest = iter(tensors)
-        return tuple(_Interpreter(fx.GraphModule({}, graph)).run(*(_whole(like, rest) for like in fixed), *rest))
+        results = _Interpreter(fx.GraphModule({}, graph)).run(*(_whole(like, rest) for like in fixed), *rest)
+        return tuple(filter(torch.is_tensor, results))
 
     captured = [node.meta.get("shape", ()) for node in graph.find_nodes(op="placeholder")][len(fixed) :]
     with _building:

@@ -21,7 +21,8 @@ def inline_sizes(graph: fx.Graph) -> None:
                         symbols[name] = graph.placeholder(name)
                         symbols[name].meta["source"] = ("size", name)
                 used: Any = {name: symbols[name] for name in _symbols_in(tree)}
-                node.replace_all_uses_with(graph.call_function(evaluate, (tree, used)))
+                node.replace_all_uses_with(size := graph.call_function(evaluate, (tree, used)))
+                size.meta["is_size"] = True
             graph.erase_node(node)
 
 
