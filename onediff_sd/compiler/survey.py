@@ -44,7 +44,7 @@ class Unreadable:
     """In a copy, takes the place of an object whose state we cannot watch."""
 
     def __init__(self, path: str, kind: type) -> None:
-        self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow; make it a tensor or a list"
+        self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow; leave its module uncompiled"
 
     def refuse(self, *_: Any, **__: Any) -> Any:
         raise CaptureError(self.message)
