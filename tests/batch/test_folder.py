@@ -1,7 +1,6 @@
 """Resuming, with a stand-in for the model."""
 
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from onediff_sd import OneDiffError
 from onediff_sd.batch import fingerprints
 from onediff_sd.batch.folder import claimed
 from onediff_sd.batch.rows import Outcome, Row
+from onediff_sd.pipeline.models import DEMO
 from tests.batch.common import manifest, pictures
 from tests.cli.common import ROOT
 
@@ -118,11 +118,30 @@ def test_two_jobs_cannot_share_a_folder():
         finish()
 
 
-def test_a_fingerprint_follows_a_long_files_contents_and_not_its_name():
-    contents = bytearray(random.Random(0).randbytes(10 << 20))
+def test_a_fingerprint_follows_every_byte_of_a_long_file_and_not_its_name():
+    contents = bytearray(2 * fingerprints.BLOCK + 5)
     Path("a").write_bytes(contents)
-    shutil.copy("a", "b")
-    assert fingerprints.of_files([Path("a")]) == fingerprints.of_files([Path("b")])
-    contents[7 << 20 : (7 << 20) + len(contents) // 200] = bytes(len(contents) // 200)
-    Path("b").write_bytes(contents)
-    assert fingerprints.of_files([Path("a")]) != fingerprints.of_files([Path("b")])
+    seen = {fingerprints.of_files([Path("a")]), fingerprints.of_files([Path(shutil.copy("a", "b"))])}
+    assert len(seen) == 1
+    for place in (0, 1_234_567, fingerprints.BLOCK, -1):
+        contents[place] = 1
+        Path("b").write_bytes(contents)
+        seen.add(fingerprints.of_files([Path("b")]))
+    assert len(seen) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("unet/diffusion_pytorch_model.fp16.safetensors", True),
+        ("unet/diffusion_pytorch_model.fp16.bin", True),
+        ("tokenizer/merges.txt", True),
+        ("unet/diffusion_pytorch_model.bin", False),
+        ("unet/model.onnx_data", False),
+        ("README.md", False),
+    ],
+)
+def test_a_models_fingerprint_covers_the_files_that_diffusers_may_load(name, counts):
+    shutil.copytree(DEMO, "model")
+    Path("model", name).write_text("new")
+    assert (fingerprints.of_model("model") != fingerprints.of_model("demo")) == counts
