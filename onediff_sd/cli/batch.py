@@ -11,6 +11,7 @@ from onediff_sd.errors import OneDiffError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("job").add_argument
     add("--prompts", type=Path, required=True, metavar="FILE", help="one on each line, or a .jsonl or .csv file")
+    add("--ignore_fields", nargs="+", default=[], metavar="NAME", help="columns or keys of that file to leave out")
     add("--output", type=Path, required=True, metavar="DIR", help="for the pictures and manifest.jsonl")
     add("--batch_size", type=values.at_least(1), default=4, metavar="N", help="pictures drawn together (default: 4)")
 

@@ -7,6 +7,7 @@ import json
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ NUMBERS: dict[str, Callable[[str], int]] = {
     "height": values.pixels,
 }
 FIELDS = ("prompt", "negative_prompt", *NUMBERS, "size", "lora")
-NOT_PLAIN_TEXT = re.compile(rf'\[?\{{\s*"|"?({"|".join(FIELDS)})"?([,;\t]|$)', re.IGNORECASE)
+SEPARATORS = "\t;,"
 
 Fields = dict[str, Any]
 Records = Iterator[tuple[int, Fields | str]]  # a line's number, and its fields or what is wrong with it
@@ -29,7 +30,7 @@ Records = Iterator[tuple[int, Fields | str]]  # a line's number, and its fields 
 
 def read(path: Path, args: argparse.Namespace) -> list[Row]:
     """What a row leaves out comes from `args`."""
-    records = READERS.get(path.suffix.lower(), _plain_text)(_lines(path))
+    records = _records(path, {*map(_name, args.ignore_fields)})
     rows, faults = list[Row](), []
     for line, fields in records:
         try:
@@ -42,6 +43,14 @@ def read(path: Path, args: argparse.Namespace) -> list[Row]:
     if not rows:
         raise OneDiffError(f"{path} has no prompts.")
     return rows
+
+
+def _records(path: Path, ignored: set[str]) -> Records:
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        return _json_lines(_lines(path), ignored)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _table(_lines(path), ignored)
+    return _plain_text(_lines(path))
 
 
 def _lines(path: Path) -> list[str]:
@@ -60,40 +69,43 @@ def _filled(lines: list[str]) -> Iterator[tuple[int, str]]:
 
 def _plain_text(lines: list[str]) -> Records:
     for index, (number, text) in enumerate(_filled(lines)):
-        if index == 0 and NOT_PLAIN_TEXT.match(text):
+        if index == 0 and (re.match(r'\[?\{\s*"', text) or "prompt" in map(_name, re.split(f'["{SEPARATORS}]', text))):
             yield number, "this looks like JSON or a table's header. If so, end the file's name in .jsonl or .csv"
         yield number, {"prompt": text}
 
 
-def _json_lines(lines: list[str]) -> Records:
+def _json_lines(lines: list[str], ignored: set[str]) -> Records:
     constants = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}  # pandas fills a gap with NaN
-    decoder = json.JSONDecoder(object_pairs_hook=_named, parse_int=str, parse_float=str, parse_constant=constants.get)
+    decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=constants.get)
     for number, text in _filled(lines):
         try:
-            fields = decoder.decode(text)
-            yield number, fields if isinstance(fields, dict) else 'write one object on a line, as {"prompt": "a cat"}'
+            if not text.startswith("{"):
+                raise ArgumentTypeError(
+                    'write one object on each line, as {"prompt": "a cat"}, and no list around them'
+                )
+            yield number, _named(decoder.decode(text), ignored)
         except ArgumentTypeError as fault:
             yield number, str(fault)
         except (json.JSONDecodeError, RecursionError) as error:
             yield number, f"this is not one whole JSON object ({getattr(error, 'msg', 'too deeply nested')})"
 
 
-def _table(lines: list[str]) -> Records:
+def _table(lines: list[str], ignored: set[str]) -> Records:
     """The header shows the separator. A table of one column has none, so its prompts may hold any."""
     start, header = next(((n, text) for n, text in _filled(lines) if not text.lower().startswith("sep=")), (1, ""))
-    separator = next((mark for mark in ",;\t" if mark in header), "\x1f")
+    separator = next((mark for mark in SEPARATORS if mark in header), "\x1f")
     reader = csv.reader(lines[start - 1 :], delimiter=separator, skipinitialspace=True, strict=True)
     names, number = list[str](), start
     try:
         for cells in ([cell.strip() for cell in cells] for cells in reader):
             if any(cells) and not names:
                 names = cells
-                if "prompt" not in _named((name, None) for name in names if name):
+                if "prompt" not in _named(((name, None) for name in names if name), ignored):
                     raise ArgumentTypeError("none is called prompt")
-            elif any(cell for index, cell in enumerate(cells) if index >= len(names) or not names[index]):
+            elif any(cell and not name for name, cell in zip_longest(names[1:], cells[1:])):  # pandas' index has none
                 yield number, f"a value has no column. Put a prompt that holds {separator!r} in double quotes"
             elif any(cells):
-                yield number, _named((name, cell) for name, cell in zip(names, cells) if cell)
+                yield number, _named(((name, cell) for name, cell in zip(names, cells) if name and cell), ignored)
             number = start + reader.line_num
     except ArgumentTypeError as fault:
         yield number, f"a table's first row names its columns, and {fault}"
@@ -101,14 +113,17 @@ def _table(lines: list[str]) -> Records:
         yield number, f'its quotes do not pair up ({error}). Inside double quotes, write " as ""'
 
 
-READERS = dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_lines) | dict.fromkeys((".csv", ".tsv"), _table)
+def _name(given: str) -> str:
+    return "_".join(given.lower().replace("-", " ").split())
 
 
-def _named(pairs: Iterable[tuple[str, Any]]) -> Fields:
+def _named(pairs: Iterable[tuple[str, Any]], ignored: set[str]) -> Fields:
     fields = {}
     for given, value in pairs:
-        if (name := "_".join(given.lower().replace("-", " ").split())) not in FIELDS:
-            raise ArgumentTypeError(f"{given[:40]!r} is none of {', '.join(FIELDS)}")
+        if (name := _name(given)) in ignored:
+            continue
+        if name not in FIELDS:
+            raise ArgumentTypeError(f"{given[:40]!r} is none of {', '.join(FIELDS)}. --ignore_fields can leave it out")
         if name in fields:
             raise ArgumentTypeError(f"{name} is there twice")
         fields[name] = value

@@ -11,7 +11,8 @@ from onediff_sd import OneDiffError
 from onediff_sd.batch.rows import Row
 from onediff_sd.cli import prompt_file
 
-FLAGS = {"negative_prompt": None, "steps": 30, "height": None, "width": None, "seed": 1, "guidance_scale": None}
+FLAGS = dict.fromkeys(("negative_prompt", "height", "width", "guidance_scale"))
+FLAGS |= {"steps": 30, "seed": 1, "ignore_fields": []}
 quick = settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
@@ -34,6 +35,7 @@ def test_plain_text_has_a_prompt_on_each_line(ending):
     [
         ("p.csv", 'prompt,seed,size,negative_prompt,lora\n"a, b",7,64x32,c,l:2\nd,,,,\n'),
         ("p.CSV", "\ufeffsep=;\r\n Prompt ;SEED;Size;Negative Prompt;LoRA;\r\na, b; 7.0 ;64 X 32;c;l:2;\r\n;;;;;\r\nd"),
+        ("p.csv", ',prompt,seed,size,negative_prompt,lora\n0,"a, b",7.0,64x32,c,l:2\n1,d,,,,\n'),  # pandas' own way
         ("p.tsv", "\nseed\twidth\theight\tprompt\tnegative-prompt\tlora\n7\t64\t32\ta, b\tc\tl:2\n\t\t\td\n"),
         (
             "p.jsonl",
@@ -45,6 +47,25 @@ def test_plain_text_has_a_prompt_on_each_line(ending):
 def test_a_table_reads_the_same_however_it_was_saved(name, contents):
     rows = [row._replace(line=0) for row in read(name, contents, negative_prompt="ugly")]
     assert rows == [Row(1, 0, "a, b", 7, 30, "c", 32, 64, ((Path("l"), 2.0),)), Row(2, 0, "d", 2, 30, "ugly")]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("p.tsv", "ID\tPrompt\tNotes, if any\tseed\n9\ta, b\tc\t7\n"),
+        ("p.jsonl", '{"id": {"of": [9]}, "prompt": "a, b", "notes, if any": true, "seed": 7}'),
+    ],
+)
+def test_other_fields_are_left_out_only_when_asked(name, contents):
+    with pytest.raises(OneDiffError, match=r"(?i)line 1: .*'id' is none of .*--ignore_fields"):
+        read(name, contents)
+    (row,) = read(name, contents, ignore_fields=["Id", "notes, if any"])
+    assert (row.prompt, row.seed) == ("a, b", 7)
+
+
+@pytest.mark.parametrize("prompt", ["steps, worn and mossy", "lora, 1girl", "seed", "a prompt, on paper"])
+def test_a_first_prompt_may_begin_with_the_name_of_a_field(prompt):
+    assert read("p.txt", prompt)[0].prompt == prompt
 
 
 def test_a_table_of_one_column_needs_no_quotes():
@@ -61,6 +82,11 @@ def test_a_table_of_one_column_needs_no_quotes():
         ("p.txt", "a\n" + "b" * 10_001, "line 2: prompt: it is over the limit"),
         ("p.txt", '{"prompt": "a"}', "line 1: this looks like JSON"),
         ("p.txt", "prompt,seed\na,1", "line 1: .*header"),
+        ("p.txt", 'id\t"Prompt"\n1\ta', "line 1: .*header"),
+        ("p.json", '[\n  {"prompt": "a"}\n]', "line 1: .*no list around them"),
+        ("p.jsonl", '{"prompt": {"en": "a"}}', "line 1: prompt: it is neither"),
+        ("p.jsonl", '{"prompt": "a", "lora": {}}', "line 1: lora: it is neither"),
+        ("p.csv", "prompt,seed,\na, 1,2", "line 2: a value has no column"),
         ("p.csv", "a cat,1\n", "line 1: .*names its columns.*'a cat' is none of"),
         ("p.csv", "seed,steps\n1,2", "line 1: .*none is called prompt"),
         ("p.csv", "prompt,seed,Seed\n", "line 1: .*seed is there twice"),
@@ -78,7 +104,7 @@ def test_a_table_of_one_column_needs_no_quotes():
         ("p.jsonl", '{"prompt": "a", "steps": 0}', "line 1: steps: 0 is less than 1"),
         ("p.jsonl", '{"prompt": "\\ud800"}', "line 1: prompt: .*not UTF-8"),
         ("p.jsonl", '["a"]\n{"prompt": "a"', "line 1: write one object.*\n.*line 2: this is not one whole"),
-        pytest.param("p.jsonl", "[" * 100_000, "line 1: this is not one whole", id="nested"),
+        pytest.param("p.jsonl", '{"lora":' + "[" * 100_000, "line 1: this is not one whole", id="nested"),
         ("p.jsonl", "{}\n" * 25, "line 10: it has no prompt.\nAnd 15 more"),
     ],
     ids=lambda value: str(value)[:24],
