@@ -2,21 +2,30 @@
 
 import math
 import platform
+import re
+import shutil
 from collections import Counter
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onediff_sd.backends import BACKENDS, backend_class
 from onediff_sd.compiler import graph_file
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.quant.calibration import Calibration
 
+if TYPE_CHECKING:
+    import torch
+
 Description = dict[str, str]
 
 GRAPH_START = b"onediff_sd graph"
-PACKAGES = ("onediff-sd", "torch", "triton", "diffusers", "transformers", "accelerate", "peft", "ray")
+PACKAGES = ("onediff-sd", "torch", "triton", "diffusers", "transformers", "accelerate", "numpy", "ray", "oneflow")
+# The other two extras have checks of their own.
+EXTRAS = {"lora": ["peft"], "onnx": ["onnx", "onnxscript", "onnxruntime"], "gguf": ["gguf"], "torchao": ["torchao"]}
+DRIVER = Path("/proc/driver/nvidia/version")
+MISSING = "not installed"
 
 
 def describe_file(path: Path) -> Description:
@@ -93,10 +102,22 @@ def _calibration(calibration: Calibration) -> Description:
 
 def describe_machine() -> Description:
     """What a support request needs. It has no path, user name or host name."""
+    system = {"system": platform.platform(), "Python": platform.python_version(), "NVIDIA driver": _driver()}
     versions = {package: _version(package) for package in PACKAGES}
-    lora = 'no: peft is not installed; `pip install ".[lora]"`' if versions["peft"] == "not installed" else "yes"
-    system = {"system": platform.platform(), "Python": platform.python_version()}
-    return system | versions | _gpus() | _choices() | {"LoRA": lora}
+    return system | versions | _gpus() | _choices() | {f"extra {name}": _extra(name) for name in EXTRAS}
+
+
+def _driver() -> str:
+    found = DRIVER.is_file() and re.search(r" (\d+(?:\.\d+)+) ", DRIVER.read_text())
+    return found[1] if found else "not found"
+
+
+def _extra(name: str) -> str:
+    versions = {package: _version(package) for package in EXTRAS[name]}
+    if MISSING in versions.values():
+        project = "." if _version("onediff-sd") == MISSING else "onediff-sd"  # pip must not seek the name elsewhere
+        return f'no: run `pip install "{project}[{name}]"`'
+    return f"yes ({', '.join(f'{package} {version}' for package, version in versions.items())})"
 
 
 def _choices() -> Description:
@@ -104,13 +125,28 @@ def _choices() -> Description:
     import torch
 
     from onediff_sd.batch.cluster import check_installed
-    from onediff_sd.compiler.options import OneflowCompileOptions
     from onediff_sd.quant.layers import FORMATS, format_dtype
 
-    device, options = torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), OneflowCompileOptions()
-    backends = {f"backend {name}": _works(lambda name: backend_class(name)(options), name) for name in BACKENDS}
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    backends = {f"backend {name}": _works(_check_backend, name, device) for name in BACKENDS}
     formats = {f"format {name}": _works(format_dtype, name, device) for name in FORMATS}
     return backends | formats | {"batch on Ray": _works(check_installed)}
+
+
+def _check_backend(name: str, device: "torch.device") -> None:
+    from torch._inductor import config
+    from torch.utils import cpp_extension
+
+    from onediff_sd.backends.oneflow import check_device
+    from onediff_sd.compiler.options import OneflowCompileOptions
+
+    backend_class(name)(OneflowCompileOptions())
+    if name == "oneflow":
+        check_device(device)
+    if name == "inductor" and not any(map(shutil.which, filter(None, config.cpp.cxx))):
+        raise OneDiffError("it loads graph files, but to compile it needs g++, or another C++ compiler named in CXX.")
+    if name == "inductor" and device.type == "cuda" and not cpp_extension.CUDA_HOME:
+        raise OneDiffError("it loads graph files, but to compile it needs a CUDA toolkit, named in CUDA_HOME.")
 
 
 def _works(check: Callable[..., object], *arguments: Any) -> str:
@@ -149,4 +185,4 @@ def _version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return "not installed"
+        return MISSING

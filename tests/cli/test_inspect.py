@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 import onediff_sd as od
 from onediff_sd import describing
+from onediff_sd.backends.oneflow import OneFlow
 from onediff_sd.compiler import graph_file
 from onediff_sd.ops import launch
-from tests.cli.common import python
+from tests.cli.common import ROOT, python
 
 
 @pytest.fixture
@@ -98,7 +100,8 @@ def test_any_other_file_is_one_error(command, make, cause):
 def test_this_machine(inspect):
     shown = inspect()
     assert shown["diffusers"] == metadata.version("diffusers")
-    assert shown["LoRA"] == "yes"
+    assert shown["extra lora"] == f"yes (peft {metadata.version('peft')})"
+    assert shown["backend fused"] == shown["format int8"] == "yes"
     assert (shown["CUDA graphs"] == "yes") == torch.cuda.is_available()
 
 
@@ -120,7 +123,16 @@ def test_each_gpu_is_judged_on_its_own(inspect, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpus[device.index])
     monkeypatch.setattr(launch, "gpu_of", launch.gpu_of.__wrapped__)  # its cache is for real GPUs
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (gpus[device.index].major, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpus[device.index].name)
+    monkeypatch.setattr(OneFlow, "__init__", lambda *_: None)  # as if it were installed
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
+    monkeypatch.setattr(describing, "DRIVER", Path("version"))
+    Path("version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun Jul 27\ngcc 12.2.0 \n")
     shown = inspect()
+    assert shown["NVIDIA driver"] == "580.65.06"
+    assert "no code for the H100" in shown["backend oneflow"]
+    assert shown["backend inductor"].startswith("no: ")
     assert (shown["cuda:0"], shown["cuda:1"]) == ("H100, sm_90, 80 GiB", "T4, sm_75, 16 GiB")
     assert shown["fused kernels on cuda:0"].startswith("yes")
     assert "Ampere" in shown["fused kernels on cuda:1"]
@@ -132,5 +144,13 @@ def test_a_missing_package_says_what_to_install(inspect, monkeypatch):
 
     monkeypatch.setattr(describing, "metadata", SimpleNamespace(**vars(metadata) | {"version": version}))
     shown = inspect()
-    assert shown["peft"] == "not installed"
-    assert "pip install" in shown["LoRA"]
+    assert shown["triton"] == "not installed"
+    extras = re.findall(r"^(\w+) = \[", (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1], re.M)
+    for name in describing.EXTRAS:
+        assert name in extras
+        assert f'pip install ".[{name}]"' in shown[f"extra {name}"]
+
+
+def test_inductor_without_a_compiler_is_told_why(inspect):
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+        assert re.match(r"no: .*C\+\+ compiler", inspect()["backend inductor"])
