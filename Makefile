@@ -12,7 +12,7 @@ lint: .venv/lint.installed .venv/onnx.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-dist: .venv/test.installed
+dist: .venv/build.installed
 	rm -f dist/onediff_sd-*
 	$(BIN)/python -m build
 
@@ -28,7 +28,7 @@ test-onnx: .venv/test.installed .venv/onnx.installed
 test-ray: .venv/test.installed .venv/ray.installed
 	$(BIN)/python -m pytest tests/on_ray
 
-test-dist: dist
+test-dist: .venv/test.installed dist
 	$(BIN)/python -m pytest tests/dist
 
 test-oneflow: .venv-oneflow/installed
@@ -39,6 +39,10 @@ $(BIN)/python:
 
 .venv/demo.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/build.installed: | $(BIN)/python
+	$(BIN)/python -m pip install build
 	touch $@
 
 .venv/%.installed: pyproject.toml | $(BIN)/python

@@ -74,6 +74,8 @@ def private(workers: int, device: str | None) -> Iterator[None]:
                 runtime_env={"env_vars": {"HOME": home}},
                 logging_level=logging.WARNING,
             )
+        except (OSError, RuntimeError, ValueError) as error:
+            raise OneDiffError(f"Cannot start Ray: {error}") from error
         finally:
             os.environ["HOME"] = home
         with context:

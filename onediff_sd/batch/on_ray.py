@@ -28,8 +28,10 @@ def started(options: ModelOptions, workers: int | None, console: Console) -> Ite
     """On the cluster that this process has joined."""
     gpus = 0 if options.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     options = dataclasses.replace(options, device=options.device or ("cuda" if gpus else "cpu"))
+    workers = workers or gpus or 1
+    log.info("Workers on Ray: %d, on %s.", workers, "a GPU each" if options.device == "cuda" else "the CPU")
     try:
-        yield OnRay(Setup(options, console, Path.cwd()), workers or gpus or 1)
+        yield OnRay(Setup(options, console, Path.cwd()), workers)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         message = str(cause) if isinstance(cause, OneDiffError) else f"Ray could not run the job: {error}"

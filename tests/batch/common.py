@@ -34,8 +34,10 @@ def assert_complete(count, folder="out"):
 
 
 def wait_for(condition, process):
+    """The first true value of `condition()`, which must come while the process runs."""
     deadline = time.monotonic() + 600
-    while not condition():
+    while not (value := condition()):
         assert process.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.02)
+    return value

@@ -89,4 +89,6 @@ def test_the_extras_are_absent_and_say_how_to_install_them(site):
     job = "onediff-sd batch --model demo --prompts one.txt --output extras"
     assert "pip install peft" in run(site, f"{job} --lora any.safetensors", status=1).stderr
     assert 'pip install "ray[data]' in run(site, f"{job} --workers 2", status=1).stderr
-    assert re.search(r"LoRA +no: .*pip install", run(site, "onediff-sd inspect").stdout)
+    assert "pip install" in run(site, "onediff-sd export --model demo --output onnx", status=1).stderr
+    shown = run(site, "onediff-sd inspect").stdout
+    assert re.findall(r'no: run `pip install "onediff-sd\[(\w+)]"`', shown) == ["lora", "onnx", "gguf", "torchao"]

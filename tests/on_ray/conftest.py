@@ -1,4 +1,4 @@
-"""Each test has a network namespace of its own, whose one route leads nowhere. Ray never runs outside it."""
+"""Each test has a network namespace of its own, whose only interface is loopback. Ray never runs outside it."""
 
 import contextlib
 import os
@@ -10,16 +10,8 @@ import pytest
 from tests.cli.common import ROOT
 from tests.cli.conftest import in_an_empty_folder  # noqa: F401
 
-NETWORK = """
-ip link set lo up
-ip link add name near type veth peer name far
-ip address add 192.0.2.2/24 dev near
-ip link set near up
-ip link set far up
-ip route add default dev near
-echo ready
-exec cat
-"""
+# The second address stands for the machine's own, which Ray must not listen on.
+NETWORK = "ip link set lo up; ip address add 192.0.2.2/32 dev lo; echo ready; exec cat"
 
 
 @pytest.fixture

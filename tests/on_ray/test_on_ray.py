@@ -1,5 +1,6 @@
 """`onediff-sd batch` on a real Ray with CPU workers. It needs the extra [ray], strace, ip and unshare."""
 
+import contextlib
 import ipaddress
 import re
 import sys
@@ -34,9 +35,11 @@ def traced(call):
 
 
 def busy(processes):
-    """The pool's workers that are drawing now, as Ray's titles for them say."""
-    titles = {process: process.as_dict(["cmdline"])["cmdline"] or [""] for process in processes if process.is_running()}
-    return [process for process, (title, *_) in titles.items() if re.match(r"ray::MapWorker.*\.submit", title)]
+    """A worker of the pool that is drawing now, as Ray's title for it says."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if re.match(r"ray::MapWorker.*\.submit", " ".join(process.cmdline())):
+                return process
 
 
 def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(start):
@@ -47,8 +50,7 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
 
     wait_for(lambda: len(pictures()) >= 7, job)
     family, before = psutil.Process(job.pid).children(recursive=True), pictures()
-    wait_for(lambda: busy(family), job)
-    victim = busy(family)[0]
+    victim = wait_for(lambda: busy(family), job)
     victim.kill()
     assert len(pictures()) < 41
     assert job.wait(600) == 0, log.read_text()
@@ -66,14 +68,15 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
     assert all(abs(pixels(f"out/{name}") - pixels(f"alone/{name}")).max() <= 1 for name in pictures())
 
 
-def test_a_killed_job_is_finished_on_a_cluster_that_is_already_running(start):
+def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_already_running(start):
     models.sd_pipeline(sample_size=4).save_pretrained("model")
     write_rows(*[{"steps": 20}] * 12)
     job = [*BATCH, *JOB, "--compile", "false", "--output", "out"]
-    killed = start(*job, log=Path("killed"))
+    killed = start(*job, "--workers", 1, log=Path("killed"))
     wait_for(pictures, killed)
+    family = psutil.Process(killed.pid).children(recursive=True)
     killed.kill()
-    killed.wait()
+    assert not psutil.wait_procs(family, timeout=120)[1]
     before = pictures()
     assert len(before) < 12
 
