@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 import site
+import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from importlib import metadata, util
@@ -84,8 +86,8 @@ def private(workers: int, device: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[None]:
-    if address == "local" or "://" in address:  # the first would start a Ray that is open to the network
-        raise OneDiffError(f"--ray_address takes HOST:PORT or auto, on a node of the cluster, and not {address}.")
+    if address != "auto":
+        _check_answers(address)
     import ray
 
     try:
@@ -94,3 +96,13 @@ def joined(address: str) -> Iterator[None]:
         raise OneDiffError(f"Cannot join the Ray cluster at {address}: {error}") from error
     with context:
         yield
+
+
+def _check_answers(address: str) -> None:
+    """Ray would try a dead address for many minutes, and would take `local` to start a Ray open to the network."""
+    if not (parts := re.fullmatch(r"\[?([\w.:-]+)]?:([0-9]{1,5})", address)) or int(parts[2]) > 65535:
+        raise OneDiffError(f"--ray_address takes HOST:PORT or auto, on a node of the cluster, and not {address}.")
+    try:
+        socket.create_connection((parts[1], int(parts[2])), timeout=10).close()
+    except (OSError, UnicodeError) as error:
+        raise OneDiffError(f"No Ray cluster answers at {address}: {error}. Give its head's address.") from error

@@ -70,7 +70,7 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
 
 def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_already_running(start):
     models.sd_pipeline(sample_size=4).save_pretrained("model")
-    write_rows(*[{"steps": 20}] * 12)
+    write_rows(*[{"steps": 20}] * 24)
     job = [*BATCH, *JOB, "--compile", "false", "--output", "out"]
     killed = start(*job, "--workers", 1, log=Path("killed"))
     wait_for(pictures, killed)
@@ -78,7 +78,7 @@ def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_alr
     killed.kill()
     assert not psutil.wait_procs(family, timeout=120)[1]
     before = pictures()
-    assert len(before) < 12
+    assert len(before) < 24
 
     cluster = start(sys.executable, "-c", CLUSTER, log=Path("cluster"))
     address, token = cluster.stdout.readline().split()
@@ -86,7 +86,7 @@ def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_alr
     assert joining.wait(600) == 0, Path("log").read_text()
     assert f"{len(before)} already there" in joining.stdout.read()
     assert pictures().items() > before.items()
-    assert_complete(12)
+    assert_complete(24)
     assert cluster.poll() is None
     cluster.stdin.close()
     assert cluster.wait(60) == 0
