@@ -1,0 +1,32 @@
+"""Pictures a second of `onediff-sd batch`, beside a loop that only draws. It takes the command's flags.
+
+Give it prompts of one size with no LoRAs, and a new --output. An untimed pass compiles first.
+"""
+
+import argparse
+import contextlib
+import time
+
+from onediff_sd.batch import job
+from onediff_sd.batch.in_process import InProcess
+from onediff_sd.batch.rows import batches
+from onediff_sd.batch.worker import Worker
+from onediff_sd.cli import batch, flags, prompt_file
+
+
+def main(args: argparse.Namespace) -> None:
+    rows, worker = prompt_file.read(args.prompts, args), Worker(flags.model_options(args))
+    model = worker.describe(())
+    rows = [row._replace(height=row.height or model.height, width=row.width or model.width) for row in rows]
+    for _ in range(2):
+        began = time.perf_counter()
+        for together in batches(rows, args.batch_size):
+            worker.draw(together)
+    print(f"drawing alone: {len(rows) / (time.perf_counter() - began):.2f} pictures/s")
+    done = job.run(args.prompts, rows, args.output, args.batch_size, contextlib.nullcontext(InProcess(worker)))
+    print(f"batch: {done.drawn / done.seconds:.2f} pictures/s, {done.failed} failed")
+
+
+if __name__ == "__main__":
+    batch.add_arguments(parser := argparse.ArgumentParser(description=__doc__))
+    main(parser.parse_args())
