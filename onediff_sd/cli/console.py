@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,16 @@ NOISE = {
     "diffusers.models.modeling_utils": ["should be kept in float32: []"],
     "diffusers.loaders.lora_base": ["No LoRA keys associated"],
     "diffusers.loaders.peft": ["No LoRA keys associated", "was unsuccessful with the following error"],
+    "diffusers.pipelines.pipeline_utils": ["cannot run with `cpu` device"],  # float16 does, and an export needs it
+    "torch.onnx._internal.exporter._registration": ["torchvision is not installed"],
 }
+# How the warnings of a correct run begin.
+WARNINGS = (
+    "`upcast_vae` is deprecated",  # SDXL's pipeline calls it itself
+    "Already found a `peft_config`",  # as it should with a second --lora
+    "# The axis name: ",  # an export's inputs share their batch size, as they should
+    "`isinstance(treespec, LeafSpec)`",  # PyTorch calls it itself
+)
 
 
 class _AboveProgressBars(logging.Handler):
@@ -30,8 +40,8 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    warnings.filterwarnings("ignore", "`upcast_vae` is deprecated")  # SDXL's pipeline calls it itself
-    warnings.filterwarnings("ignore", "Already found a `peft_config`")  # as it should with a second --lora
+    for start in WARNINGS:
+        warnings.filterwarnings("ignore", re.escape(start))
     with contextlib.ExitStack() as undo:
         for logger in map(logging.getLogger, NOISE):
             logger.addFilter(_is_news)

@@ -2,8 +2,6 @@
 
 import argparse
 import importlib.util
-import logging
-import warnings
 from pathlib import Path
 
 from onediff_sd.errors import OneDiffError, log
@@ -31,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
-        raise OneDiffError(f'Exporting needs {missing[0]}. In the project\'s folder, run: pip install ".[onnx]"')
+        raise OneDiffError(f'Exporting needs {missing[0]}. In a clone: pip install ".[onnx]"')
 
     import torch
 
@@ -39,7 +37,6 @@ def run(args: argparse.Namespace) -> None:
     from onediff_sd.pipeline.loading import load_pipeline
 
     folder.check_free(args.output)
-    _hide_false_alarms()
     pipe = load_pipeline(
         args.model,
         bits=args.bits,
@@ -51,14 +48,3 @@ def run(args: argparse.Namespace) -> None:
     )
     folder.export(pipe, args.output, args.text_outputs)
     log.info("Saved %s", args.output)
-
-
-def _hide_false_alarms() -> None:
-    warnings.filterwarnings("ignore", "# The axis name: ")  # inputs share their batch size, as they should
-    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # PyTorch calls it itself
-    logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_is_news)
-    logging.getLogger("diffusers.pipelines.pipeline_utils").addFilter(_is_news)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    return not any(phrase in record.getMessage() for phrase in ("torchvision is not", "cannot run with `cpu` device"))
