@@ -1,5 +1,6 @@
 """Writes a pipeline in Optimum's layout. No reader ever finds part of an export."""
 
+import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -36,12 +37,13 @@ def export(pipe: Any, folder: Path, text_outputs: Sequence[str] = ()) -> None:
     check_free(folder)
     parts, place = parts_of(pipe, text_outputs), Path(os.path.realpath(folder))
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=place.parent) as scratch:
+        nearest = next(filter(Path.exists, place.parents))
+        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=nearest) as scratch:
             new = Path(scratch, "new")
             _write_settings(pipe, parts, new)
             for name, part in parts.items():
                 write_part(name, part, new / name)
+            place.parent.mkdir(parents=True, exist_ok=True)
             new.rename(place)
     except OSError as error:
         raise OneDiffError(f"Cannot write {folder}: {error.strerror or error}.") from error
@@ -63,12 +65,19 @@ def write_part(name: str, part: Part, folder: Path) -> None:
 
 
 def _write_settings(pipe: Any, parts: dict[str, Part], folder: Path) -> None:
-    pipe.save_config(folder)
+    _write_config(pipe, folder / "model_index.json")
     for name, part in parts.items():
-        save = part.module.config.save_pretrained if name in TEXT_ENCODERS else part.module.save_config
-        save(folder / name)
+        _write_config(part.module.config if name in TEXT_ENCODERS else part.module, folder / name / "config.json")
     for name in HELPERS:
         if (helper := getattr(pipe, name, None)) is not None:
             helper.save_pretrained(folder / name)
         if isinstance(helper, CLIPTokenizer):  # Optimum runs on transformers 4, which reads vocab.json and merges.txt
             helper.backend_tokenizer.model.save(str(folder / name))
+
+
+def _write_config(owner: Any, path: Path) -> None:
+    """Without the path that the model was loaded from, since an export is made to be passed on."""
+    config = json.loads(owner.to_json_string())
+    config.pop("_name_or_path", None)
+    path.parent.mkdir()
+    path.write_text(json.dumps(config, indent=2) + "\n")

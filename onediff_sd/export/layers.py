@@ -64,9 +64,8 @@ class QuantizedLayer(nn.Module):
         )
         if self.window:
             return F.conv2d(x, weight, bias, *self.window)
-        # ONNX Runtime would give a float32 MatMul to an int8 kernel whose sums saturate on CPUs without VNNI.
-        saturates = (x.dtype, self.values.dtype) == (torch.float32, torch.int8)
-        y = torch.einsum("...i,io->...o", x, weight) if saturates else x @ weight
+        # ONNX Runtime would give a float32 MatMul to an int8 kernel, which takes no FP8 and saturates without VNNI.
+        y = torch.einsum("...i,io->...o", x, weight) if x.dtype == torch.float32 else x @ weight
         return y if bias is None else y + bias
 
     def _measured_together(self) -> tuple[int, ...]:

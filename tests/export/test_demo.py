@@ -1,7 +1,5 @@
 """The command with its defaults, on the demo model."""
 
-import contextlib
-import io
 import re
 from pathlib import Path
 
@@ -14,19 +12,20 @@ import transformers
 from skimage.metrics import peak_signal_noise_ratio
 
 import onediff_sd as od
-from onediff_sd.cli import main
+from onediff_sd.export.folder import write_part
+from onediff_sd.export.parts import parts_of
+from tests.cli.common import python
 from tests.export.common import assert_suits_tensorrt, graph, nodes, session
 from tests.models import DEMO, relative_error
 
 PARTS = ("text_encoder", "unet", "vae_decoder")
+SIZES = [(1, 16, 16), (3, 13, 22)]
 
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "a folder" / "demo"
-    with contextlib.redirect_stderr(io.StringIO()) as printed:
-        assert main(["export", "--model", "demo", "--output", str(folder)]) == 0, printed.getvalue()
-    return folder, printed.getvalue()
+    return folder, python("-m", "onediff_sd", "export", "--model", "demo", "--output", folder).stderr
 
 
 @pytest.fixture
@@ -67,7 +66,7 @@ def test_the_files_alone_draw_the_picture(exported, pipe):
     assert (picture.min(2) > 0.6).mean() > 0.3
 
 
-@pytest.mark.parametrize(("batch", "height", "width"), [(1, 16, 16), (3, 13, 22)])
+@pytest.mark.parametrize(("batch", "height", "width"), SIZES)
 @torch.no_grad()
 def test_each_model_matches_ours(exported, pipe, batch, height, width):
     text_encoder, unet, vae_decoder = (session(exported / name) for name in PARTS)
@@ -80,6 +79,21 @@ def test_each_model_matches_ours(exported, pipe, batch, height, width):
     inputs = {"sample": x, "timestep": torch.tensor(946.4), "encoder_hidden_states": text.last_hidden_state}
     assert relative_error(unet(**inputs)["out_sample"], pipe.unet(**inputs).sample) < 0.03
     assert relative_error(vae_decoder(latent_sample=x)["sample"], pipe.vae.decode(x).sample) < 0.01
+
+
+@torch.no_grad()
+def test_the_unet_in_fp8_matches_ours(tmp_path):
+    ours, halved = (
+        od.load_pipeline("demo", format="fp8", device="cpu", dtype=dtype) for dtype in (torch.float32, torch.float16)
+    )
+    write_part("unet", parts_of(halved)["unet"], tmp_path)
+    assert {node.outputs[0].dtype for node in nodes(tmp_path, "QuantizeLinear")} == {ir.DataType.FLOAT8E4M3FN}
+    unet = session(tmp_path)
+    for batch, height, width in SIZES:
+        text, _ = ours.encode_prompt("a blue ring on sand", "cpu", batch, False)
+        x = torch.randn(batch, 4, height, width)
+        inputs = {"sample": x, "timestep": torch.tensor(946.4), "encoder_hidden_states": text}
+        assert relative_error(unet(**inputs)["out_sample"], ours.unet(**inputs).sample) < 0.03
 
 
 def test_every_calibrated_layer_is_int8_and_each_self_attention_has_one_pair(exported, pipe):
@@ -98,9 +112,19 @@ def test_each_file_is_clean_and_counted(command, part):
     folder, printed = command
     assert_suits_tensorrt(folder / part)
     assert sorted(path.name for path in (folder / part).iterdir()) == ["config.json", "model.onnx"]
-    assert str(Path(torch.__file__).parents[1]).encode() not in (folder / part / "model.onnx").read_bytes()
     before, after = map(int, re.search(rf"{part}/model.onnx: (\d+) nodes traced, (\d+) after", printed).groups())
     assert before > after == len(graph(folder / part))
+
+
+def test_the_command_prints_only_its_progress(command):
+    progress = ("Loading ", "Exporting the ", *(f"{part}/model.onnx: " for part in PARTS), "Saved ")
+    assert [line for line in command[1].splitlines() if line.strip() and not line.startswith(progress)] == []
+
+
+def test_no_file_names_a_path_of_this_machine(exported):
+    places = [bytes(Path(package.__file__).parent) for package in (od, torch, diffusers)]
+    files = filter(Path.is_file, exported.rglob("*"))
+    assert [path for path in files if any(place in path.read_bytes() for place in places)] == []
 
 
 def test_nothing_else_is_left(exported):

@@ -35,7 +35,7 @@ def test_a_failed_export_leaves_nothing(tmp_path, monkeypatch, failure, raised):
 
     monkeypatch.setattr(ir, "save", save)
     with pytest.raises(raised):
-        folder.export(models.sd_pipeline(), tmp_path / "out", ["hidden_states.0"])
+        folder.export(models.sd_pipeline(), tmp_path / "new" / "out", ["hidden_states.0"])
     assert not list(tmp_path.iterdir())
 
 

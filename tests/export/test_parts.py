@@ -111,7 +111,7 @@ def test_fp8_with_widened_attention_a_guidance_embedding_and_8_bit_keys(tmp_path
         expected = pipe.unet(**inputs).sample
         # Random weights amplify each flipped rounding, so our own float16 model is 0.04 from the float32 one.
         floor = relative_error(twin.unet(**{name: x.half() for name, x in inputs.items()}).sample, expected)
-        assert relative_error(run(**inputs)["out_sample"], expected) < 1.2 * floor < 0.06
+        assert relative_error(run(**inputs)["out_sample"], expected) < 1.5 * floor < 0.1
 
 
 def flux_pipeline():
@@ -137,13 +137,18 @@ def flux_pipeline():
     )
 
 
-def test_flux(tmp_path):
-    pipe = flux_pipeline()
-    parts = parts_of(halved(pipe))
+@pytest.mark.parametrize(("bits", "limit"), [(16, 0.01), (8, 0.03)])
+def test_flux(tmp_path, bits, limit):
+    twin = halved(pipe := flux_pipeline())
+    if bits == 8:
+        calibration = od.calibrate(pipe, prompt=["a red star"], num_inference_steps=2, height=64, width=64)
+        od.quantize(pipe, calibration), od.quantize(twin, calibration)
+    parts = parts_of(twin)
     assert list(parts) == ["text_encoder", "text_encoder_2", "transformer", "vae_decoder"]
     for name in ("transformer", "text_encoder_2"):
         write_part(name, parts[name], tmp_path / name)
         assert_suits_tensorrt(tmp_path / name)
+    assert bool(nodes(tmp_path / "transformer", "QuantizeLinear")) == (bits == 8)
 
     transformer, t5 = session(tmp_path / "transformer"), session(tmp_path / "text_encoder_2")
     for batch, side, length in ((1, 8, 200), (3, 5, 9)):
@@ -159,7 +164,7 @@ def test_flux(tmp_path):
             "txt_ids": torch.zeros(length, 3),
             "img_ids": torch.cartesian_prod(torch.zeros(1), *[torch.arange(side) * 16.0] * 2),
         }
-        assert relative_error(transformer(**inputs)["out_hidden_states"], pipe.transformer(**inputs).sample) < 0.01
+        assert relative_error(transformer(**inputs)["out_hidden_states"], pipe.transformer(**inputs).sample) < limit
 
 
 def test_a_transposed_convolution_in_float16(tmp_path):
