@@ -1,0 +1,160 @@
+"""The manual's Python examples run, its command lines parse, its links resolve, and its references are whole."""
+
+import argparse
+import dataclasses
+import re
+import shlex
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+import onediff_sd as od
+from onediff_sd import backends, cli
+from onediff_sd.bench.transformers.architectures import transformer
+from onediff_sd.compiler import graph_file
+from onediff_sd.errors import notice_once
+from onediff_sd.pipeline import packing
+from onediff_sd.pipeline.models import DEMO
+from tests import models
+
+ROOT = Path(__file__).resolve().parents[1]
+PATTERNS = ("README.md", "CHANGELOG.md", "calibration/README.md", "graphs/README.md", "docs/*.md")
+PAGES = [str(path.relative_to(ROOT)) for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
+NEEDS_A_GPU = "# Needs a GPU.\n"  # as a block's first line, the one reason for which it is left out
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    """Each block's first line number, and its code."""
+    text = read(page)
+    return [(text.count("\n", 0, m.start(2)) + 1, m[2]) for m in FENCE.finditer(text) if m[1] == language]
+
+
+def run_examples(page, names):
+    for line, code in blocks(page, "python"):
+        if torch.cuda.is_available() or not code.startswith(NEEDS_A_GPU):
+            exec(compile("\n" * (line - 1) + code, ROOT / page, "exec"), names)  # a traceback shows the page's line
+
+
+def a_picture():
+    draw = "generate --model demo --saved_image a.png --warmup 0 --compile false --prompt"
+    assert cli.main([*draw.split(), "a red star on snow"]) == 0
+
+
+def a_model_folder():
+    shutil.copytree(DEMO, "model")
+
+
+def adapters_and_a_fine_tune():
+    unet = diffusers.UNet2DConditionModel.from_pretrained(DEMO / "unet")
+    for seed, name in enumerate("ab"):
+        save_file(models.lora(unet, ("attn2.to_q", "conv2"), seed=seed), f"{name}.safetensors")
+    diffusers.ControlNetModel.from_unet(unet).save_pretrained("controlnet")
+    Image.linear_gradient("L").resize((64, 64)).save("edges.png")
+    unet.load_state_dict(models.fine_tuned(unet))
+    unet.save_pretrained("fine_tune/unet")
+
+
+def a_trainer():
+    """A small Flux stands in for a published one."""
+    flux, parser = transformer("flux", tiny=True, depth=2), argparse.ArgumentParser()
+    parser.add_argument("--blocks_to_swap", type=int, default=0)
+    return {"pipe": types.SimpleNamespace(transformer=flux), "transformer": flux, "parser": parser}
+
+
+# What a page leaves to its reader. Each writes files, or returns names.
+GIVEN = {
+    "docs/commands.md": a_picture,
+    "docs/onediff.md": a_model_folder,
+    "docs/quantization.md": lambda: {"model": "demo"},
+    "docs/transformers.md": a_trainer,
+    "docs/workloads.md": adapters_and_a_fine_tune,
+}
+
+
+@pytest.fixture
+def two_steps(monkeypatch):
+    """However many an example asks of the demo's scheduler. It is the one change made to them, for speed."""
+    scheduler = diffusers.EulerDiscreteScheduler
+    set_timesteps = scheduler.set_timesteps
+    monkeypatch.setattr(scheduler, "set_timesteps", lambda self, _, device=None: set_timesteps(self, 2, device))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_examples_run_compiled(page, two_steps, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--compile"])
+    notice_once.cache_clear()
+    run_examples(page, GIVEN.get(page, dict)() or {})
+    assert "runs uncompiled" not in caplog.text
+
+
+def test_the_example_of_a_backend_is_one(monkeypatch):
+    plain = types.ModuleType(f"{backends.__name__}.plain")
+    run_examples("docs/architecture.md", vars(plain))
+    monkeypatch.setitem(sys.modules, plain.__name__, plain)
+    monkeypatch.setitem(backends.BACKENDS, "plain", "Plain")
+    net, x = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten()), torch.randn(2, 3, 9, 7)
+    with torch.no_grad():
+        torch.testing.assert_close(od.oneflow_compile(net, backend="plain")(x), net(x))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+def test_the_command_lines_parse(page):
+    script = "".join(code for _, code in blocks(page, "sh")).replace("\\\n", " ")
+    script = script.replace("scripts/text_to_image_sd_enterprise.py", "onediff-sd generate")
+    for line in re.findall(r"\bonediff-sd (\w.*)", script):
+        assert cli._parser().parse_args(shlex.split(line, comments=True)).run
+
+
+def anchors(path):
+    """As GitHub names them."""
+    headings = re.findall(r"^#+ (.+)", FENCE.sub("", read(path)), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_resolve(page):
+    prose = re.sub(r"`[^`]*`", "", FENCE.sub("", read(page)))
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    table = read("README.md").partition("## Documentation")[2]
+    assert [page for page in PAGES if page.startswith("docs/") and f"]({page})" not in table] == []
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_a_command_has_the_flags_that_its_section_names(command, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([command, "--help"])
+    usage = capsys.readouterr().out.partition("\n\n")[0]
+    section = read("docs/commands.md").partition(f"\n## {command}\n")[2].partition("\n## ")[0]
+    reference = section.partition("### Profiling")[0]  # that has other programs' flags
+    assert reference
+    assert set(re.findall(r"--\w+", reference)) == set(re.findall(r"--\w+", usage))
+
+
+def test_the_api_page_has_every_name_and_option():
+    names = [*od.__all__, *(field.name for field in dataclasses.fields(od.OneflowCompileOptions))]
+    assert [name for name in names if not re.search(rf"`{name}\b", read("docs/api.md"))] == []
+
+
+def test_the_changelog_has_the_formats_versions():
+    versions = dict(re.findall(r"^\| \[(.+?)\]\S+ \| (\d+)", read("CHANGELOG.md"), re.M))
+    assert versions == {"Graph file": str(graph_file.VERSION), "Packed model": str(packing.VERSION)}
