@@ -240,6 +240,10 @@ def main() -> None:
     train_vae(pipe.vae, scenes, args.steps // 2, max(1, args.batch // 16))
     train_unet(pipe, scenes, args.steps, args.batch, args.xl)
     pipe.to(torch.float16).save_pretrained(args.folder)
+    # Given no dtype, diffusers loads its parts as float32, and transformers as their config says.
+    for name in pipe.components.keys() & {"text_encoder", "text_encoder_2"}:
+        pipe.components[name].config.dtype = torch.float32
+        pipe.components[name].config.save_pretrained(args.folder / name)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import onediff_sd as od
 from onediff_sd.pipeline.checkpoints import FIRST_LAYER, checkpoint_class
-from onediff_sd.pipeline.models import calibration_path, check_model, find_calibration
+from onediff_sd.pipeline.models import DEMO, calibration_path, check_model, find_calibration
 from tests import models
 from tests.quant.common import calibration, int8_layers, step, store_as_integers
 
@@ -47,6 +47,12 @@ def test_the_demo_draws_what_its_float_model_does(device):
     request = {"prompt": "a red star on snow", "num_inference_steps": 8, "output_type": "pt"}
     pictures = [pipe(**request, generator=torch.Generator().manual_seed(1)).images for pipe in pipes]
     assert models.relative_error(*pictures) < 0.1
+
+
+def test_plain_diffusers_draws_with_the_demo():
+    pipes = [diffusers.StableDiffusionPipeline.from_pretrained(DEMO), od.load_pipeline("demo", bits=16, device="cpu")]
+    request = {"prompt": "a red star on snow", "num_inference_steps": 2, "output_type": "pt"}
+    assert torch.equal(*(pipe(**request, generator=torch.Generator().manual_seed(1)).images for pipe in pipes))
 
 
 def test_a_missing_calibration_names_both_cures(folder):
