@@ -38,11 +38,9 @@ def run(args: argparse.Namespace) -> None:
     checking = {"check_prompts": checks and read_prompts(checks), "min_psnr": args.min_psnr, "report": report}
     models.check_model(args.model)
 
-    import torch
-
     from onediff_sd.pipeline import packing, quantizing
 
-    loading = {"device": args.device, "dtype": args.dtype and getattr(torch, args.dtype)}
+    loading = {"device": args.device, "dtype": args.dtype}
     if packed:
         packing.check_packable(packed)
     else:

@@ -18,6 +18,7 @@ from onediff_sd.quant.calibration import Calibration
 from onediff_sd.quant.layers import check_bits, format_dtype, integer_layers, quantize_module, restore_floats
 from onediff_sd.quant.selection import denoiser_of
 
+DTYPES = ("float16", "bfloat16", "float32")
 FP16_WEIGHTS = [
     f"{denoiser}/diffusion_pytorch_model.{ending}"
     for ending in ("fp16.safetensors", "safetensors.index.fp16.json", "fp16.bin")
@@ -32,7 +33,7 @@ def load_pipeline(
     format: str | None = None,
     calibration: Calibration | str | os.PathLike[str] | None = None,
     device: torch.device | str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     **from_pretrained_kwargs: Any,
 ) -> Any:
     """A diffusers pipeline from a folder, a hub id, a .safetensors checkpoint, or "demo".
@@ -123,7 +124,16 @@ def _placed(options: dict[str, Any]) -> dict[str, Any]:
     rest = dict(options)
     device, older_name = _usable(rest.get("device")), rest.pop("torch_dtype", None)
     default = torch.float16 if device.type == "cuda" else torch.float32
-    return rest | {"device": device, "dtype": rest.get("dtype") or older_name or default}
+    return rest | {"device": device, "dtype": _float_type(rest.get("dtype") or older_name or default)}
+
+
+def _float_type(dtype: Any) -> torch.dtype:
+    """diffusers would take float32 in place of anything that it does not know."""
+    if dtype in DTYPES:
+        return getattr(torch, dtype)
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise OneDiffError(f"{dtype!r} is not a float dtype. Choose from: {', '.join(DTYPES)}.")
+    return dtype
 
 
 def _usable(device: torch.device | str | None) -> torch.device:

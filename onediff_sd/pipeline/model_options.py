@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from onediff_sd.errors import log
 from onediff_sd.pipeline import drawing, graph_folder, loading, lora_files, models
 from onediff_sd.pipeline.schedulers import set_scheduler
@@ -57,7 +55,7 @@ class ModelOptions:
             format=self.format,
             calibration=calibration,
             device=self.device,
-            dtype=getattr(torch, self.dtype) if self.dtype else None,
+            dtype=self.dtype,
             safety_checker=None,
         )
         drawing.request(pipe)  # refuses a model that is not text-to-image

@@ -102,6 +102,12 @@ def test_from_quantized_takes_the_fp16_variant(folder):
     assert error(pipe) < 0.06
 
 
+@pytest.mark.parametrize("argument", ["dtype", "torch_dtype"])
+def test_a_dtype_by_its_name(argument):
+    pipe = od.load_pipeline("demo", device="cpu", **{argument: "bfloat16"})
+    assert pipe.unet.dtype == pipe.vae.dtype == pipe.text_encoder.dtype == torch.bfloat16
+
+
 def test_a_hub_model(folder, monkeypatch):
     calibration().save(folder / "calibrate_info.txt")
     shutil.copytree(folder, "hub/owner/name")
@@ -158,6 +164,8 @@ def test_a_damaged_model(folder):
         ({"bits": 4}, "Choose 8 or 16"),
         ({"format": "int4"}, "Choose int8 or fp8"),
         ({"format": "fp8", "bits": 16}, "cannot go with 16"),
+        ({"dtype": "half precision"}, "not a float dtype. Choose from: float16"),
+        ({"dtype": torch.int8}, "not a float dtype"),
         ({"device": "gpu"}, "not a device"),
         ({"device": "cuda:99"}, "no cuda:99"),
         ({"device": "mps:9"}, "no mps:9"),
