@@ -7,6 +7,7 @@ from typing import Any
 
 from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.options import OneflowCompileOptions
+from onediff_sd.errors import log
 from onediff_sd.files import check_writable
 from onediff_sd.pipeline.compiling import PARTS, compile_pipe
 
@@ -20,10 +21,10 @@ def chosen(*, denoising: bool, text: bool) -> list[str]:
     return [*(DENOISING if denoising else ()), *(TEXT if text else ())]
 
 
-def check_loadable(folder: Path, parts: Collection[str]) -> None:
+def check_loadable(folder: Path, parts: Collection[str], *, missing_ok: bool) -> None:
     """Find a missing or damaged file before the model is loaded."""
     for part in parts:
-        if part != SDXL_ONLY:
+        if (folder / FILES[part]).exists() or not (missing_ok or part == SDXL_ONLY):
             graph_file.read(folder / FILES[part])
 
 
@@ -42,7 +43,10 @@ def compile_parts(pipe: Any, parts: Collection[str], *, use_graph: bool, backend
 
 def load(compiled: dict[str, Any], folder: Path) -> None:
     for name, part in compiled.items():
-        part.load_graph(folder / name)
+        if (folder / name).exists():
+            part.load_graph(folder / name)
+        else:
+            log.warning("There is no %s yet, so the first run compiles that part.", folder / name)
 
 
 def save(compiled: dict[str, Any], folder: Path) -> None:

@@ -37,7 +37,7 @@ class ModelOptions:
     def check_files(self) -> None:
         """Find what is missing or damaged before the model is loaded."""
         if self.load_graph:
-            graph_folder.check_loadable(self.graph_dir, self._parts())
+            graph_folder.check_loadable(self.graph_dir, self._parts(), missing_ok=self.save_graph)
         if self.save_graph:
             graph_folder.check_savable(self.graph_dir, self._parts())
         for path, _ in self.lora:

@@ -197,6 +197,19 @@ def test_a_lora_without_peft_says_what_to_install(refusal, monkeypatch):
     assert "pip install peft" in refusal("--lora", "any.safetensors")
 
 
+def test_loading_and_saving_compiles_only_the_parts_that_have_no_file(generate):
+    both = ["--bits", 16, "--load_graph", "--save_graph"]
+    first = generate(*both, "--compile", "false", "--compile_text_encoder", "true")
+    assert "no graphs/base_text_encoder_compiled yet" in first.stderr
+    later = [generate(*both, "--compile_text_encoder", "true") for _ in range(2)]
+    assert [done.stderr.count("Captured") for done in (first, *later)] == [1, 2, 0]
+
+
+def test_saving_does_not_excuse_a_damaged_graph_file(refusal):
+    Path("base_unet_compiled").write_text("text")
+    assert "not a graph file" in refusal("--load_graph", "--save_graph", "--graph_dir", ".")
+
+
 def test_sdxl_with_its_text_encoders_compiled_saved_and_loaded(generate, device):
     models.sdxl_pipeline().save_pretrained("xl")
     job = ["--model", "xl", "--bits", 16, "--device", device]
