@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onediff_sd.backends import backend_class
+from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import log
 from onediff_sd.pipeline import drawing, graph_folder, loading, lora_files, models
 from onediff_sd.pipeline.schedulers import set_scheduler
@@ -46,6 +48,8 @@ class ModelOptions:
 
     def load(self) -> tuple[Any, dict[str, Any]]:
         """The pipeline, not yet compiled, and what its pictures should record of it."""
+        if self._parts():
+            backend_class(self.backend)(OneflowCompileOptions())  # refuses one that cannot work here
         calibration = self.calibration or (models.find_calibration(self.model) if self.bits == 8 else None)
         if calibration:
             log.info("Using the calibration file %s", calibration)

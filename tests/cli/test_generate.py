@@ -77,6 +77,7 @@ def save_lora(path, layout, channels=64, layer=LAYER):
         (["--prompt", "caf\udce9"], "UTF-8"),
         (["--device", "cuda:99"], "cuda:99"),
         (["--device", "mps"], "mps"),
+        (["--backend", "oneflow"], r"pip install .*\[oneflow\]"),
         (["--compile", "false", "--save_graph"], "--compile false"),
         (["--compile", "false", "--load_graph"], "--compile false"),
         (["--negative_prompt", "blue", "--guidance_scale", 1], "above 1"),
@@ -91,6 +92,7 @@ def save_lora(path, layout, channels=64, layer=LAYER):
 )
 def test_bad_flags_are_refused_before_the_model_loads(refusal, monkeypatch, flags, message):
     monkeypatch.setattr("diffusers.DiffusionPipeline.from_pretrained", lambda *_, **__: pytest.fail("it loaded"))
+    monkeypatch.setitem(sys.modules, "oneflow", None)
     Path("file").write_text("text")
     Path("folder.png").mkdir()
     assert re.search(message, refusal(*flags))
