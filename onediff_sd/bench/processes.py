@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
+from onediff_sd.noise import hide_noise
+
 
 @contextlib.contextmanager
 def fresh_processes(count: int, *modules: str) -> Iterator[Callable[..., Future[Any]]]:
@@ -16,7 +18,7 @@ def fresh_processes(count: int, *modules: str) -> Iterator[Callable[..., Future[
     """
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn, initializer=hide_noise)) for _ in range(count)]
         for ready in [worker.submit(_import, modules) for worker in workers]:
             ready.result()
 
