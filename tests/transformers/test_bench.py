@@ -235,7 +235,7 @@ def test_what_cannot_run_is_refused_at_once(flags, cause, pipeline, capsys):
 def test_a_missing_package_gives_its_install_command(flags, package, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, package, None)
     assert main(["bench", "--tiny", "--model", *flags.split()]) == 1
-    assert f"pip install {package}" in capsys.readouterr().err
+    assert f'pip install ".[{package}]"' in capsys.readouterr().err
 
 
 def test_times_are_shown_as_ratios_to_the_full_compile():

@@ -35,7 +35,7 @@ def check(model: str, plan: Plan, device: torch.device) -> None:
 
 def _require(package: str, purpose: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise OneDiffError(f"The package {package} is needed for {purpose}: pip install {package}")
+        raise OneDiffError(f'The package {package} is needed for {purpose}. In a clone: pip install ".[{package}]"')
 
 
 def quantize(strategy: str, model: nn.Module, calibration_file: Path) -> None:
