@@ -10,6 +10,7 @@ NOISE = {
     "diffusers.models.modeling_utils": ["should be kept in float32: []"],
     "diffusers.loaders.lora_base": ["No LoRA keys associated"],
     "diffusers.loaders.peft": ["No LoRA keys associated", "was unsuccessful with the following error"],
+    "diffusers.loaders.single_file": ["no local configs were found"],
     "diffusers.pipelines.pipeline_utils": ["cannot run with `cpu` device"],  # float16 does, and an export needs it
     "torch.onnx._internal.exporter._registration": ["torchvision is not installed"],
 }

@@ -19,6 +19,7 @@ Add = Callable[..., object]
 
 def add_model(add: Add) -> None:
     add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
+    add("--config", metavar="DIR", help="a diffusers folder with a checkpoint's configs (default: from the hub)")
     add("--device", type=values.device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16 on a GPU, else float32")
 

@@ -36,11 +36,11 @@ def run(args: argparse.Namespace) -> None:
     checks = args.check_prompts or (DEMO_CHECK_PROMPTS if demo else None)
     request = {"prompt": prompts and read_prompts(prompts), "height": args.height, "width": args.width}
     checking = {"check_prompts": checks and read_prompts(checks), "min_psnr": args.min_psnr, "report": report}
-    models.check_model(args.model)
+    models.check_model(args.model, config=args.config)
 
     from onediff_sd.pipeline import packing, quantizing
 
-    loading = {"device": args.device, "dtype": args.dtype}
+    loading = {"config": args.config, "device": args.device, "dtype": args.dtype}
     if packed:
         packing.check_packable(packed)
     else:

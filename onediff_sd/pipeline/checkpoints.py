@@ -6,6 +6,7 @@ from typing import Any
 
 import diffusers
 import safetensors
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from onediff_sd.errors import OneDiffError
 
@@ -17,9 +18,14 @@ MARKERS: dict[str, dict[str, Any]] = {
 }
 
 
-def open_checkpoint(path: str, pipeline_class: Any, options: dict[str, Any]) -> Any:
+def open_checkpoint(path: str, pipeline_class: Any, config: str | None, options: dict[str, Any]) -> Any:
     try:
-        pipe = (pipeline_class or checkpoint_class(Path(path))).from_single_file(path, **options)
+        pipe = (pipeline_class or checkpoint_class(Path(path))).from_single_file(path, config=config, **options)
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        raise OneDiffError(
+            f"{path} holds only weights, and its configs and tokenizer could not be fetched from the hub. "
+            "Name a diffusers folder of the same architecture with --config, or with config= in Python."
+        ) from error
     except NotImplementedError as error:  # diffusers moves a weight that the file did not fill
         raise OneDiffError(f"{path} is incomplete: it lacks some weights of its UNet or its VAE.") from error
     with safetensors.safe_open(path, "pt") as checkpoint:

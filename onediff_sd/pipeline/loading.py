@@ -87,7 +87,7 @@ def load_as_stored(model: str, pipeline_class: Any = None, **options: Any) -> An
 
 
 def _on_device(pipeline_class: Any, model: str, device: torch.device, **options: Any) -> Any:
-    pipe = _open(pipeline_class, model, options)
+    pipe = _open(pipeline_class, model, **options)
     if options.get("device_map"):
         return pipe
     for part, module in pipe.components.items():
@@ -148,10 +148,10 @@ def _usable(device: torch.device | str | None) -> torch.device:
     return chosen
 
 
-def _open(pipeline_class: Any, model: str, options: dict[str, Any]) -> Any:
+def _open(pipeline_class: Any, model: str, config: str | None = None, **options: Any) -> Any:
     try:
         if (index := model_file(model, "model_index.json", **options)) is None:
-            return open_checkpoint(model, pipeline_class, options)
+            return open_checkpoint(model, pipeline_class, config and location(config), options)
         if "safety_checker" not in json.loads(index.read_bytes()):  # SDXL has none to turn off
             unchecked = ("safety_checker", "requires_safety_checker")
             options = {name: value for name, value in options.items() if value or name not in unchecked}

@@ -12,7 +12,7 @@ from onediff_sd.pipeline import drawing, graph_folder, loading, lora_files, mode
 from onediff_sd.pipeline.schedulers import set_scheduler
 
 # Written into each PNG. The options left out say how fast a picture is drawn, not what it shows.
-RECORDED = ("model", "bits", "format", "lora", "scheduler", "compile", "compile_text_encoder", "backend")
+RECORDED = ("model", "config", "bits", "format", "lora", "scheduler", "compile", "compile_text_encoder", "backend")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class ModelOptions:
     """Each field is the flag of the same name."""
 
     model: str
+    config: str | None = None
     bits: int = 8
     format: str | None = None
     calibration: Path | None = None
@@ -44,7 +45,7 @@ class ModelOptions:
             graph_folder.check_savable(self.graph_dir, self._parts())
         for path, _ in self.lora:
             lora_files.check(path)
-        models.check_model(self.model)
+        models.check_model(self.model, config=self.config)
 
     def load(self) -> tuple[Any, dict[str, Any]]:
         """The pipeline, not yet compiled, and what its pictures should record of it."""
@@ -55,6 +56,7 @@ class ModelOptions:
             log.info("Using the calibration file %s", calibration)
         pipe = loading.load_pipeline(
             self.model,
+            config=self.config,
             bits=self.bits,
             format=self.format,
             calibration=calibration,

@@ -38,6 +38,11 @@ def check_model(model: str, **options: Any) -> None:
             f"There is no folder {model}, and no such diffusers model could be fetched from the hub. "
             "Check the name and the network; a private or gated model needs `hf auth login`."
         )
+    if config := options.get("config"):
+        if not path.is_file():
+            raise OneDiffError(f"{model} has its own configs. --config is for a .safetensors checkpoint: leave it out.")
+        if model_file(config, "model_index.json", **options) is None:
+            raise OneDiffError(f"The config {config} is not a diffusers folder, nor one that could be fetched.")
 
 
 def model_file(model: str, name: str, **options: Any) -> Path | None:

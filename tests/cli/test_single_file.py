@@ -78,6 +78,14 @@ def demo(in_an_empty_folder):
     return pipe
 
 
+@pytest.fixture
+def offline(demo, monkeypatch, tmp_path):
+    """The configs are in the folder `configs`, and nowhere else."""
+    next(Path().glob("*/*/model_index.json")).parent.rename("configs")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_weight_arrives(demo, dtype):
     loaded = od.load_pipeline("one.safetensors", bits=16, device="cpu", dtype=dtype)
@@ -93,6 +101,36 @@ def test_it_draws_the_folders_picture_at_8_bits(demo, command):
         assert done.returncode == 0, done.stderr
     assert_red_shape_on_snow(pixels("file.png"))
     assert (pixels("file.png") == pixels("folder.png")).all()
+
+
+def test_offline_it_is_quantized_and_drawn_with_a_config(offline, command):
+    model = ("--model", "one.safetensors", "--config", "configs")
+    Path("prompts.txt").write_text("a red star on snow")
+    prompts = ("--prompts", "prompts.txt")
+    for job in (
+        ("quantize", *prompts, "--check_prompts", "prompts.txt", "--steps", 4, "--min_psnr", 10),
+        (*DRAW, "--saved_image", "a.png"),
+        ("batch", *prompts, "--steps", 8, "--compile", "false", "--output", "batch"),
+    ):
+        done = command(*job, *model)
+        assert done.returncode == 0, done.stderr
+    assert_red_shape_on_snow(pixels("a.png"))
+    assert (pixels("a.png") == pixels(next(Path("batch").rglob("*.png")))).all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "could not be fetched from the hub. Name a diffusers folder of the same architecture with --config"),
+        (["--config", "./nowhere"], "./nowhere is not a diffusers folder"),
+        (["--config", "configs/unet"], "configs/unet is not a diffusers folder"),
+        (["--config", "configs", "--model", "demo"], "demo has its own configs"),
+    ],
+)
+def test_a_missing_or_needless_config(offline, command, flags, cause):
+    done = command(*DRAW, "--model", "one.safetensors", "--bits", 16, "--saved_image", "a.png", *flags)
+    assert done.returncode == 1
+    assert cause in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_a_hub_model(folder, monkeypatch):
 def test_a_single_checkpoint_chooses_its_pipeline(channels, text_encoder, kind, monkeypatch):
     save_file({FIRST_LAYER: torch.zeros(1, channels, 3, 3), text_encoder: torch.zeros(1)}, "one.safetensors")
     assert checkpoint_class(Path("one.safetensors")).__name__ == kind
-    monkeypatch.setattr(getattr(diffusers, kind), "from_single_file", lambda path, dtype: models.sd_pipeline())
+    monkeypatch.setattr(getattr(diffusers, kind), "from_single_file", lambda path, config, dtype: models.sd_pipeline())
     assert int8_layers(od.load_pipeline("one.safetensors", calibration=calibration()).unet)
 
 
