@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onediff_sd.ops import tiles
-from onediff_sd.ops.epilogue import finish, k_range, launch_product, load_terms, rescaled
+from onediff_sd.ops.epilogue import as_rows, finish, k_range, launch_product, load_terms, rescaled
 from onediff_sd.ops.int8 import Int8Weight, Quantized, values_of
 from onediff_sd.ops.launch import Value, dense, empty, gpu_of, in_blocks, op
 from onediff_sd.ops.linear import load_rows, rows_source
@@ -37,12 +37,9 @@ def conv2d(
     outputs, _, *taps = values_of(weight).shape
     sides = [(side + 2 * padding - tap) // stride + 1 for side, tap in zip(x.shape[1:3], taps)]
     out = empty((x.shape[0], *sides, outputs), x.dtype, x.device)
-    if shift is not None:
-        shift = shift.reshape(len(shift), outputs)
-        shift = shift if shift.stride(1) == 1 else dense(shift)
-    both = shift is not None and residual is not None  # the kernel adds one tensor
-    convolve(x, weight, out, stride, (padding, padding), bias=bias, shift=shift, residual=None if both else residual)
-    return out + residual.reshape(out.shape) if both and residual is not None else out
+    addend = as_rows(residual if shift is None else shift, outputs)  # the kernel adds one tensor
+    convolve(x, weight, out, stride, (padding, padding), bias=bias, addend=addend)
+    return out if shift is None or residual is None else out + residual.reshape(out.shape)
 
 
 def loads_in_bulk(x: Tensor | Quantized) -> bool:
@@ -72,7 +69,7 @@ def convolve(
     )  # fmt: skip
 
 
-SIZES = ["M", "H", "W", "OH", "OW", "stride", "above", "before", "log_lines", "log_columns", "run", "sample_rows"]
+SIZES = ["M", "H", "W", "OH", "OW", "stride", "above", "before", "log_lines", "log_columns", "run", "addend_rows"]
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -80,8 +77,8 @@ def conv2d_tiles(
     a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, H: Value, W: Value, C: Value,
     OH: Value, OW: Value, stride: Value, above: Value, before: Value, log_lines: Value, log_columns: Value,
     w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value,
-    shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
-    out_map: Value, out_extra: Value, residual_map: Value, residual_extra: Value,
+    addend: Value, addend_rows: Value, addend_stride: Value,
+    out_map: Value, out_extra: Value, addend_map: Value, addend_extra: Value,
     TALL: tl.constexpr, WIDE: tl.constexpr, PATCHES: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -104,7 +101,7 @@ def conv2d_tiles(
 
     acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
     where, beside = (row, live, left + tl.arange(0, BN), N), (row, live, left + BN + tl.arange(0, extra.shape[1]), N)
-    scaling, adding = (w_scale, x_scale, run, bias, biases), (shift, sample_rows, shift_stride, residual)
+    scaling, adding = (w_scale, x_scale, run, bias, biases), (addend, addend_rows, addend_stride)
     terms = load_terms(where, beside, scaling, adding) if EARLY else None
     first, last = k_range(TALL * WIDE * tl.cdiv(C, BK))
     for step in range(first, last):
@@ -123,5 +120,5 @@ def conv2d_tiles(
             z = load_rows(w_extra, left + BN, tap * C + c, N, TALL * WIDE * C, EXTRA, BK, BULK)
             extra = tl.dot(x, z.T, extra, out_dtype=SUM)
         acc = tl.dot(x, y.T, acc, out_dtype=SUM)
-    maps = (out_map, out_extra, residual_map, residual_extra)
+    maps = (out_map, out_extra, addend_map, addend_extra)
     finish(acc, extra, where, beside, terms, scaling, adding, out, M, maps, (b0, h0, w0), left, EXTRA, SPLIT)

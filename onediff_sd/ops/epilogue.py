@@ -23,28 +23,37 @@ def rescaled(product: Tensor, x: Tensor | Quantized, weight: Tensor | Int8Weight
     return product if bias is None else product + bias
 
 
+def as_rows(addend: Tensor | None, columns: int) -> Tensor | None:
+    """As a matrix that the bulk copy engine can read. A slice of merged projections is left where it is."""
+    if addend is None:
+        return None
+    matrix = addend.reshape(-1, columns)
+    aligned = matrix.stride(1) == 1 and (matrix.data_ptr() | matrix.stride(0) * matrix.element_size()) % 16 == 0
+    return matrix if aligned else dense(matrix)
+
+
 def launch_product(
     kernel: Any, product: tiles.Product, tile: tiles.Tile, x: Tensor | Quantized, weight: Tensor | Int8Weight, *,
-    out: Tensor, bulk_out: bool, bias: Tensor | None, residual: Tensor | None, shift: Tensor | None = None,
-    **arguments: Any,
+    out: Tensor, bulk_out: bool, bias: Tensor | None, addend: Tensor | None = None, **arguments: Any,
 ) -> None:  # fmt: skip
-    """Launch `kernel`. If the tile splits K, each split writes its sums, and `sum_splits` adds them in order."""
+    """Launch `kernel`. If the tile splits K, each split writes its sums, and `sum_splits` adds them in order.
+
+    `addend` is a matrix with a row for each of the output's, or for each of a convolution's samples.
+    """
     rows, columns, x_scale, dtype = math.prod(product.shape), out.shape[-1], scale_of(x), values_of(x).dtype
-    residual = dense(residual)
     terms: dict[str, Any] = {
         "w_scale": scale_of(weight),
         "x_scale": x_scale,
         "bias": out.new_empty(0, dtype=x.dtype) if bias is None else dense(bias),  # None would take kernels of its own
-        "shift": shift,
-        "residual": residual,
+        "addend": addend,
     }
     sizes: dict[str, Any] = {
         "M": rows,
         "N": columns,
         "biases": 0 if bias is None else len(bias),
         "run": 1 if x_scale is None else rows // len(x_scale),
-        "sample_rows": 1 if shift is None else rows // len(shift),
-        "shift_stride": 0 if shift is None else shift.stride(0),
+        "addend_rows": 1 if addend is None else rows // len(addend),
+        "addend_stride": columns if addend is None else addend.stride(0),
     }
 
     def blocks(tensor: Tensor | None, count: int) -> Any:
@@ -52,10 +61,11 @@ def launch_product(
             return None
         return in_blocks(tensor.view(*product.shape, columns), [*tiles.block(tile.m, product.shape), count])
 
-    late = None if tile.early else residual
+    # A sample's row is read through strides of zero, so that one kernel serves both kinds of addend.
+    late = None if addend is None or tile.early else addend[:, None].expand(-1, sizes["addend_rows"], -1)
     arguments |= {
         "out_map": blocks(out, tile.n // 2 if product.geglu else tile.n), "out_extra": blocks(out, tile.extra),
-        "residual_map": blocks(late, tile.n), "residual_extra": blocks(late, tile.extra),
+        "addend_map": blocks(late, tile.n), "addend_extra": blocks(late, tile.extra),
         "BM": tile.m, "BN": tile.n, "EXTRA": tile.extra, "BK": tile.k // dtype.itemsize, "EARLY": tile.early,
         "INT8": dtype == torch.int8, "warps": tile.warps, "stages": tile.stages, "registers": tile.registers,
     }  # fmt: skip
@@ -99,24 +109,21 @@ def rescale(acc: Value, scales: Value) -> Value:
 
 
 @triton.jit
-def _load_addend(
-    row: Value, live: Value, n: Value, N: Value, shift: Value, sample_rows: Value, shift_stride: Value, residual: Value
-) -> Value:
-    addend, inside = tl.full((), 0.0, tl.float32), live[:, None] & (n < N)[None, :]
-    if shift is not None:
-        addend = tl.load(shift + (row // sample_rows * shift_stride)[:, None] + n[None, :], inside)
-    if residual is not None:
-        addend = tl.load(residual + row.to(tl.int64)[:, None] * N + n[None, :], inside)
-    return addend
+def _load_addend(row: Value, live: Value, n: Value, N: Value, addend: Value, rows: Value, stride: Value) -> Value:
+    block = tl.full((), 0.0, tl.float32)
+    if addend is not None:
+        at = (row // rows).to(tl.int64)[:, None] * stride + n[None, :]
+        block = tl.load(addend + at, live[:, None] & (n < N)[None, :])
+    return block
 
 
 @triton.jit
-def _add(y: Value, addend: Value, where: Value, adding: Value, residual_map: Value, corner: Value) -> Value:
-    """Adds the shift or the residual after rounding, as PyTorch does."""
-    if residual_map is not None:
-        y += residual_map.load(corner).reshape(y.shape)
-    elif adding[0] is not None or adding[3] is not None:
-        y += _load_addend(*where, *adding) if addend is None else addend
+def _add(y: Value, loaded: Value, where: Value, adding: Value, addend_map: Value, corner: Value) -> Value:
+    """Adds after rounding, as PyTorch does."""
+    if addend_map is not None:
+        y += addend_map.load(corner).reshape(y.shape)
+    elif adding[0] is not None:
+        y += _load_addend(*where, *adding) if loaded is None else loaded
     return y
 
 
@@ -143,7 +150,7 @@ def finish(
     """Write a tile's two accumulators, which lie at `where` and `beside`: each is `row, live, n, N`.
 
     `terms` are from `load_terms`, or None to load each when it is due. `maps` are the bulk copy engine's for the
-    output's and the residual's two parts, and `top` and `left` are the tile's corner in them.
+    output's and the addend's two parts, and `top` and `left` are the tile's corner in them.
     """
     if SPLIT:
         out += tl.program_id(1).to(tl.int64) * M * where[3]
@@ -160,19 +167,19 @@ def finish(
         store(y_extra, *beside, out, maps[1], corner_extra)
 
 
-@triton.jit(do_not_specialize=["splits", "M", "run", "sample_rows"])
+@triton.jit(do_not_specialize=["splits", "M", "run", "addend_rows"])
 def sum_splits(
     sums: Value, splits: Value, out: Value, M: Value, N: Value, w_scale: Value, x_scale: Value, run: Value,
-    bias: Value, biases: Value, shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
+    bias: Value, biases: Value, addend: Value, addend_rows: Value, addend_stride: Value,
     BM: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     row, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
     scales = load_scales(row, row < M, n, N, w_scale, x_scale, run, bias, biases)
-    addend = _load_addend(row, row < M, n, N, shift, sample_rows, shift_stride, residual)
+    added = _load_addend(row, row < M, n, N, addend, addend_rows, addend_stride)
     acc = tl.zeros((BM, BN), sums.dtype.element_ty)
     for first in range(0, splits, 4):
         for i in tl.static_range(4):
             at = ((first + i) * M + row)[:, None] * N + n[None, :]
             acc += tl.load(sums + at, (row < M)[:, None] & (n < N)[None, :] & (first + i < splits), 0)
     y = rescale(acc, scales).to(out.dtype.element_ty)
-    store(y + addend.to(y.dtype), row, row < M, n, N, out, None, None)
+    store(y + added.to(y.dtype), row, row < M, n, N, out, None, None)

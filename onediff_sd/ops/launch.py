@@ -82,10 +82,16 @@ def rehearse() -> Iterator[Rehearsal]:
         yield rehearsal
     finally:
         _rehearsal.reset(token)
-    # Triton's front end takes them in turn, so those with a pipelined loop, which take longest after it, go first.
-    variants = sorted(rehearsal.missing, key=lambda variant: -variant.stages)
+    # Triton's front end takes them in turn, so those that take longest after it go first.
+    variants = sorted(rehearsal.missing, key=lambda variant: -_effort(rehearsal.missing[variant], variant))
     building = {variant: build.build(rehearsal.missing[variant], variant) for variant in variants}
     binaries.update({variant: future.result() for variant, future in building.items()})
+
+
+def _effort(kernel: Any, variant: build.Variant) -> int:
+    """The elements of its tile, which the length of its code follows."""
+    size = {name: value for name, (_, value) in zip(kernel.arg_names, variant.parameters)}.get
+    return size("BM", size("BR", 1)) * (size("BN", size("BC", 1)) + size("EXTRA", 0))
 
 
 def load(variants: Iterable[build.Variant], device: torch.device) -> None:

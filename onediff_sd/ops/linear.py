@@ -8,7 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from onediff_sd.ops import tiles
-from onediff_sd.ops.epilogue import finish, k_range, launch_product, load_scales, load_terms, rescale, rescaled, store
+from onediff_sd.ops.epilogue import (
+    as_rows,
+    finish,
+    k_range,
+    launch_product,
+    load_scales,
+    load_terms,
+    rescale,
+    rescaled,
+    store,
+)
 from onediff_sd.ops.int8 import Int8Weight, Quantized, rounded_for, values_of
 from onediff_sd.ops.launch import Value, dense, empty, gpu_of, in_blocks, op
 from onediff_sd.ops.quantize import quantize, written_for
@@ -54,7 +64,7 @@ def linear(
     tile, bulk = tiles.choose(gpu, product), gpu.hopper and depth * size % 16 == 0
     halves = in_blocks(w.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k // size]) if geglu and bulk else None
     launch_product(
-        linear_tiles, product, tile, x, weight, out=out, bulk_out=bulk, bias=bias, residual=residual,
+        linear_tiles, product, tile, x, weight, out=out, bulk_out=bulk, bias=bias, addend=as_rows(residual, len(w)),
         a=rows_source(a, tile.m, tile, bulk), w=halves or rows_source(w, tile.n, tile, bulk),
         w_extra=rows_source(w, tile.extra, tile, bulk), gain=to and to.gain, K=depth, GEGLU=geglu, BULK=bulk,
         GELU=gelu, gate=dense(gate), gate_rows=1 if gate is None else rows // len(gate),
@@ -116,13 +126,13 @@ def _activated(acc: Value, where: Value, scaling: Value, gate: Value, gate_rows:
     return y
 
 
-@triton.jit(do_not_specialize=["M", "run", "sample_rows", "gate_rows"])
+@triton.jit(do_not_specialize=["M", "run", "addend_rows", "gate_rows"])
 def linear_tiles(
     a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, K: Value, gain: Value,
     gate: Value, gate_rows: Value,
     w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value,
-    shift: Value, sample_rows: Value, shift_stride: Value, residual: Value,
-    out_map: Value, out_extra: Value, residual_map: Value, residual_extra: Value,
+    addend: Value, addend_rows: Value, addend_stride: Value,
+    out_map: Value, out_extra: Value, addend_map: Value, addend_extra: Value,
     GEGLU: tl.constexpr, GELU: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -135,7 +145,7 @@ def linear_tiles(
 
     acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
     where, beside = (row, row < M, n, N), (row, row < M, left + BN + tl.arange(0, extra.shape[1]), N)
-    scaling, adding = (w_scale, x_scale, run, bias, biases), (shift, sample_rows, shift_stride, residual)
+    scaling, adding = (w_scale, x_scale, run, bias, biases), (addend, 1, addend_stride)
     ACTIVATED: tl.constexpr = GELU or gate is not None
     scaling_left = (None, None, run, None, biases) if ACTIVATED else scaling
     terms = load_terms(where, beside, scaling_left, adding) if EARLY else None
@@ -159,5 +169,5 @@ def linear_tiles(
         if ACTIVATED:
             acc = _activated(acc, where, scaling, gate, gate_rows, GELU)
             extra = _activated(extra, beside, scaling, gate, gate_rows, GELU)
-        maps = (out_map, out_extra, residual_map, residual_extra)
+        maps = (out_map, out_extra, addend_map, addend_extra)
         finish(acc, extra, where, beside, terms, scaling_left, adding, out, M, maps, (top,), left, EXTRA, SPLIT)

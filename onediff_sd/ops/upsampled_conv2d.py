@@ -33,7 +33,7 @@ def upsampled_conv2d(x: Tensor, size: list[int] | None, weight: Tensor, bias: Te
     out = empty((batch, 2 * height, 2 * width, outputs), x.dtype, x.device)
     for line, column in itertools.product((0, 1), repeat=2):
         filters, phase = folded[line, column].movedim(-1, 1), out[:, line::2, column::2]
-        conv2d.convolve(x, filters, phase, 1, (1 - line, 1 - column), bias=bias, residual=None)
+        conv2d.convolve(x, filters, phase, 1, (1 - line, 1 - column), bias=bias)
     return out
 
 

@@ -37,6 +37,15 @@ def test_shift_sliced_from_merged_projections(dtype):
     assert_matches(conv2d(*arguments, shift / 4, residual), reference(*arguments, shift / 4, residual))
 
 
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(("shape", "offset"), [((3, 20, 17, 32), 176), ((5, 4, 4, 32), 176), ((2, 1, 9, 32), 3)])
+def test_each_sample_gets_its_own_shift(monkeypatch, early, shape, offset):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(64, 128, 32, 128, 3, early=early))
+    arguments, _ = check(shape, 176, "measured")
+    shift = randn(shape[0], 1, 1, 2 * 176)[..., offset : offset + 176] / 4
+    assert_matches(conv2d(*arguments, shift), reference(*arguments, shift), "measured")
+
+
 @pytest.mark.parametrize("ranges", RANGES)
 def test_split_along_k(loads, monkeypatch, ranges):
     monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(128, 128, 32, 64, 3, splits=5))
