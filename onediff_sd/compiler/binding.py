@@ -111,7 +111,10 @@ def _merge(copy: Tensor | Int8Weight, rows: slice, weight: Tensor, delta: Tensor
         copy.values[rows], copy.scale[rows] = merged.values, merged.scale
     elif isinstance(copy, Tensor):
         floats = int8.dequantize() if int8 else weight
-        copy[rows] = floats if delta is None else delta.add_(floats)
+        if delta is None:
+            copy[rows] = floats
+        else:
+            torch.add(delta, floats, out=copy[rows])
 
 
 def addresses(weights: list[Any]) -> list[int]:

@@ -231,9 +231,9 @@ class Runtime:
         self._scale = scale
         if program not in self._bound:
             self._memory = None  # it holds the memory that weights move out of
-            before = _places(survey)
+            before = _places(survey) if self._bound else None
             weights, copied = self._binder.bind(program.slots, survey, self._scale)
-            if _places(survey) != before:
+            if before and _places(survey) != before:
                 self._bound = {}
             self._bound[program], self._copied = weights + program.constants, self._copied + copied
             self._memory, self.binds = MemorySnapshot(survey, self._copied), self.binds + 1

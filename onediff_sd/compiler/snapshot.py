@@ -1,50 +1,50 @@
 """The check at each call, in two halves: is the module as it was surveyed, and are its weights as they were bound?"""
 
+import sys
 import types
-from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from itertools import chain
-from operator import attrgetter, is_
+from itertools import chain, compress
+from operator import attrgetter, is_, ne
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
+from torch._C._dynamo.guards import dict_version
 
 from onediff_sd.compiler.survey import Survey
 from onediff_sd.compiler.weights import int8_of, storage_of
 
-SIMPLE = frozenset({type(None), bool, int, float, str, tuple, list, set, dict, OrderedDict})  # `==` sees all of these
+SCALARS = (bool, int, float, str)
+# A plain dict has a version, which spares us reading it. That misses an empty one's `update`, a change in an
+# OrderedDict's order, and on Python 3.13.0 a store to an attribute.
+VERSIONED = () if sys.version_info[:3] == (3, 13, 0) else (dict,)
 
 
 class ObjectSnapshot:
     def __init__(self, survey: Survey) -> None:
         int8 = [part for tensor in survey.tensors.values() if (weight := int8_of(tensor)) for part in (tensor, weight)]
-        containers = [*filter(None, survey.containers), *map(vars, int8)]
+        filled = [*filter(None, survey.containers), *map(vars, int8)]
         self._empty = [c for c in survey.containers if not c]
-        # Most entries are attributes of plain layers, and comparing those by value is the quickest. An equal value that
-        # took another's place is compared again on every call, so a later change in it shows too.
-        modules = (vars(x) for x in survey.objects + survey.wrappers if isinstance(x, nn.Module))
-        simple = {
-            id(attributes): attributes for attributes in modules if SIMPLE.issuperset(map(type, attributes.values()))
-        }
-        self._attributes, self._attributes_then = list(simple.values()), list(map(dict, simple.values()))
-        self._cells = [c for c in containers if isinstance(c, types.CellType)]
-        self._views = [
-            c.values() if isinstance(c, dict) else c
-            for c in containers
-            if id(c) not in simple and not isinstance(c, types.CellType)
-        ]
+        self._dicts = [c for c in filled if type(c) in VERSIONED]
+        self._versions, self._dicts_then = list(map(dict_version, self._dicts)), list(map(dict.copy, self._dicts))
+        others = [c for c in filled if type(c) not in VERSIONED]
+        self._cells = [c for c in others if isinstance(c, types.CellType)]
+        self._views = [c.values() if isinstance(c, dict) else c for c in others if not isinstance(c, types.CellType)]
         self._lengths = list(map(len, self._views))
         self._objects, self._keyed = survey.objects, survey.keyed
         self._classes = [kind for kind in set(map(type, survey.objects)) if hasattr(kind, "forward")]
         self._members = list(self._present_members())
 
     def holds(self) -> bool:
-        try:
-            if any(self._empty) or self._attributes != self._attributes_then:
-                return False
-        except (RuntimeError, ValueError):  # a tensor or an array has taken a number's place
+        if any(self._empty) or list(map(len, self._views)) != self._lengths:
             return False
-        return list(map(len, self._views)) == self._lengths and all(map(is_, self._present_members(), self._members))
+        return self._dicts_hold() and all(map(is_, self._present_members(), self._members))
+
+    def _dicts_hold(self) -> bool:
+        """An equal value that took another's place is compared on every call, so a later change in it shows too."""
+        if (versions := list(map(dict_version, self._dicts))) == self._versions:
+            return True
+        written = compress(zip(self._dicts, self._dicts_then), map(ne, versions, self._versions))
+        return all(_equal(list(now.items()), list(then.items())) for now, then in written)
 
     def _present_members(self) -> Iterable[Any]:
         return chain(
@@ -54,6 +54,14 @@ class ObjectSnapshot:
             map(attrgetter("forward"), self._classes),
             chain.from_iterable(self._keyed),
         )
+
+
+def _equal(now: Any, then: Any) -> bool:
+    if now is then or type(now) is not type(then):
+        return now is then
+    if type(now) in (list, tuple):
+        return len(now) == len(then) and all(map(_equal, now, then))
+    return type(now) in SCALARS and now == then
 
 
 class MemorySnapshot:

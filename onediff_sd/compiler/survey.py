@@ -32,8 +32,8 @@ BY_REPR = (
     torch.dtype,
     np.generic,
 )
+COMMONEST = frozenset({type(None), bool, int, str})  # of those, tested first for speed
 BY_NAME = (type, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpOverloadPacket)
-FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *MEMBERS} | {"_compiled_call_impl"}
 NOT_SETTINGS = BOOKKEEPING | set(MEMBERS)
@@ -70,7 +70,6 @@ class Survey:
         self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
         self.keyed: list[dict[Any, Any]] = []  # those of the dicts that are values, not namespaces
         self.objects: list[Any] = []
-        self.wrappers: list[nn.Module] = []
         self.copies: dict[str, Any] = {}  # the twin's objects and containers
         self.slow: str | None = None  # why the module has to run uncompiled
         self._seen: dict[int, tuple[str, Any]] = {}
@@ -79,6 +78,11 @@ class Survey:
             self.slow = self.slow or hints.cannot_merge(root, self.objects)
 
     def _visit(self, value: Any, path: str) -> Any:
+        if type(value) in COMMONEST:
+            self.facts[path] = repr(value)
+            return value
+        if isinstance(value, (nn.Module, Tensor)) and id(value) not in self._seen:
+            return self._visit_mutable(value, path)
         if isinstance(value, float | np.floating):
             self.facts[path] = float(value) if value == value else "nan"
             return self.stand_in(path, value) if self.stand_in else value
@@ -166,6 +170,8 @@ class Survey:
 
     def _entries(self, values: dict[Any, Any], path: str, skipped: frozenset[str] = frozenset()) -> dict[Any, Any]:
         self.containers.append(values)
+        if not values:
+            return {}
         prefix = f"{path}." if path else ""
         return {k: self._visit(v, f"{prefix}{k}") for k, v in values.items() if k not in skipped}
 
@@ -200,9 +206,9 @@ class Survey:
         self.facts[path] = name_of(kind)
         self.objects.append(module)
         copy = self._keep(module, path, object.__new__(kind) if self.stand_in else module)
-        skipped = NOT_SETTINGS | self.hints.ignored(module) | (OUTSIDE_FORWARD if module is self.root else set())
-        entries = self._entries(vars(module), path, skipped)
-        entries |= {name: self._entries(vars(module)[name], path) for name in MEMBERS}
+        entries = self._entries(vars(module), path, _skipped(self.hints.ignored(module), module is self.root))
+        for name in MEMBERS:
+            entries[name] = self._entries(vars(module)[name], path)
         if len(module._modules) > 1:
             self.facts[f"{path}.(order)"] = " ".join(module._modules)
         if self.stand_in:
@@ -211,19 +217,23 @@ class Survey:
         return copy
 
     def _watch(self, module: nn.Module, path: str) -> None:
-        for hooks in (vars(module)[name] for name in FORWARD_HOOKS):
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
             self.containers.append(hooks)
             if hooks and not all(map(self.hints.owns_hook, hooks.values())):
                 self.slow = f"{path} has a forward hook"
 
     def _wrapper(self, wrapper: nn.Module, unwrapped: Unwrapped, path: str) -> Any:
-        self.wrappers.append(wrapper)
         self.containers += [vars(wrapper), wrapper._modules, *unwrapped.containers]
         for part in unwrapped.called:
             self._watch(part, path)
         if unwrapped.adapters:
             self.adapters[f"{path}.weight"] = unwrapped.adapters
         return self._keep(wrapper, path, self._visit(unwrapped.layer, path))
+
+
+@functools.cache
+def _skipped(ignored: frozenset[str], root: bool) -> frozenset[str]:
+    return NOT_SETTINGS | ignored | (OUTSIDE_FORWARD if root else set())
 
 
 def name_of(value: Any) -> str:

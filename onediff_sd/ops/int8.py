@@ -42,17 +42,17 @@ class Int8Weight:
 
     def plus(self, delta: Tensor) -> "Int8Weight":
         """A new weight with `delta` added. Rounding to nearest would drop most of a small one; this is unbiased."""
-        steps = (delta.float() / along(self.gain, 1, delta)).div_(along(self.scale, 0, delta)).add_(self.values.float())
+        steps = torch.addcdiv(self.values.float(), delta / along(self.gain, 1, delta), along(self.scale, 0, delta))
         limit = 448 if self.values.dtype == FP8 else 127
         widening = torch.linalg.vector_norm(steps.flatten(1), torch.inf, 1).div_(limit).clamp_min_(1)
-        steps /= along(widening, 0, delta)
         seeded = torch.Generator(delta.device).manual_seed(NOISE_SEED)
         noise = torch.rand(delta.shape, generator=seeded, device=delta.device, dtype=torch.float32)
         if self.values.dtype == FP8:
+            steps /= along(widening, 0, delta)
             spacing = torch.exp2(torch.frexp(steps).exponent.clamp_min(-5) - 4.0)  # three bits of mantissa
             steps = noise.addcdiv_(steps, spacing).floor_().mul_(spacing).clamp_(-448, 448)
         else:
-            steps = noise.add_(steps).floor_().clamp_(-128, 127)
+            steps = noise.addcdiv_(steps, along(widening, 0, delta)).floor_().clamp_(-128, 127)
         return Int8Weight(steps.to(self.values.dtype), self.scale * widening, self.gain, self.static)
 
 

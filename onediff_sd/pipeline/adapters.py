@@ -13,7 +13,8 @@ def unwrap(module: Any) -> Unwrapped | None:
         return None
     if "forward" in vars(module):
         raise SlowPath("has an adapter and a forward of its own")
-    layer = module.base_layer
+    parts = module._modules  # quicker than attributes, which counts when a LoRA is switched
+    layer = parts["base_layer"]
     if module.disable_adapters and module.merged:
         module.unmerge()  # as its `forward` would
     unwrapped = Unwrapped(layer, [], [module.merged_adapters], [])
@@ -22,10 +23,10 @@ def unwrap(module: Any) -> Unwrapped | None:
     is_lora = type(module).__module__ == "peft.tuners.lora.layer" and isinstance(layer, nn.Linear | nn.Conv2d)
     if not is_lora or getattr(layer, "groups", 1) != 1:
         raise SlowPath("has a kind of adapter that cannot be merged")
-    downs, ups, active = module.lora_A._modules, module.lora_B._modules, module.active_adapters
+    downs, ups, active = parts["lora_A"]._modules, parts["lora_B"]._modules, module.active_adapters
     unwrapped.containers.extend([downs, ups, active, module.scaling])
     for name in filter(downs.__contains__, active):
-        down, up, dropout = downs[name], ups[name], module.lora_dropout[name]
+        down, up, dropout = downs[name], ups[name], parts["lora_dropout"][name]
         if name in module.lora_variant or module.lora_bias[name] or (dropout.training and hasattr(dropout, "p")):
             raise SlowPath(f"has adapter {name}, whose DoRA, bias or dropout cannot be merged")
         unwrapped.adapters.append(LowRank(down.weight, up.weight, module.scaling[name]))

@@ -11,6 +11,7 @@ from torch import nn
 
 import onediff_sd as od
 from onediff_sd.bench.architectures import step_arguments
+from onediff_sd.compiler import snapshot
 from tests import models
 from tests.compiler.common import Function, agree, captures, pair
 
@@ -26,6 +27,7 @@ class Doubled(nn.Linear):
 
 def forward(m, x):
     scale = m.number * m.items[0] * m.table["a"] * m.settings.factor * m.tensor * getattr(m.config, "late", 1)
+    scale += len(m.more)
     return m.finish(m.layers(x)) * scale * getattr(m, "lora_scale", 1) + sum(m.used) + ("on" in m.flags)
 
 
@@ -33,7 +35,7 @@ def model():
     torch.manual_seed(0)
     attributes = {"number": 1, "items": [1.0], "table": {"a": 1.0}, "settings": types.SimpleNamespace(factor=1.0)}
     attributes |= {"tensor": torch.tensor(1.0), "config": Config(a=1), "finish": torch.tanh}
-    attributes |= {"flags": {"off": True}, "used": [0], "spare": [1, 2]}
+    attributes |= {"flags": {"off": True}, "used": [0], "spare": [1, 2], "more": {}}
     return Function(forward, layers=nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)), **attributes)
 
 
@@ -45,6 +47,7 @@ CHANGES = {
     "number": lambda m: setattr(m, "number", 3),
     "list item": lambda m: m.items.__setitem__(0, 2.0),
     "dict item": lambda m: m.table.update(a=0.5),
+    "empty dict filled": lambda m: m.more.update({"a": 1}),
     "dict key": lambda m: m.flags.update(on=m.flags.pop("off")),
     "item moved between lists": lambda m: m.used.append(m.spare.pop(0)),
     "a name that diffusers' models ignore": lambda m: setattr(m, "lora_scale", 2.0),
@@ -74,6 +77,20 @@ def test_a_change_is_seen(device, change):
     change(plain)
     assert not torch.allclose(plain(x), before)
     agree(compiled, plain, x)
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_seen_where_dicts_have_no_versions(monkeypatch, change):
+    monkeypatch.setattr(snapshot, "VERSIONED", ())
+    test_a_change_is_seen("cpu", change)
+
+
+def test_a_store_that_the_interpreter_has_specialized_is_seen():
+    (compiled, plain), x = pair(model()), torch.randn(3, 4)
+    for factor in [1.0] * 300 + [2.0, 3.0]:
+        for module in (compiled, plain):
+            module.settings.factor = factor
+        agree(compiled, plain, x)
 
 
 def test_an_equal_list_in_place_of_another_is_watched_too():
