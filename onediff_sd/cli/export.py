@@ -12,6 +12,7 @@ NEEDED = ("onnx", "onnx_ir", "onnxscript")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
+    add("--config", metavar="DIR", help="a diffusers folder with a checkpoint's configs (default: from the hub)")
     add("--output", type=Path, required=True, metavar="DIR", help="a new or an empty folder")
     add("--bits", type=int, choices=(8, 16), default=8, help="8 needs a calibration file (default: 8)")
     add("--format", choices=("int8", "fp8"), help="of the 8 bits (default: int8, or a packed model's own)")
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
     folder.check_free(args.output)
     pipe = load_pipeline(
         args.model,
+        config=args.config,
         bits=args.bits,
         format=args.format,
         calibration=args.calibration,

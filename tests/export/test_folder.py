@@ -5,12 +5,15 @@ import sys
 import onnx_ir as ir
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
+import onediff_sd as od
 from onediff_sd import OneDiffError
 from onediff_sd.cli import main
 from onediff_sd.export import folder
 from tests import models
+from tests.cli.test_single_file import original_layout
 from tests.export.common import session, write_module
 from tests.models import relative_error
 
@@ -48,6 +51,7 @@ def test_a_failed_export_leaves_nothing(tmp_path, monkeypatch, failure, raised):
         (["--output", "out", "--bits", "16", "--format", "fp8"], "cannot go with 16 bits"),
         (["--output", "out", "--calibration", "none.txt"], "Cannot read the calibration file"),
         (["--output", "out", "--model", "./none"], "There is no model"),
+        (["--output", "out", "--config", "demo"], "demo has its own configs"),
         (["--output", "out", "--text_outputs", "logits"], "No text encoder has"),
     ],
 )
@@ -59,6 +63,17 @@ def test_bad_flags_are_refused_and_change_nothing(tmp_path, monkeypatch, capsys,
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["full", "mine.txt"]
     assert (tmp_path / "full/mine.txt").read_text() == "mine"
+
+
+def test_a_checkpoint_is_exported_offline_with_a_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(folder, "write_part", lambda *_: None)  # test_demo.py traces these models
+    save_file(original_layout(od.load_pipeline("demo", bits=16, device="cpu")), "one.safetensors")
+    assert main(["export", "--model", "one.safetensors", "--config", "demo", "--bits", "16", "--output", "out"]) == 0
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert tmp_path / "out/unet/config.json" in files
+    assert [path for path in files if bytes(models.DEMO) in path.read_bytes()] == []
 
 
 def test_the_working_directory_is_not_replaced(tmp_path, monkeypatch, capsys):
