@@ -114,7 +114,7 @@ def _name(number: int) -> str:
 def _change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
     for name, value in new.items():
         if old.get(name) != value:
-            by_contents = name in ("model", "calibration", "lora")
+            by_contents = name in ("model", "config", "calibration", "lora")
             return f"another {name}" if by_contents else f"{name} {old.get(name)!r:.80}, not {value!r:.80}"
     return None
 

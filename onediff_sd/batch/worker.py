@@ -50,6 +50,7 @@ class Worker:
         calibration = self._recorded["calibration"]
         settings: dict[str, Any] = self._recorded | {
             "model": fingerprints.of_model(self.options.model),
+            "config": self.options.config and fingerprints.of_model(self.options.config),
             "calibration": calibration and fingerprints.of_files([calibration]),
             "lora": [[fingerprints.of_lora(path), weight] for path, weight in self.options.lora],
             "device": self._pipe.device.type,

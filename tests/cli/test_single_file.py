@@ -118,6 +118,18 @@ def test_offline_it_is_quantized_and_drawn_with_a_config(offline, command):
     assert (pixels("a.png") == pixels(next(Path("batch").rglob("*.png")))).all()
 
 
+def test_a_batch_knows_its_config_by_its_contents(offline, command):
+    Path("prompts.txt").write_text("a red star on snow")
+    job = ("batch", "--model", "one.safetensors", "--bits", 16, "--prompts", "prompts.txt", "--output", "batch")
+    job += ("--steps", 1, "--compile", "false")
+    assert command(*job, "--config", "configs").returncode == 0
+    shutil.copytree("configs", "copy")
+    scheduler = Path("configs/scheduler/scheduler_config.json")
+    scheduler.write_text(scheduler.read_text().replace("epsilon", "v_prediction"))
+    assert "another config" in command(*job, "--config", "configs").stderr
+    assert "1 already there" in command(*job, "--config", "copy").stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
