@@ -100,8 +100,9 @@ def test_fp8_with_widened_attention_a_guidance_embedding_and_8_bit_keys(tmp_path
     readers = sorted(len(node.successors()[0].successors()) for node in pairs)
     assert readers == [1] * (len(calibration.layers) - 5) + [2, 3]
     assert [node.inputs[0].dtype for node in nodes(folder, "Softmax")] == [ir.DataType.FLOAT] * 2
-    run = session(folder)
-    for batch, height, width in ((1, 16, 16), (2, 9, 14)):
+    write_part("unet", parts_of(pipe)["unet"], tmp_path / "float32")
+    run, run_in_float32, errors = session(folder), session(tmp_path / "float32"), []
+    for batch, height, width in ((1, 16, 16), (2, 9, 14)) * 5:
         inputs = {
             "sample": torch.randn(batch, 4, height, width),
             "timestep": torch.tensor(500.0),
@@ -112,6 +113,9 @@ def test_fp8_with_widened_attention_a_guidance_embedding_and_8_bit_keys(tmp_path
         # Random weights amplify each flipped rounding, so our own float16 model is 0.04 from the float32 one.
         floor = relative_error(twin.unet(**{name: x.half() for name, x in inputs.items()}).sample, expected)
         assert relative_error(run(**inputs)["out_sample"], expected) < 1.5 * floor < 0.1
+        errors.append(relative_error(run_in_float32(**inputs)["out_sample"], expected))
+    # A file that rounded otherwise, or not at all, would pass the above. Where no rounding flips, float32 is exact.
+    assert min(errors) < 1e-3
 
 
 def flux_pipeline():
