@@ -77,7 +77,6 @@ def a_trainer():
 GIVEN = {
     "docs/commands.md": a_picture,
     "docs/onediff.md": a_model_folder,
-    "docs/quantization.md": lambda: {"model": "demo"},
     "docs/transformers.md": a_trainer,
     "docs/workloads.md": adapters_and_a_fine_tune,
 }
