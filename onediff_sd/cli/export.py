@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
+from onediff_sd.cli import flags
 from onediff_sd.errors import OneDiffError, log
 
 NEEDED = ("onnx", "onnx_ir", "onnxscript")
@@ -11,12 +12,9 @@ NEEDED = ("onnx", "onnx_ir", "onnxscript")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
-    add("--config", metavar="DIR", help="a diffusers folder with a checkpoint's configs (default: from the hub)")
+    flags.add_source(add)
     add("--output", type=Path, required=True, metavar="DIR", help="a new or an empty folder")
-    add("--bits", type=int, choices=(8, 16), default=8, help="8 needs a calibration file (default: 8)")
-    add("--format", choices=("int8", "fp8"), help="of the 8 bits (default: int8, or a packed model's own)")
-    add("--calibration", type=Path, metavar="FILE", help="default: the model's own, else the one that quantize wrote")
+    flags.add_bits(add)
     add("--dtype", choices=("float16", "float32"), default="float16", help="float32 suits a CPU (default: float16)")
     add(
         "--text_outputs",
@@ -32,8 +30,6 @@ def run(args: argparse.Namespace) -> None:
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
         raise OneDiffError(f'Exporting needs {missing[0]}. In a clone: pip install ".[onnx]"')
 
-    import torch
-
     from onediff_sd.export import folder
     from onediff_sd.pipeline.loading import load_pipeline
 
@@ -45,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         format=args.format,
         calibration=args.calibration,
         device="cpu",
-        dtype=getattr(torch, args.dtype),
+        dtype=args.dtype,
         safety_checker=None,
     )
     folder.export(pipe, args.output, args.text_outputs)

@@ -17,17 +17,25 @@ if TYPE_CHECKING:
 Add = Callable[..., object]
 
 
-def add_model(add: Add) -> None:
+def add_source(add: Add) -> None:
     add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
     add("--config", metavar="DIR", help="a diffusers folder with a checkpoint's configs (default: from the hub)")
+
+
+def add_model(add: Add) -> None:
+    add_source(add)
     add("--device", type=values.device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16 on a GPU, else float32")
 
 
-def add_weights(add: Add) -> None:
+def add_bits(add: Add) -> None:
     add("--bits", type=int, choices=(8, 16), default=8, help="8 needs a calibration file (default: 8)")
     add("--format", choices=("int8", "fp8"), help="of the 8 bits (default: int8, or a packed model's own)")
     add("--calibration", type=Path, metavar="FILE", help="default: the model's own, else the one that quantize wrote")
+
+
+def add_weights(add: Add) -> None:
+    add_bits(add)
     add("--lora", type=values.weighted_path, action="append", default=[], metavar="PATH[:WEIGHT]", help="repeatable")
 
 
