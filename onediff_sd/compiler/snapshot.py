@@ -2,18 +2,20 @@
 
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from itertools import chain, compress
+from itertools import chain, compress, starmap
 from operator import attrgetter, is_, ne
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C._dynamo.guards import dict_version
 
 from onediff_sd.compiler.survey import Survey
 from onediff_sd.compiler.weights import int8_of, storage_of
 
-SCALARS = (bool, int, float, str)
+BY_VALUE = (bool, int, float, str, set, frozenset, torch.Size, torch.device)
 # A plain dict has a version, which spares us reading it. That misses an empty one's `update`, a change in an
 # OrderedDict's order, and on Python 3.13.0 a store to an attribute.
 VERSIONED = () if sys.version_info[:3] == (3, 13, 0) else (dict,)
@@ -44,7 +46,7 @@ class ObjectSnapshot:
         if (versions := list(map(dict_version, self._dicts))) == self._versions:
             return True
         written = compress(zip(self._dicts, self._dicts_then), map(ne, versions, self._versions))
-        return all(_equal(list(now.items()), list(then.items())) for now, then in written)
+        return all(starmap(_equal, written))
 
     def _present_members(self) -> Iterable[Any]:
         return chain(
@@ -59,9 +61,11 @@ class ObjectSnapshot:
 def _equal(now: Any, then: Any) -> bool:
     if now is then or type(now) is not type(then):
         return now is then
+    if type(now) in (dict, OrderedDict):
+        return _equal(list(now.items()), list(then.items()))
     if type(now) in (list, tuple):
         return len(now) == len(then) and all(map(_equal, now, then))
-    return type(now) in SCALARS and now == then
+    return type(now) in BY_VALUE and now == then
 
 
 class MemorySnapshot:

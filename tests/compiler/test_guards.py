@@ -93,6 +93,15 @@ def test_a_store_that_the_interpreter_has_specialized_is_seen():
         agree(compiled, plain, x)
 
 
+@pytest.mark.parametrize("value", [0.5, [0.5], {}, [{"down": [0.5]}], {"a"}, (torch.device("cpu"), torch.Size([1]))])
+def test_setting_an_equal_value_at_each_step_costs_nothing(value):
+    (compiled, _), x = pair(model()), torch.randn(3, 4)
+    for _ in range(3):
+        compiled.layers[0].setting = pickle.loads(pickle.dumps(value))
+        compiled(x)
+    assert compiled.graph_stats().rebinds == 1
+
+
 def test_an_equal_list_in_place_of_another_is_watched_too():
     (compiled, plain), x = pair(model()), torch.randn(3, 4)
     compiled(x)
