@@ -152,5 +152,5 @@ def test_a_pipeline_with_a_transformer():
     transformer = diffusers.DiTTransformer2DModel(2, 8, out_channels=4, num_layers=1, sample_size=8).eval()
     pipe = diffusers.DiTPipeline(transformer, diffusers.AutoencoderKL(), diffusers.DDIMScheduler())
     od.quantize(pipe, od.calibrate(pipe, class_labels=[1], num_inference_steps=2))
-    expected = ["attn1.to_q", "attn1.to_k", "attn1.to_v", "ff.net.0.proj", "ff.net.2"]
+    expected = ["attn1.to_q", "attn1.to_k", "attn1.to_v", "attn1.to_out.0", "ff.net.0.proj", "ff.net.2"]
     assert int8_layers(transformer) == [f"transformer_blocks.0.{name}" for name in expected]
