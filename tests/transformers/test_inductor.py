@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch._inductor.exc import InductorError, InvalidCxxCompiler
 
 import onediff_sd as od
 from onediff_sd.backends.inductor import building
@@ -118,3 +119,20 @@ def test_bad_settings_are_named():
         od.oneflow_compile(nn.Linear(2, 2), backend="inductor", options=options)(torch.ones(2))
     with pytest.raises(od.OneDiffError, match='needs backend="inductor"'):
         od.compile_pipe(pipelines.flux(), offload_text_encoder=True)
+
+
+def test_a_failed_build_is_named_and_not_blamed_on_the_graph_file(monkeypatch, tmp_path):
+    def no_compiler(*_, options):
+        given.append(options)
+        raise InductorError(InvalidCxxCompiler(), None)
+
+    module, given = nn.Linear(2, 2), []
+    fused = od.oneflow_compile(module)
+    fused(torch.ones(3, 2))
+    fused.save_graph(tmp_path / "graph")
+    monkeypatch.setattr(building, "aot_compile", no_compiler)
+    options = od.OneflowCompileOptions(inductor={"max_autotune": True})
+    compiled = od.oneflow_compile(module, backend="inductor", options=options)
+    with pytest.raises(od.OneDiffError, match=r"^Inductor could not build a package.*No working C\+\+ compiler"):
+        compiled.load_graph(tmp_path / "graph")
+    assert given[0]["max_autotune"]

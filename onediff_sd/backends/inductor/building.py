@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._inductor import aot_compile
+from torch._inductor.exc import InductorError, InvalidCxxCompiler
 from torch._inductor.package import package_aoti
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -59,7 +60,13 @@ def build(
                 examples.append(torch.empty([*map(symbol, x.shape, varies)], dtype=x.dtype, device=x.device))
         lowered = make_fx(forward, tracing_mode="symbolic")(*examples)
         options = {**DEFAULTS, **settings, "aot_inductor.package": True}
-        files: Any = aot_compile(lowered, tuple(examples), options=options)
+        try:
+            files: Any = aot_compile(lowered, tuple(examples), options=options)
+        except (InductorError, InvalidCxxCompiler) as error:  # as RuntimeErrors, they would be blamed on a graph file
+            raise OneDiffError(
+                f"Inductor could not build a package: {error}\n"
+                "It needs a C++ compiler, and for a GPU the CUDA toolkit. The default backend needs neither."
+            ) from error
         package_aoti(archive := io.BytesIO(), files)
     return archive.getvalue(), shape_env.produce_guards_expression(sizes, ignore_static=False) or "True"
 
