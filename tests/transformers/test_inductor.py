@@ -30,7 +30,13 @@ def builds(monkeypatch):
     return made
 
 
+def skip_on_an_old_cpu_backend(device, fault):
+    if device.type == "cpu" and torch.__version__ < "2.13":
+        pytest.skip(f"torch 2.11's C++ kernels {fault}")
+
+
 def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds, tmp_path):
+    skip_on_an_old_cpu_backend(device, "leave out the rounding to bfloat16")
     first, tuned = (transformer("flux", device, torch.bfloat16, depth=2, tiny=True, seed=seed) for seed in (0, 1))
     compiled, tolerance = od.oneflow_compile(first, backend="inductor"), TOLERANCES["cuda"]
     assert error(compiled, first, "flux", Size(128, 192, text=12)) < tolerance
@@ -99,6 +105,7 @@ def test_a_size_outside_a_packages_guards_gets_its_own(builds):
 
 def test_torchao_fp8_weights(device, builds):
     quantization = pytest.importorskip("torchao.quantization")
+    skip_on_an_old_cpu_backend(device, "do not compile with FP8")
     on_a_gpu = quantization.Float8DynamicActivationFloat8WeightConfig
     config = on_a_gpu() if device.type == "cuda" else quantization.Float8WeightOnlyConfig()
     module = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).to(device, torch.bfloat16)
