@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from onediff_sd.bench import architectures, kernels, layers, workloads
+from onediff_sd.bench.memory import allocated_bytes, reserved_mb
 from onediff_sd.bench.plan import PEER, Plan
 from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.errors import log
@@ -49,13 +50,13 @@ def figures(contender: str, model: str, plan: Plan, folder: Path) -> dict[str, A
     if "workloads" in result:  # the pipeline is gone by now
         gc.collect()
         torch.cuda.empty_cache()
-        result["workloads"]["left_after_del_mb"] = workloads.reserved_mb()
+        result["workloads"]["left_after_del_mb"] = reserved_mb()
     return result
 
 
 def _measure(contender: str, pipe: Any, plan: Plan, shared: Shared) -> dict[str, Any]:
     device, arguments = pipe.unet.device, architectures.step_arguments(pipe.unet, 2, seed=0)
-    others = _allocated(device) - sum(parameter.nbytes for parameter in pipe.unet.parameters())
+    others = allocated_bytes(device) - sum(parameter.nbytes for parameter in pipe.unet.parameters())
     _prepare(contender, pipe, shared)
 
     def step() -> Any:
@@ -72,7 +73,7 @@ def _measure(contender: str, pipe: Any, plan: Plan, shared: Shared) -> dict[str,
     result["error"] = ((step() - expected).norm() / expected.norm()).item()
     if device.type == "cuda":
         result["peak_mb"] = (torch.cuda.max_memory_allocated() - others) / 2**20
-        result["resident_mb"] = (_allocated(device) - others) / 2**20
+        result["resident_mb"] = (allocated_bytes(device) - others) / 2**20
     if contender == "8-bit":
         pipe.unet.save_graph(shared.graph)
     for extra, (entrants, extra_figures) in EXTRAS.items():
@@ -132,11 +133,6 @@ def _calibration(pipe: Any) -> Calibration:
     """On other noise and timesteps than the timed step has."""
     calls = [architectures.step_arguments(pipe.unet, 2, seed, 300.0 * seed) for seed in (1, 2, 3)]
     return measure(pipe.unet, lambda: [pipe.unet(**arguments) for arguments in calls])
-
-
-def _allocated(device: torch.device) -> int:
-    gc.collect()
-    return torch.cuda.memory_allocated() if device.type == "cuda" else 0
 
 
 def _batch(pipe: Any, plan: Plan) -> dict[str, Any]:

@@ -3,9 +3,8 @@
 import itertools
 from typing import Any
 
-import torch
-
 from onediff_sd.bench.architectures import step_arguments
+from onediff_sd.bench.memory import reserved_mb
 from onediff_sd.bench.timing import milliseconds, seconds
 
 RANK = 32
@@ -43,7 +42,3 @@ def _loras(unet: Any, steps: int) -> dict[str, float]:
     adapted = milliseconds(unet.device, lambda: unet(**arguments), steps)
     unet.unload_lora()
     return {"lora_switch_s": switching / 1e3, "lora_step_ratio": adapted / plain}
-
-
-def reserved_mb() -> float:
-    return torch.cuda.memory_reserved() / 2**20

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch._dynamo.exc import TorchDynamoException
 
+from onediff_sd.bench.memory import allocated_bytes
 from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.bench.transformers import strategies
 from onediff_sd.bench.transformers.plan import ARCHITECTURES, OUR_8_BITS, WITH_GRAPH_FILES, Plan
@@ -54,7 +55,8 @@ class _Trial:
         self.subject = (RandomWeights if model in ARCHITECTURES else WholePipeline)(model, plan, self.device, dtype)
         self.sizes = [self.subject.size, *(other_sizes(self.subject.size) if plan.other_sizes else ())]
         self.calls = [self.subject.step(size) for size in self.sizes]
-        self.other_bytes = self._allocated() - sum(weight.nbytes for weight in self.subject.transformer.parameters())
+        own_bytes = sum(weight.nbytes for weight in self.subject.transformer.parameters())
+        self.other_bytes = allocated_bytes(self.device) - own_bytes
         strategies.quantize(strategy, self.subject.transformer, self.calibration)
 
     def cold(self) -> dict[str, Any]:
@@ -69,7 +71,7 @@ class _Trial:
         result["step_ms"] = milliseconds(self.device, lambda: self._step(self.calls[0]), STEPS_A_ROUND)
         if on_gpu:
             result["peak_mb"] = (torch.cuda.max_memory_allocated() - self.other_bytes) / 2**20
-            result["resident_mb"] = (self._allocated() - self.other_bytes) / 2**20
+            result["resident_mb"] = (allocated_bytes(self.device) - self.other_bytes) / 2**20
         if self.strategy == "eager":
             result["setting"] = self._setting()
             self._leave_references()
@@ -119,7 +121,3 @@ class _Trial:
         model = self.subject.transformer
         depth = sum(len(child) for child in model.children() if isinstance(child, torch.nn.ModuleList))
         return dataclasses.asdict(self.subject.size) | {"depth": depth, "tiny": self.plan.tiny}
-
-    def _allocated(self) -> int:
-        gc.collect()
-        return torch.cuda.memory_allocated() if self.device.type == "cuda" else 0

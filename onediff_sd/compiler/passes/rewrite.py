@@ -86,8 +86,12 @@ def names_of(node: Any) -> tuple[str, ...]:
 
 def slot(like: fx.Node, names: tuple[str, ...], shape: Sequence[Any]) -> fx.Node:
     """A placeholder for these weights, stacked and laid out for our ops."""
+    return placeholder(like, "slot", Slot(names, as_float=False), shape=tuple(shape))
+
+
+def placeholder(like: fx.Node, kind: str, stands_for: Any, **meta: Any) -> fx.Node:
     with like.graph.inserting_before(like):
-        node = like.graph.placeholder("slot")
+        node = like.graph.placeholder(kind)
     node.target = node.name  # which FX has made unique
-    node.meta = like.meta | {"source": ("slot", Slot(names, as_float=False)), "shape": tuple(shape)}
+    node.meta = like.meta | {"source": (kind, stands_for)} | meta
     return node

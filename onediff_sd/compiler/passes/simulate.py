@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from onediff_sd.compiler.graph import by_name
-from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, shape_of, source
+from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, placeholder, shape_of, source
 from onediff_sd.compiler.shapes import square
 from onediff_sd.ops.int8 import FP8, TINY, Int8Weight
 
@@ -63,12 +63,4 @@ def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.No
 
 
 def _constant(layer: fx.Node, values: torch.Tensor) -> fx.Node:
-    with layer.graph.inserting_before(layer):
-        node = layer.graph.placeholder("gain")
-    node.target = node.name  # which FX has made unique
-    node.meta = layer.meta | {
-        "source": ("constant", values.tolist()),
-        "shape": tuple(values.shape),
-        "dtype": values.dtype,
-    }
-    return node
+    return placeholder(layer, "constant", values.tolist(), shape=tuple(values.shape), dtype=values.dtype)
