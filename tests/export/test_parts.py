@@ -101,7 +101,7 @@ def test_fp8_with_widened_attention_a_guidance_embedding_and_8_bit_keys(tmp_path
     assert readers == [1] * (len(calibration.layers) - 5) + [2, 3]
     assert [node.inputs[0].dtype for node in nodes(folder, "Softmax")] == [ir.DataType.FLOAT] * 2
     write_part("unet", parts_of(pipe)["unet"], tmp_path / "float32")
-    run, run_in_float32, errors = session(folder), session(tmp_path / "float32"), []
+    run, run_in_float32, errors, halves = session(folder), session(tmp_path / "float32"), [], []
     for batch, height, width in ((1, 16, 16), (2, 9, 14)) * 5:
         inputs = {
             "sample": torch.randn(batch, 4, height, width),
@@ -112,8 +112,10 @@ def test_fp8_with_widened_attention_a_guidance_embedding_and_8_bit_keys(tmp_path
         expected = pipe.unet(**inputs).sample
         # Random weights amplify each flipped rounding, so our own float16 model is 0.04 from the float32 one.
         floor = relative_error(twin.unet(**{name: x.half() for name, x in inputs.items()}).sample, expected)
-        assert relative_error(run(**inputs)["out_sample"], expected) < 1.5 * floor < 0.1
+        halves.append((relative_error(run(**inputs)["out_sample"], expected), floor))
         errors.append(relative_error(run_in_float32(**inputs)["out_sample"], expected))
+    assert all(error < 1.5 * floor < 0.1 for error, floor in halves)
+    assert all(error < min(1.2 * floor, 0.06) for error, floor in halves[:2])  # one input of each size
     # A file that rounded otherwise, or not at all, would pass the above. Where no rounding flips, float32 is exact.
     assert min(errors) < 1e-3
 
