@@ -3,7 +3,6 @@
 import math
 import platform
 import re
-import shutil
 from collections import Counter
 from collections.abc import Callable
 from importlib import metadata
@@ -134,19 +133,9 @@ def _choices() -> Description:
 
 
 def _check_backend(name: str, device: "torch.device") -> None:
-    from torch._inductor import config
-    from torch.utils import cpp_extension
-
-    from onediff_sd.backends.oneflow import check_device
     from onediff_sd.compiler.options import OneflowCompileOptions
 
-    backend_class(name)(OneflowCompileOptions())
-    if name == "oneflow":
-        check_device(device)
-    if name == "inductor" and not any(map(shutil.which, filter(None, config.cpp.cxx))):
-        raise OneDiffError("it loads graph files, but to compile it needs g++, or another C++ compiler named in CXX.")
-    if name == "inductor" and device.type == "cuda" and not cpp_extension.CUDA_HOME:
-        raise OneDiffError("it loads graph files, but to compile it needs a CUDA toolkit, named in CUDA_HOME.")
+    backend_class(name)(OneflowCompileOptions()).check_compiles_for(device)
 
 
 def _works(check: Callable[..., object], *arguments: Any) -> str:

@@ -58,6 +58,10 @@ class Backend(ABC):
     def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
         """Each placeholder's `meta["source"]` says what it stands for."""
 
+    def check_compiles_for(self, device: torch.device) -> None:
+        """Raises `OneDiffError` if `device`, or this machine's tools, would stop a new graph."""
+        return None
+
     def to_json(self) -> Any:
         """`built`, for a graph file."""
         return None

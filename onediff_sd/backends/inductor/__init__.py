@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import shutil
 import time
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from onediff_sd.backends.inductor.package import Package
 from onediff_sd.backends.interface import Backend, Executable
-from onediff_sd.errors import log
+from onediff_sd.errors import OneDiffError, log
 
 
 class Inductor(Backend):
@@ -20,6 +21,16 @@ class Inductor(Backend):
 
     def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
         return AheadOfTime(graph, device, self)
+
+    def check_compiles_for(self, device: torch.device) -> None:
+        from torch._inductor import config  # a process that only loads is spared Inductor
+        from torch.utils import cpp_extension
+
+        needs = "it loads graph files, but to compile it needs"
+        if not any(map(shutil.which, filter(None, config.cpp.cxx))):
+            raise OneDiffError(f"{needs} g++, or another C++ compiler named in CXX.")
+        if device.type == "cuda" and not cpp_extension.CUDA_HOME:
+            raise OneDiffError(f"{needs} a CUDA toolkit, named in CUDA_HOME.")
 
     def to_json(self) -> Any:
         return [package.to_json() for package in self.built]

@@ -38,6 +38,9 @@ class OneFlow(Backend):
         check_device(device)
         return OnOneFlow(graph, device, self)
 
+    def check_compiles_for(self, device: torch.device) -> None:
+        check_device(device)
+
 
 def check_device(device: torch.device) -> None:
     """OneFlow would end the process at its first kernel."""
