@@ -12,13 +12,13 @@ from torch._inductor.exc import InductorError, InvalidCxxCompiler
 
 import onediff_sd as od
 from onediff_sd.backends.inductor import building
-from onediff_sd.bench.transformers.architectures import Size, transformer
+from onediff_sd.bench.transformers.architectures import Size, step_arguments, transformer
 from onediff_sd.compiler import graph_file
 from tests.compiler.common import Function
 from tests.models import relative_error
 from tests.scenarios.twins import notices
 from tests.transformers import pipelines
-from tests.transformers.test_default_backend import TOLERANCES, error, no_gradients  # noqa: F401
+from tests.transformers.test_default_backend import DTYPES, SIZES, TOLERANCES, error, no_gradients  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 
@@ -78,6 +78,30 @@ def test_qwen_image_edit_with_its_text_encoder_offloaded(builds, monkeypatch):
     assert len(builds) == len(pipe.transformer.graph_stats().captures) == 1
 
 
+def test_a_package_serves_padded_prompts_of_other_lengths(device, builds):
+    plain = transformer("qwen-image-edit", device, DTYPES[device.type], depth=1, tiny=True)
+    compiled = od.oneflow_compile(plain, backend="inductor")
+    for size, batch in zip(SIZES, (2, 3)):
+        arguments = step_arguments("qwen-image-edit", plain, size, batch=batch)
+        result = compiled(**arguments)[0]
+        assert relative_error(result, plain(**arguments)[0]) < TOLERANCES[device.type]
+        arguments["encoder_hidden_states"][arguments["encoder_hidden_states_mask"] == 0] = 5
+        assert torch.equal(compiled(**arguments)[0], result)
+    assert len(builds) == 1
+
+
+@pytest.mark.gpu
+def test_a_package_built_with_max_autotune_serves_other_lengths():
+    module = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).to("cuda", torch.bfloat16)
+    options = od.OneflowCompileOptions(inductor={"max_autotune": True, "max_autotune_gemm_backends": "TRITON"})
+    compiled = od.oneflow_compile(module, backend="inductor", options=options)
+    for length in (16, 40):
+        x = torch.randn(2, length, 64).to("cuda", torch.bfloat16)
+        assert relative_error(compiled(x), module(x)) < TOLERANCES["cuda"]
+    (package,) = compiled._runtime.backend.built
+    assert b"triton_tem_" in package.archive  # a product from Inductor's templates, in place of cuBLAS
+
+
 def test_the_text_encoder_is_put_back_when_building_fails(device, monkeypatch):
     pipe, seen = pipelines.flux().to(device), []
     others = ["text_encoder", "text_encoder_2", "vae"]
@@ -106,8 +130,8 @@ def test_a_size_outside_a_packages_guards_gets_its_own(builds):
 def test_torchao_fp8_weights(device, builds):
     quantization = pytest.importorskip("torchao.quantization")
     skip_on_an_old_cpu_backend(device, "do not compile with FP8")
-    on_a_gpu = quantization.Float8DynamicActivationFloat8WeightConfig
-    config = on_a_gpu() if device.type == "cuda" else quantization.Float8WeightOnlyConfig()
+    on_a_gpu = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+    config = on_a_gpu if device.type == "cuda" else quantization.Float8WeightOnlyConfig()
     module = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).to(device, torch.bfloat16)
     quantization.quantize_(module, config)
     inputs = [torch.randn(2, length, 64).to(device, torch.bfloat16) for length in (16, 40)]
