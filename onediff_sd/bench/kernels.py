@@ -9,7 +9,7 @@ from onediff_sd.bench.architectures import step_arguments
 
 KINDS = {
     "linear": ("linear", "gemm", "nvjet"),
-    "convolution": ("conv2d",),
+    "convolution": ("conv2d", "fold_taps"),
     "attention": ("attention", "sdpa", "flash", "fmha"),
     "norms": ("_norm_",),
 }

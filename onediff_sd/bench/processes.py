@@ -7,6 +7,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
+import torch
+from torch._dynamo.exc import TorchDynamoException
+
+from onediff_sd.errors import OneDiffError, log
 from onediff_sd.noise import hide_noise
 
 
@@ -24,9 +28,25 @@ def fresh_processes(count: int, *modules: str) -> Iterator[Callable[..., Future[
 
         def run_alone(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
             with workers.pop() as worker:
-                return worker.submit(function, *arguments)
+                return worker.submit(_call, function, *arguments)
 
         yield run_alone
+
+
+def figures_or_cause(outcome: Future[dict[str, Any]], contender: str, model: str) -> dict[str, Any]:
+    """A failure is reported, so that the other contenders can go on."""
+    if (error := outcome.exception()) is None:
+        return outcome.result()
+    expected = isinstance(error, OneDiffError)
+    log.warning("%s failed on %s: %s", contender, model, error, exc_info=None if expected else error)
+    return {"failed": str(error) if expected else repr(error)}
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (TorchDynamoException, torch.OutOfMemoryError) as error:  # as they are, not all survive pickling
+        raise OneDiffError(f"{type(error).__name__}: {error}") from error
 
 
 def _import(modules: tuple[str, ...]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from onediff_sd.bench import contenders
 from onediff_sd.bench.plan import ARCHITECTURES, NEED_A_GPU, Plan
-from onediff_sd.bench.processes import fresh_processes
+from onediff_sd.bench.processes import figures_or_cause, fresh_processes
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.pipeline.models import check_model
 
@@ -40,4 +40,7 @@ def results(model: str, plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
     with tempfile.TemporaryDirectory() as folder, fresh_processes(len(turns), *IMPORTS) as run_alone:
         for contender in turns:
             log.info("Measuring %s: %s", model, contender)
-            yield contender, run_alone(contenders.figures, contender, model, plan, Path(folder)).result()
+            outcome = run_alone(contenders.figures, contender, model, plan, Path(folder))
+            yield contender, figures_or_cause(outcome, contender, model)
+            if outcome.exception() and contender == "eager":  # there is nothing to compare the others with
+                return

@@ -24,7 +24,8 @@ WORKLOADS = {
 
 
 def tables(model: str, contenders: dict[str, dict[str, Any]]) -> Iterator[str]:
-    yield _overview(model, contenders)
+    if timed := {name: figures for name, figures in contenders.items() if "step_ms" in figures}:
+        yield _overview(model, timed)
     if kinds := {name: figures["kernels"] for name, figures in contenders.items() if "kernels" in figures}:
         rows = ([name, *(f"{ms:.2f} ms" for ms in times.values())] for name, times in kinds.items())
         yield table(["Kernels", *next(iter(kinds.values()))], rows)

@@ -49,6 +49,18 @@ def test_an_extra_that_fails_leaves_the_other_figures(tmp_path, monkeypatch):
     assert figures["batch_ms"] > 0
 
 
+def test_a_peer_that_cannot_compile_leaves_the_other_figures(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output, skipped = tmp_path / "figures.json", ["16-bit", "run-time", "loaded", "fp8"]
+    assert main(["bench", "--model", "demo", "--steps", "1", "--skip", *skipped, "--output", str(output)]) == 1
+    out, err = capsys.readouterr()
+    results = json.loads(output.read_bytes())["results"]["demo"]
+    assert f"{results['8-bit']['step_ms']:.2f} ms" in out
+    assert "No working C++ compiler" in results[PEER]["failed"]
+    assert "Traceback" not in err
+
+
 def test_the_peer_is_prepared_as_its_users_would(monkeypatch, tmp_path):
     modes, pipe = [], models.sdxl_pipeline().to(torch.float16)
     monkeypatch.setattr(torch, "compile", lambda module, mode, **_: modes.append(mode) or module)

@@ -10,14 +10,12 @@ import diffusers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch._dynamo.exc import TorchDynamoException
 
 from onediff_sd.bench.memory import allocated_bytes
 from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.bench.transformers import strategies
 from onediff_sd.bench.transformers.plan import ARCHITECTURES, OUR_8_BITS, WITH_GRAPH_FILES, Plan
 from onediff_sd.bench.transformers.subjects import Call, RandomWeights, WholePipeline, other_sizes
-from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.profiling import timed
 from onediff_sd.quant.calibrating import measure
 
@@ -36,14 +34,11 @@ def figures(strategy: str, warm: bool, model: str, plan: Plan, folder: Path) -> 
     os.environ.update(TRITON_CACHE_DIR=str(caches / "triton"), TORCHINDUCTOR_CACHE_DIR=str(caches / "inductor"))
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
-    try:
-        trial = _Trial(strategy, model, plan, folder)
-        result = trial.warm() if warm else trial.cold()
-        if plan.other_sizes and strategy != "eager" and warm == plan.warm:  # in the strategy's last process
-            result["sizes"] = trial.at_other_sizes()
-        return result
-    except (TorchDynamoException, torch.OutOfMemoryError) as error:  # as they are, not all survive pickling
-        raise OneDiffError(f"{type(error).__name__}: {error}") from error
+    trial = _Trial(strategy, model, plan, folder)
+    result = trial.warm() if warm else trial.cold()
+    if plan.other_sizes and strategy != "eager" and warm == plan.warm:  # in the strategy's last process
+        result["sizes"] = trial.at_other_sizes()
+    return result
 
 
 class _Trial:

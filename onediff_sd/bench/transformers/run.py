@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onediff_sd.bench.processes import fresh_processes
+from onediff_sd.bench.processes import figures_or_cause, fresh_processes
 from onediff_sd.bench.transformers import figures, strategies
 from onediff_sd.bench.transformers.plan import ARCHITECTURES, Plan
 from onediff_sd.bench.transformers.subjects import transformer_class
@@ -44,12 +44,8 @@ def results(model: str, plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
             for warm in starts[strategy]:
                 log.info("Measuring %s: %s%s", model, strategy, ", warm" if warm else "")
                 outcome = run_alone(figures.figures, strategy, warm, model, plan, Path(folder))
-                if (error := outcome.exception()) is None:
-                    yield strategy, outcome.result()
-                    continue
-                expected = isinstance(error, OneDiffError)
-                log.warning("%s failed on %s: %s", strategy, model, error, exc_info=None if expected else error)
-                yield strategy, {"failed": str(error) if expected else repr(error)}
-                if strategy == "eager":  # there is nothing to compare the others with
+                yield strategy, figures_or_cause(outcome, strategy, model)
+                if outcome.exception() and strategy == "eager":  # there is nothing to compare the others with
                     return
-                break
+                if outcome.exception():
+                    break
