@@ -9,7 +9,7 @@ from onediff_sd.backends import backend_class
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import log
 from onediff_sd.pipeline import drawing, graph_folder, loading, lora_files, models
-from onediff_sd.pipeline.schedulers import set_scheduler
+from onediff_sd.pipeline.schedulers import set_scheduler, without_waits
 
 # Written into each PNG. The options left out say how fast a picture is drawn, not what it shows.
 RECORDED = ("model", "config", "bits", "format", "lora", "scheduler", "compile", "compile_text_encoder", "backend")
@@ -67,6 +67,7 @@ class ModelOptions:
         drawing.request(pipe)  # refuses a model that is not text-to-image
         if self.scheduler:
             set_scheduler(pipe, self.scheduler)
+        pipe.scheduler = without_waits(pipe.scheduler)
         if self.lora:
             lora_files.load(pipe, self.lora)
         found = {"calibration": calibration, "device": pipe.device, "dtype": pipe.unet.dtype}

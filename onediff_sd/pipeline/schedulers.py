@@ -1,4 +1,4 @@
-"""diffusers' schedulers under short names."""
+"""diffusers' schedulers under short names, and without needless waits for the GPU."""
 
 import copy
 from typing import Any
@@ -17,6 +17,8 @@ SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "unipc": ("UniPCMultistepScheduler", {}),
 }
 
+LOOKING_UP = ("DDIMScheduler", "LCMScheduler", "PNDMScheduler")  # they index a table on the CPU by the timestep
+
 
 def set_scheduler(pipe: Any, name: str) -> None:
     """The new scheduler keeps the model's noise schedule and prediction type."""
@@ -24,6 +26,20 @@ def set_scheduler(pipe: Any, name: str) -> None:
 
     kind, settings = SCHEDULERS[name]
     pipe.scheduler = getattr(diffusers, kind).from_config(pipe.scheduler.config, **settings)
+
+
+class _TimestepsOnTheCpu:
+    def set_timesteps(self, *args: Any, device: Any = None, **kwargs: Any) -> None:
+        super().set_timesteps(*args, device="cpu", **kwargs)  # type: ignore[misc]
+
+
+def without_waits(scheduler: Any) -> Any:
+    """The same scheduler. Reading a timestep that is on the GPU would wait for the whole step before it."""
+    kind = type(scheduler)
+    if kind.__name__ not in LOOKING_UP:
+        return scheduler
+    on_the_cpu: Any = type(kind.__name__, (_TimestepsOnTheCpu, kind), {})
+    return on_the_cpu.from_config(scheduler.config)
 
 
 def check_steps(scheduler: Any, steps: int) -> None:
