@@ -1,7 +1,9 @@
+import functools
 import json
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -150,6 +152,19 @@ def test_the_profiler_sees_the_timed_run_alone(generate, monkeypatch):
     monkeypatch.setattr(profiling, "profiled", lambda device: events.append("profile") or profiled(device))
     generate(*PLAIN, "--warmup", 2)
     assert events == ["draw", "draw", "profile", "draw"]
+
+
+@pytest.mark.gpu
+def test_nsight_is_given_the_stages_and_the_layers_by_name(generate, monkeypatch):
+    marks = []
+    monkeypatch.setattr(torch.cuda.nvtx, "_nvtx", SimpleNamespace(rangePushA=marks.append, rangePop=lambda: None))
+    for name in ("start", "stop"):
+        monkeypatch.setattr(torch.cuda.profiler, name, functools.partial(marks.append, name))
+    generate("--device", "cuda", "--graph", "false", "--steps", 1, "--warmup", 1)
+    recorded = marks[marks.index("start") : marks.index("stop")]
+    assert recorded.count("step") == 1
+    assert recorded.index("text encoding") < recorded.index("step") < recorded.index("conv_in")
+    assert recorded.index("conv_in") < recorded.index("decoding")
 
 
 def test_nans_are_an_error_and_the_old_picture_stays(refusal):

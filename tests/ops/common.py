@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from onediff_sd.ops import tiles
 from onediff_sd.ops.int8 import FP8, Int8Weight, Quantized, rounded
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,3 +51,7 @@ def assert_matches(actual, expected, ranges=None):
     step = (expected.values.float().abs() / 8).clamp_min(0.1) if expected.values.dtype == FP8 else 1
     assert (apart <= step).all()
     assert (apart > 0).float().mean() < 0.05
+
+
+def tiles_with_their_loads(on_hopper):
+    return [*((90, tile) for tile in on_hopper), *((86, tile) for tile in tiles.OTHERS)]

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from onediff_sd.ops import tiles
 from onediff_sd.ops.linear import linear, reference
-from tests.ops.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, operands, randn
+from tests.ops.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, operands, randn, tiles_with_their_loads
 
 
 @pytest.mark.parametrize("ranges", RANGES)
@@ -50,16 +50,16 @@ def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
 
 
 @pytest.mark.parametrize("ranges", RANGES[:2])
-@pytest.mark.parametrize("tile", [*tiles.HOPPER, *tiles.OTHERS], ids=str)
-def test_every_tile(monkeypatch, ranges, tile):
+@pytest.mark.parametrize(("loads", "tile"), tiles_with_their_loads(tiles.HOPPER), indirect=["loads"], ids=str)
+def test_every_tile(loads, monkeypatch, ranges, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((130, 1168), (176, 1168), ranges, runs=1)
     bias, residual = randn(176), randn(130, 176)
     assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
 
 
-@pytest.mark.parametrize("tile", tiles.HOPPER_GEGLU, ids=str)
-def test_every_geglu_tile(monkeypatch, tile):
+@pytest.mark.parametrize(("loads", "tile"), tiles_with_their_loads(tiles.HOPPER_GEGLU), indirect=["loads"], ids=str)
+def test_every_geglu_tile(loads, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((130, 656), (160, 656), "static", runs=1)
     bias, to = randn(160), consumer(80, "static")
@@ -67,8 +67,8 @@ def test_every_geglu_tile(monkeypatch, tile):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
-def test_integer_sums_are_exact_on_a_full_gpu(monkeypatch, tile):
+@pytest.mark.parametrize(("loads", "tile"), tiles_with_their_loads(tiles.HOPPER), indirect=["loads"], ids=str)
+def test_integer_sums_are_exact_on_a_full_gpu(loads, monkeypatch, tile):
     """A step that read its buffers too early or too late would show here."""
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((8192, 2560), (1280, 2560), "static", runs=1, dtype=torch.float32)
