@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
@@ -24,6 +25,7 @@ from onediff_sd.ops.launch import Value, dense, empty, gpu_of, in_blocks, op
 from onediff_sd.ops.quantize import quantize, written_for
 
 CUBLAS_ELEMENTS = 3 << 19  # in the weight and in the output, from which cuBLAS is faster where there is nothing to fuse
+CUBLAS_PRODUCTS = 1 << 36  # multiplications, from which it is faster even with a second kernel for the epilogue
 
 
 def reference(
@@ -57,8 +59,9 @@ def linear(
     if size == 4:
         return reference(x, weight, bias, residual, geglu, to, gelu, gate)
     plain = not (geglu or gelu) and gate is None
-    if size == 2 and plain and residual is None and min(w.numel(), rows * len(w)) >= CUBLAS_ELEMENTS:
-        return F.linear(a, w, bias).view(*x.shape[:-1], len(w))
+    bare_and_wide = plain and residual is None and min(w.numel(), rows * len(w)) >= CUBLAS_ELEMENTS
+    if size == 2 and not geglu and (bare_and_wide or rows * w.numel() >= CUBLAS_PRODUCTS):
+        return _gated(_by_cublas(a, w, bias, gelu).view(*x.shape[:-1], len(w)), gate, residual)
     out = empty((*x.shape[:-1], len(w) // 2 if geglu else len(w)), to.values.dtype if to else x.dtype, a.device)
     product = tiles.Product((rows,), len(w), depth * size, geglu=geglu, splittable=plain)
     tile, bulk = tiles.choose(gpu, product), gpu.hopper and depth * size % 16 == 0
@@ -70,6 +73,20 @@ def linear(
         GELU=gelu, gate=dense(gate), gate_rows=1 if gate is None else rows // len(gate),
     )  # fmt: skip
     return Quantized(out, None, x.dtype) if to else out
+
+
+def _by_cublas(a: Tensor, w: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    if not gelu:
+        return F.linear(a, w, bias)
+    return torch._addmm_activation(w.new_zeros(len(w)) if bias is None else bias, a, w.T, use_gelu=True)
+
+
+def _gated(y: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
+    """In place."""
+    if residual is None:
+        return y if gate is None else y.mul_(gate)
+    residual = residual.reshape(y.shape)
+    return y.add_(residual) if gate is None else torch.addcmul(residual, y, gate, out=y)
 
 
 def rows_source(matrix: Tensor, rows: int, tile: tiles.Tile, bulk: bool) -> Any:
