@@ -19,7 +19,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from onediff_sd.errors import OneDiffError
 
-DEFAULTS = {"emulate_precision_casts": True}  # a timestep that skips its rounding to bfloat16 is another timestep
+DEFAULTS = {
+    "emulate_precision_casts": True,  # a timestep that skips its rounding to bfloat16 is another timestep
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # that code only starts kernels, and is slow to optimize
+}
 
 _building = threading.Lock()  # Inductor's settings are the whole process's
 
