@@ -1,8 +1,11 @@
 """What goes into a graph file, and what of it a module can use when it is loaded."""
 
+import contextlib
+import gc
 import hashlib
 import os
 import sys
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -42,6 +45,19 @@ def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
         graph_file.write(path, contents)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A graph is many small objects that all stay. Python's search for garbage among them would take half the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collecting()
 def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup: bool) -> None:
     contents = graph_file.read(path)
     with runtime.lock:
