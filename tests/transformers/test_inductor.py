@@ -152,18 +152,22 @@ def test_bad_settings_are_named():
         od.compile_pipe(pipelines.flux(), offload_text_encoder=True)
 
 
-def test_a_failed_build_is_named_and_not_blamed_on_the_graph_file(monkeypatch, tmp_path):
-    def no_compiler(*_, options):
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [(InvalidCxxCompiler(), "No working C.. compiler.*\nIt needs"), (torch.OutOfMemoryError("no room"), "no room$")],
+)
+def test_a_failed_build_is_named_and_not_blamed_on_the_graph_file(monkeypatch, tmp_path, cause, message):
+    def fail(*_, options):
         given.append(options)
-        raise InductorError(InvalidCxxCompiler(), None)
+        raise InductorError(cause, None)
 
     module, given = nn.Linear(2, 2), []
     fused = od.oneflow_compile(module)
     fused(torch.ones(3, 2))
     fused.save_graph(tmp_path / "graph")
-    monkeypatch.setattr(building, "aot_compile", no_compiler)
+    monkeypatch.setattr(building, "aot_compile", fail)
     options = od.OneflowCompileOptions(inductor={"max_autotune": True})
     compiled = od.oneflow_compile(module, backend="inductor", options=options)
-    with pytest.raises(od.OneDiffError, match=r"^Inductor could not build a package.*No working C\+\+ compiler"):
+    with pytest.raises(od.OneDiffError, match=f"(?s)^Inductor could not build a package.*{message}"):
         compiled.load_graph(tmp_path / "graph")
     assert given[0]["max_autotune"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._inductor import aot_compile
-from torch._inductor.exc import InductorError, InvalidCxxCompiler
+from torch._inductor.exc import CppCompileError, InductorError, InvalidCxxCompiler
 from torch._inductor.package import package_aoti
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -23,6 +23,7 @@ DEFAULTS = {
     "emulate_precision_casts": True,  # a timestep that skips its rounding to bfloat16 is another timestep
     "aot_inductor.compile_wrapper_opt_level": "O0",  # that code only starts kernels, and is slow to optimize
 }
+NEEDS = "\nIt needs a C++ compiler, and for a GPU the CUDA toolkit. The default backend needs neither."
 
 _building = threading.Lock()  # Inductor's settings are the whole process's
 
@@ -66,10 +67,8 @@ def build(
         try:
             files: Any = aot_compile(lowered, tuple(examples), options=options)
         except (InductorError, InvalidCxxCompiler) as error:  # as RuntimeErrors, they would be blamed on a graph file
-            raise OneDiffError(
-                f"Inductor could not build a package: {error}\n"
-                "It needs a C++ compiler, and for a GPU the CUDA toolkit. The default backend needs neither."
-            ) from error
+            of_tools = isinstance(getattr(error, "inner_exception", error), CppCompileError | InvalidCxxCompiler)
+            raise OneDiffError(f"Inductor could not build a package: {error}{NEEDS * of_tools}") from error
         package_aoti(archive := io.BytesIO(), files)
     return archive.getvalue(), shape_env.produce_guards_expression(sizes, ignore_static=False) or "True"
 
