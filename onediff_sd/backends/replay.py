@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onediff_sd.backends.interface import Executable
 from onediff_sd.errors import notice_once
+from onediff_sd.garbage import collector_paused
 
 _recording = threading.Lock()  # PyTorch records one graph at a time
 
@@ -82,6 +83,7 @@ class Replays:
             notice_once("A compiled module has a tensor on the CPU, so its kernels launch one by one, which is slower.")
         return executable.host_work is None
 
+    @collector_paused()  # freeing a dropped model's CUDA graph in the middle of this one would spoil it
     def _record(self, executable: Executable, fixed: list[Any], inputs: list[Tensor]) -> Recording:
         graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
         pool = next((held.pool for held in self.recordings.values() if held.size >= _size(inputs)), None)

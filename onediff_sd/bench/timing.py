@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from onediff_sd.backends.replay import side_stream
+from onediff_sd.garbage import collector_paused
 from onediff_sd.pipeline.profiling import timed
 
 
@@ -22,6 +23,7 @@ def milliseconds(device: torch.device, run: Callable[[], object], times: int, ro
     return statistics.median([seconds(device, run, times) for _ in range(rounds + 1)][1:]) / times * 1e3
 
 
+@collector_paused()
 def microseconds(runs: Sequence[Callable[[], object]]) -> float:
     """The GPU's own time for one of these runs, from a CUDA graph of them all."""
     # On the stream that recordings use, since cuBLAS keeps a workspace for each stream that it has seen.

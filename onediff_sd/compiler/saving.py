@@ -1,11 +1,8 @@
 """What goes into a graph file, and what of it a module can use when it is loaded."""
 
-import contextlib
-import gc
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +16,7 @@ from onediff_sd.compiler.graph import to_fx
 from onediff_sd.compiler.runtime import MALFORMED, Runtime
 from onediff_sd.compiler.survey import Facts, Survey, difference
 from onediff_sd.errors import GraphFileError, log
+from onediff_sd.garbage import collector_paused
 
 
 def architecture(survey: Survey) -> Facts:
@@ -45,19 +43,7 @@ def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
         graph_file.write(path, contents)
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A graph is many small objects that all stay. Python's search for garbage among them would take half the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_without_collecting()
+@collector_paused()  # a graph is many small objects that all stay, and searching them would take half the time
 def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup: bool) -> None:
     contents = graph_file.read(path)
     with runtime.lock:

@@ -178,3 +178,22 @@ def test_to_a_second_gpu(bits, assert_freed):
     twins.change(lambda pipe: pipe.to("cuda:1"))
     twins.check()
     assert_freed()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_model_that_becomes_garbage_does_not_spoil_a_recording(monkeypatch):
+    def begin_and_drop(*args, **kwargs):
+        begin(*args, **kwargs)
+        cycle = [old.pop()]
+        cycle.append(cycle)
+        del cycle
+        return [[] for _ in range(100_000)]  # enough to start the collector
+
+    layer, x, begin = torch.nn.Linear(8, 8).cuda(), torch.randn(4, 8, device="cuda"), torch.cuda.CUDAGraph.capture_begin
+    first = od.oneflow_compile(copy.deepcopy(layer))
+    first(x)
+    old = [first._runtime.replays.recordings.popitem()]
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_drop)
+    torch.testing.assert_close(od.oneflow_compile(layer)(x), layer(x))
+    assert not old

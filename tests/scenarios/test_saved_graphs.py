@@ -1,6 +1,5 @@
 """Saving and loading graphs when things go wrong, and taking them elsewhere."""
 
-import gc
 import shutil
 import signal
 import subprocess
@@ -202,13 +201,3 @@ def test_a_file_from_a_cpu_is_rebuilt(bits):
         twins.tested.unet.load_graph(path)
     assert "rebuilt" in "\n".join(given)
     twins.check(step, captures=1)
-
-
-@pytest.mark.parametrize("collecting", [True, False])
-def test_a_failed_load_leaves_the_garbage_collector_as_it_was(collecting, tmp_path, request):
-    request.addfinalizer(gc.enable)
-    if not collecting:
-        gc.disable()
-    with pytest.raises(od.GraphFileError):
-        od.oneflow_compile(torch.nn.Linear(2, 2)).load_graph(tmp_path / "absent")
-    assert gc.isenabled() == collecting

@@ -2,6 +2,8 @@
 
 import copy
 import random
+import sys
+import traceback
 from collections import Counter
 
 import torch
@@ -42,6 +44,8 @@ class Changes(RuleBasedStateMachine):
         self.fused = self.disabled = self.freeu = self.captures = False
 
     def teardown(self):
+        if sys.exc_info()[1]:
+            traceback.print_exc()  # Hypothesis cannot replay a sequence, and would report only that
         self.twins.tested.unet.save_graph(self.path)
 
     @invariant()
