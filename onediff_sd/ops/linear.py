@@ -25,7 +25,8 @@ from onediff_sd.ops.launch import Value, dense, empty, gpu_of, in_blocks, op
 from onediff_sd.ops.quantize import quantize, written_for
 
 CUBLAS_ELEMENTS = 3 << 19  # in the weight and in the output, from which cuBLAS is faster where there is nothing to fuse
-CUBLAS_PRODUCTS = 1 << 36  # multiplications, from which it is faster even with a second kernel for the epilogue
+# From so many multiplications, in sums so long, it is faster even with a second kernel for the epilogue.
+CUBLAS_PRODUCTS, CUBLAS_DEPTH = 1 << 36, 2048
 
 
 def reference(
@@ -60,7 +61,8 @@ def linear(
         return reference(x, weight, bias, residual, geglu, to, gelu, gate)
     plain = not (geglu or gelu) and gate is None
     bare_and_wide = plain and residual is None and min(w.numel(), rows * len(w)) >= CUBLAS_ELEMENTS
-    if size == 2 and not geglu and (bare_and_wide or rows * w.numel() >= CUBLAS_PRODUCTS):
+    huge = rows * w.numel() >= CUBLAS_PRODUCTS and depth >= CUBLAS_DEPTH
+    if size == 2 and not geglu and (bare_and_wide or huge):
         return _gated(_by_cublas(a, w, bias, gelu).view(*x.shape[:-1], len(w)), gate, residual)
     out = empty((*x.shape[:-1], len(w) // 2 if geglu else len(w)), to.values.dtype if to else x.dtype, a.device)
     product = tiles.Product((rows,), len(w), depth * size, geglu=geglu, splittable=plain)

@@ -52,6 +52,7 @@ def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_largest_products_get_their_epilogue_after_cublas(monkeypatch, dtype):
     monkeypatch.setattr("onediff_sd.ops.linear.CUBLAS_PRODUCTS", 0)
+    monkeypatch.setattr("onediff_sd.ops.linear.CUBLAS_DEPTH", 0)
     monkeypatch.delattr("onediff_sd.ops.linear.launch_product")
     x, weight = operands((3, 45, 80), (176, 80), None, runs=135, dtype=dtype)
     gate, residual = {"gate": randn(3, 1, 352, dtype=dtype)[..., 176:]}, {"residual": randn(135, 176, dtype=dtype)}
