@@ -46,8 +46,10 @@ def quantize(strategy: str, model: nn.Module, calibration_file: Path) -> None:
     elif strategy == "aot-fp8":
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
+        # Otherwise it turns on Inductor's slow coordinate descent, which no other strategy has.
+        config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
         for block in find_blocks(model):
-            quantize_(block, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+            quantize_(block, config)
 
 
 def compiled(strategy: str, model: Any, plan: Plan) -> Any:
