@@ -53,5 +53,7 @@ def assert_matches(actual, expected, ranges=None):
     assert (apart > 0).float().mean() < 0.05
 
 
-def tiles_with_their_loads(on_hopper):
-    return [*((90, tile) for tile in on_hopper), *((86, tile) for tile in tiles.OTHERS)]
+def every_tile(on_hopper):
+    """Runs a test on these tiles and on the other cards', each with its card's `loads`."""
+    pairs = [*((90, tile) for tile in on_hopper), *((86, tile) for tile in tiles.OTHERS)]
+    return pytest.mark.parametrize(("loads", "tile"), pairs, indirect=["loads"], ids=str)

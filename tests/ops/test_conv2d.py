@@ -3,7 +3,7 @@ import torch
 
 from onediff_sd.ops import tiles
 from onediff_sd.ops.conv2d import conv2d, reference
-from tests.ops.common import DTYPES, RANGES, assert_matches, operands, randn, tiles_with_their_loads
+from tests.ops.common import DTYPES, RANGES, assert_matches, every_tile, operands, randn
 
 
 def check(shape, outputs, ranges, taps=(3, 3), stride=1, padding=1, dtype=torch.float16):
@@ -47,7 +47,7 @@ def test_each_sample_gets_its_own_shift(monkeypatch, early, shape, offset):
 
 
 @pytest.mark.parametrize("ranges", RANGES[:2])
-@pytest.mark.parametrize(("loads", "tile"), tiles_with_their_loads(tiles.HOPPER), indirect=["loads"], ids=str)
+@every_tile(tiles.HOPPER)
 def test_every_tile(loads, monkeypatch, ranges, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     check((2, 9, 8, 80), 176, ranges)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from onediff_sd.ops import tiles
 from onediff_sd.ops.linear import linear, reference
-from tests.ops.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, operands, randn, tiles_with_their_loads
+from tests.ops.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, every_tile, operands, randn
 
 
 @pytest.mark.parametrize("ranges", RANGES)
@@ -62,7 +62,7 @@ def test_the_largest_products_get_their_epilogue_after_cublas(monkeypatch, dtype
 
 
 @pytest.mark.parametrize("ranges", RANGES[:2])
-@pytest.mark.parametrize(("loads", "tile"), tiles_with_their_loads(tiles.HOPPER), indirect=["loads"], ids=str)
+@every_tile(tiles.HOPPER)
 def test_every_tile(loads, monkeypatch, ranges, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((130, 1168), (176, 1168), ranges, runs=1)
@@ -70,7 +70,7 @@ def test_every_tile(loads, monkeypatch, ranges, tile):
     assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
 
 
-@pytest.mark.parametrize(("loads", "tile"), tiles_with_their_loads(tiles.HOPPER_GEGLU), indirect=["loads"], ids=str)
+@every_tile(tiles.HOPPER_GEGLU)
 def test_every_geglu_tile(loads, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((130, 656), (160, 656), "static", runs=1)
@@ -79,7 +79,7 @@ def test_every_geglu_tile(loads, monkeypatch, tile):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("loads", "tile"), tiles_with_their_loads(tiles.HOPPER), indirect=["loads"], ids=str)
+@every_tile(tiles.HOPPER)
 def test_integer_sums_are_exact_on_a_full_gpu(loads, monkeypatch, tile):
     """A step that read its buffers too early or too late would show here."""
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
