@@ -132,6 +132,7 @@ def test_torchao_fp8_weights(device, builds):
     skip_on_an_old_cpu_backend(device, "do not compile with FP8")
     on_a_gpu = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
     config = on_a_gpu if device.type == "cuda" else quantization.Float8WeightOnlyConfig()
+    config.set_inductor_config = False  # or the tests after this one would get TF32 and coordinate descent
     module = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).to(device, torch.bfloat16)
     quantization.quantize_(module, config)
     inputs = [torch.randn(2, length, 64).to(device, torch.bfloat16) for length in (16, 40)]
