@@ -9,7 +9,7 @@ import time
 
 from onediff_sd.batch import job
 from onediff_sd.batch.in_process import InProcess
-from onediff_sd.batch.rows import batches
+from onediff_sd.batch.rows import batches, sized
 from onediff_sd.batch.worker import Worker
 from onediff_sd.cli import batch, flags, prompt_file
 
@@ -17,7 +17,7 @@ from onediff_sd.cli import batch, flags, prompt_file
 def main(args: argparse.Namespace) -> None:
     rows, worker = prompt_file.read(args.prompts, args), Worker(flags.model_options(args))
     model = worker.describe(())
-    rows = [row._replace(height=row.height or model.height, width=row.width or model.width) for row in rows]
+    rows = sized(rows, model.height, model.width)
     for _ in range(2):
         began = time.perf_counter()
         for together in batches(rows, args.batch_size):

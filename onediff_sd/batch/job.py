@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from tqdm import tqdm
 
 from onediff_sd.batch.folder import Folder, claimed
-from onediff_sd.batch.rows import Outcome, Row, batches, refuse
+from onediff_sd.batch.rows import Outcome, Row, batches, refuse, sized
 from onediff_sd.batch.worker import Model
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.pipeline import lora_files
@@ -39,7 +39,7 @@ def run(
     with claimed(output) as folder, start as engine:
         model = engine.describe({row.steps for row in rows})
         refuse(prompts, [(row.line, model.bad_steps[row.steps]) for row in rows if row.steps in model.bad_steps])
-        rows = [row._replace(height=row.height or model.height, width=row.width or model.width) for row in rows]
+        rows = sized(rows, model.height, model.width)
         folder.begin(model.settings, rows)
         earlier, began = len(folder.finished), time.perf_counter()
         try:

@@ -30,6 +30,11 @@ class Outcome(NamedTuple):
     error: str = ""
 
 
+def sized(rows: Iterable[Row], height: int, width: int) -> list[Row]:
+    """With the model's own sides where a row gives none."""
+    return [row._replace(height=row.height or height, width=row.width or width) for row in rows]
+
+
 def batches(rows: Iterable[Row], size: int) -> list[list[Row]]:
     """Each is one call of a pipeline. They come LoRA by LoRA and then size by size, so that each is set up once."""
     groups = defaultdict(list)
