@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import InvalidBackend, Unsupported
+from torch._dynamo.exc import FailOnRecompileLimitHit, InvalidBackend, Unsupported
 from torch._inductor import list_mode_options
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onediff_sd.compiler.module import CompiledModule, Module
 from onediff_sd.errors import CaptureError, OneDiffError
@@ -46,6 +46,8 @@ def compile_blocks(
     compiled. The rest are `torch.compile`'s.
     """
     _check_model(model)
+    if dynamic not in (True, False, None):
+        raise OneDiffError(f"dynamic is True, False or None, not {dynamic!r}.")
     fullgraph = fullgraph or hierarchical
     if swapping and fullgraph:
         raise OneDiffError(
@@ -76,8 +78,10 @@ def _check_model(model: Any) -> None:
 
 def _settings(hierarchical: bool, cache_size_limit: int | None) -> dict[str, Any]:
     """Dynamo's, which hold only while our compiled code is called."""
-    # By default a tensor held by a module is taken for a weight, and each new shape of it compiles again.
-    settings: dict[str, Any] = {"force_nn_module_property_static_shapes": False}
+    settings: dict[str, Any] = {
+        "force_nn_module_property_static_shapes": False,  # or each new shape of a tensor attribute compiles again
+        "skip_nnmodule_hook_guards": False,  # or a layer's hooks would be those it had in the block compiled first
+    }
     if hierarchical:
         settings["specialize_float"] = True  # once sizes vary, a norm's epsilon would be a symbol, which regions refuse
     if cache_size_limit is not None:
@@ -112,6 +116,11 @@ def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward],
                     result = compiled(*args, **kwargs)
             except Unsupported as error:
                 raise CaptureError(f"This model cannot be compiled as one graph: {error}") from error
+            except FailOnRecompileLimitHit as error:
+                raise OneDiffError(
+                    "This model has been compiled as often as cache_size_limit allows; PyTorch's warning says what "
+                    "changed. Raise the limit, or leave out hierarchical and fullgraph."
+                ) from error
             return tree_map_only(Tensor, finish, result)
 
         return _as_wrapper(call, forward)
@@ -123,6 +132,9 @@ def _marked(forward: Forward) -> Forward:
     unmarked = getattr(forward, "__marked_compile_region_fn__", forward)  # its author may have marked it too
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.is_complex() for x in leaves):
+            return unmarked(*args, **kwargs)  # a region's backward pass cannot take their conjugates
         return _region(unmarked, *args, **kwargs)
 
     return _as_wrapper(call, forward)

@@ -50,7 +50,7 @@ def measure(denoiser: nn.Module, run: Callable[[], object]) -> Calibration:
     layers = {name: layer for name, layer in layers_of(denoiser).items() if suits_8_bits(denoiser, name, layer)}
     require_own_weights(layers)
     ranges = InputRanges()
-    with contextlib.ExitStack() as hooks, torch.no_grad():
+    with contextlib.ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(ranges.observe, name)))
         run()

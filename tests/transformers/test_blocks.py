@@ -14,6 +14,7 @@ import onediff_sd as od
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.pipeline.blocks import compile_blocks
 from onediff_sd.pipeline.repeated_blocks import find_blocks
+from onediff_sd.quant.calibrating import measure
 from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
 
 
@@ -61,6 +62,7 @@ def test_blocks_can_be_given_in_any_form():
         ({"mode": "fast"}, "fast"),
         ({"options": {"max_autotun": True}}, "max_autotun"),
         ({"cache_size_limit": 0}, "at least 1"),
+        ({"dynamic": "false"}, "True, False or None, not 'false'"),
     ],
 )
 def test_bad_arguments_are_refused_and_change_nothing(arguments, cause):
@@ -84,6 +86,16 @@ def test_a_graph_break_under_fullgraph_names_its_line():
 
     with pytest.raises(od.CaptureError, match=r"x\.sum\(\) > 0"):
         compile_blocks(Stack(Branching), backend="eager", fullgraph=True)(torch.ones(2, 8))
+
+
+def test_compiled_blocks_calibrate_as_plain_ones_do():
+    model, recorder = transformer("wan", tiny=True, depth=2), Recorder()
+    x = step_arguments("wan", model, SIZES[0])
+    expected = {name: line.input_scale for name, line in measure(model, lambda: model(**x)).layers.items()}
+    compile_blocks(model, backend=recorder, fullgraph=True)(**x)
+    measured = measure(model, lambda: model(**x)).layers
+    assert {name: line.input_scale for name, line in measured.items()} == expected
+    assert len(recorder.graphs) == 1
 
 
 def test_inductor_gives_eagers_gradients(device):

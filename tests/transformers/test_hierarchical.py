@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
+from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.blocks import compile_blocks
 from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
 
@@ -54,6 +55,28 @@ def test_a_change_to_a_later_block_is_seen(hierarchical):
     assert_close(model(x), plain(x))
     model.blocks[2].norm.eps = plain.blocks[2].norm.eps = 3.0
     assert_close(model(x), plain(x))
+
+
+@pytest.mark.parametrize("hierarchical", [False, True])
+@pytest.mark.parametrize("called_first", [False, True])
+@torch.no_grad()
+def test_a_hook_in_a_later_block_runs(hierarchical, called_first):
+    plain, x = Stack(), torch.randn(5, 8)
+    model = compile_blocks(copy.deepcopy(plain), hierarchical=hierarchical, backend="eager")
+    if called_first:
+        model(x)
+    for twin in (model, plain):
+        twin.blocks[1].up.register_forward_hook(lambda layer, args, result: result * 3)
+    assert_close(model(x), plain(x))
+
+
+@torch.no_grad()
+def test_passing_the_limit_is_named():
+    model = compile_blocks(Stack(), hierarchical=True, backend="eager", cache_size_limit=1)
+    model(torch.ones(5, 8))
+    model.blocks[0].norm.eps = 3.0
+    with pytest.raises(OneDiffError, match="as often as cache_size_limit allows"):
+        model(torch.ones(5, 8))
 
 
 @torch.no_grad()
@@ -112,3 +135,9 @@ def test_inductor_takes_complex_rotary_tensors(device):
     expected = model(x)
     assert_close(compile_blocks(model, hierarchical=True, backend=recorder)(x), expected)
     assert recorder.regions() == ["subgraph_0"] * 3
+
+
+def test_gradients_pass_complex_rotary_tensors(device):
+    model, x = Rotating().to(device), torch.randn(5, 8, device=device)
+    expected = gradients(model, x)
+    assert_close(gradients(compile_blocks(model, hierarchical=True), x), expected)
