@@ -73,7 +73,7 @@ def _graphs(contents: dict[str, Any]) -> Description:
 
 def _kernels(backend: str, built: Any) -> str:
     if backend != "fused":
-        return "\n".join(f"a package for {machine}" for machine, *_ in built or ()) or "none"
+        return "\n".join(f"packages for {m}" for m in dict.fromkeys(machine for machine, *_ in built or ())) or "none"
     counts = Counter(f"sm_{capability}" for (_, capability, *_), _ in built["kernels"])
     kernels = ", ".join(f"{count} for {gpu}" for gpu, count in counts.items())
     return f"{kernels} ({built['toolchain']})" if kernels else "none"

@@ -13,6 +13,7 @@ from onediff_sd.compiler.expressions import function_of
 from onediff_sd.compiler.passes import fuse
 from onediff_sd.compiler.passes.inline_sizes import inline_sizes
 from onediff_sd.compiler.passes.name_layers import name_layers
+from onediff_sd.compiler.passes.rejoin import rejoin
 from onediff_sd.compiler.passes.rewrite import prune
 from onediff_sd.compiler.passes.simulate import simulate_rounding
 from onediff_sd.ops.int8 import Int8Weight
@@ -33,6 +34,7 @@ class Program:
         self.device = device
         self.graph = graph = graphs.to_fx(capture.nodes, device)
         if not backend.fuses:
+            rejoin(graph)
             simulate_rounding(prune(graph), int8)
         else:
             fuse(graph, int8, narrow and has_kernels(device))

@@ -78,8 +78,8 @@ def test_qwen_image_edit_with_its_text_encoder_offloaded(builds, monkeypatch):
     assert len(builds) == len(pipe.transformer.graph_stats().captures) == 1
 
 
-def test_a_package_serves_padded_prompts_of_other_lengths(device, builds):
-    plain = transformer("qwen-image-edit", device, DTYPES[device.type], depth=1, tiny=True)
+def test_packages_for_repeated_blocks_serve_padded_prompts_of_other_lengths(device, builds):
+    plain = transformer("qwen-image-edit", device, DTYPES[device.type], depth=6, tiny=True)
     compiled = od.oneflow_compile(plain, backend="inductor")
     for size, batch in zip(SIZES, (2, 3)):
         arguments = step_arguments("qwen-image-edit", plain, size, batch=batch)
@@ -87,7 +87,7 @@ def test_a_package_serves_padded_prompts_of_other_lengths(device, builds):
         assert relative_error(result, plain(**arguments)[0]) < TOLERANCES[device.type]
         arguments["encoder_hidden_states"][arguments["encoder_hidden_states_mask"] == 0] = 5
         assert torch.equal(compiled(**arguments)[0], result)
-    assert len(builds) == 1
+    assert [piece.repeated for piece, *_ in builds] == [False, True, False]
 
 
 @pytest.mark.gpu
@@ -104,12 +104,14 @@ def test_a_package_built_with_max_autotune_serves_other_lengths():
 
 def test_the_text_encoder_is_put_back_when_building_fails(device, monkeypatch):
     pipe, seen = pipelines.flux().to(device), []
+    move = pipe.text_encoder_2.to
+    monkeypatch.setattr(pipe.text_encoder_2, "to", lambda to: seen.append(torch.device(to).type) or move(to))
     others = ["text_encoder", "text_encoder_2", "vae"]
     od.compile_pipe(pipe, backend="inductor", offload_text_encoder=True, ignores=others)
-    monkeypatch.setattr(building, "aot_compile", lambda *_, **__: seen.append(pipe.text_encoder_2.device.type) or 1 / 0)
+    monkeypatch.setattr(building, "aot_compile", lambda *_, **__: seen.append("build") or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         pipe("a star", height=32, width=32, max_sequence_length=8)
-    assert (seen, pipe.text_encoder_2.device.type) == (["cpu"], device.type)
+    assert (seen, pipe.text_encoder_2.device.type) == (["cpu", "build", device.type], device.type)
 
 
 def test_a_size_outside_a_packages_guards_gets_its_own(builds):
@@ -148,6 +150,9 @@ def test_torchao_fp8_weights(device, builds):
 def test_bad_settings_are_named():
     options = od.OneflowCompileOptions(inductor={"max_autotun": True})
     with pytest.raises(od.OneDiffError, match="no option 'max_autotun'"):
+        od.oneflow_compile(nn.Linear(2, 2), backend="inductor", options=options)(torch.ones(2))
+    options = od.OneflowCompileOptions(inductor="max-autotune")
+    with pytest.raises(od.OneDiffError, match="is a dict, such as"):
         od.oneflow_compile(nn.Linear(2, 2), backend="inductor", options=options)(torch.ones(2))
     with pytest.raises(od.OneDiffError, match='needs backend="inductor"'):
         od.compile_pipe(pipelines.flux(), offload_text_encoder=True)

@@ -17,21 +17,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from onediff_sd.backends.inductor.pieces import Piece
 from onediff_sd.errors import OneDiffError
 
-DEFAULTS = {
-    "emulate_precision_casts": True,  # a timestep that skips its rounding to bfloat16 is another timestep
-    "aot_inductor.compile_wrapper_opt_level": "O0",  # that code only starts kernels, and is slow to optimize
-}
+DEFAULTS = {"aot_inductor.compile_wrapper_opt_level": "O0"}  # that code only starts kernels, and is slow to optimize
 NEEDS = "\nIt needs a C++ compiler, and for a GPU the CUDA toolkit. The default backend needs neither."
 
 _building = threading.Lock()  # Inductor's settings are the whole process's
 
 
 def build(
-    graph: fx.Graph, fixed: list[Any], inputs: list[Tensor], device: torch.device, settings: Mapping[str, Any]
-) -> tuple[bytes, str]:
-    """The package, and what it assumed of the integers in `fixed` and of the inputs' sizes."""
+    piece: Piece, fixed: list[Any], inputs: list[Tensor], device: torch.device, settings: Mapping[str, Any]
+) -> tuple[str, bytes]:
+    """What it assumed of the integers in `fixed` and of the inputs' sizes, and the package."""
     if unknown := settings.keys() - torch._inductor.list_options():
         raise OneDiffError(f"Inductor has no option {unknown.pop()!r}; torch._inductor.list_options() names them.")
     shape_env, sizes = ShapeEnv(duck_shape=False), list[Any]()
@@ -52,25 +50,24 @@ def build(
 
     def forward(*tensors: Tensor) -> tuple[Any, ...]:
         rest = iter(tensors)
-        results = _Interpreter(fx.GraphModule({}, graph)).run(*(_whole(like, rest) for like in fixed), *rest)
-        return tuple(filter(torch.is_tensor, results))
+        return tuple(_Interpreter(fx.GraphModule({}, piece.graph)).run(*(_whole(like, rest) for like in fixed), *rest))
 
-    captured = [node.meta.get("shape", ()) for node in graph.find_nodes(op="placeholder")][len(fixed) :]
     with _building:
         with FakeTensorMode(shape_env=shape_env):
             examples = [fake for argument in fixed for fake in fakes(argument)]
-            for x, shape in zip(inputs, captured):
-                varies = [isinstance(size, str) for size in shape] or [False] * x.ndim
+            for x, node in zip(inputs, piece.inputs):
+                varies = [isinstance(size, str) for size in node.meta.get("shape", ())] or [True] * x.ndim
                 examples.append(torch.empty([*map(symbol, x.shape, varies)], dtype=x.dtype, device=x.device))
         lowered = make_fx(forward, tracing_mode="symbolic")(*examples)
-        options = {**DEFAULTS, **settings, "aot_inductor.package": True}
+        # A timestep that skips its rounding to bfloat16 is another timestep. In the blocks, rounding only costs time.
+        options = {**DEFAULTS, "emulate_precision_casts": not piece.repeated, **settings, "aot_inductor.package": True}
         try:
             files: Any = aot_compile(lowered, tuple(examples), options=options)
         except (InductorError, InvalidCxxCompiler) as error:  # as RuntimeErrors, they would be blamed on a graph file
             of_tools = isinstance(getattr(error, "inner_exception", error), CppCompileError | InvalidCxxCompiler)
             raise OneDiffError(f"Inductor could not build a package: {error}{NEEDS * of_tools}") from error
         package_aoti(archive := io.BytesIO(), files)
-    return archive.getvalue(), shape_env.produce_guards_expression(sizes, ignore_static=False) or "True"
+    return shape_env.produce_guards_expression(sizes, ignore_static=False) or "True", archive.getvalue()
 
 
 def _whole(like: Any, tensors: Any) -> Any:

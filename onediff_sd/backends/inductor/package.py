@@ -11,10 +11,15 @@ import torch
 @dataclass(frozen=True)
 class Package:
     machine: str
-    graph: str  # a digest of the graph, its weights' types and Inductor's settings
+    graph: str  # a digest of the graph and of its arguments' types
+    settings: str  # the user's options for Inductor
     guards: str  # a Python condition on the sizes, as PyTorch writes it
     archive: bytes = field(repr=False, compare=False)
     _loaded: dict[torch.device, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def has(self, settings: str) -> bool:
+        """One who asks for none takes any, so that a server need not repeat how its packages were tuned."""
+        return settings in ("", self.settings)
 
     def fits(self, machine: str, graph: str, sizes: list[int]) -> bool:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -34,9 +39,9 @@ class Package:
         return self._loaded[device]
 
     def to_json(self) -> list[str]:
-        return [self.machine, self.graph, self.guards, base64.b64encode(self.archive).decode()]
+        return [self.machine, self.graph, self.settings, self.guards, base64.b64encode(self.archive).decode()]
 
     @classmethod
     def from_json(cls, saved: list[str]) -> "Package":
-        machine, graph, guards, archive = saved
-        return cls(machine, graph, guards, base64.b64decode(archive))
+        machine, graph, settings, guards, archive = saved
+        return cls(machine, graph, settings, guards, base64.b64decode(archive))
