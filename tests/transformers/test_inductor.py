@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+from diffusers import UNet2DConditionModel
 from PIL import Image
 from torch import nn
 from torch._inductor.exc import InductorError, InvalidCxxCompiler
@@ -127,6 +128,18 @@ def test_a_size_outside_a_packages_guards_gets_its_own(builds):
         torch.testing.assert_close(actual[0], expected[0])
         assert repr(actual[1:]) == repr(expected[1:])
     assert len(builds) == 2
+
+
+def test_a_unet_package_serves_other_sizes(device, builds):
+    plain = UNet2DConditionModel(
+        block_out_channels=(8, 16), layers_per_block=1, norm_num_groups=4, cross_attention_dim=8, attention_head_dim=2,
+        down_block_types=("DownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "UpBlock2D"),
+    ).to(device).eval()  # fmt: skip
+    compiled = od.oneflow_compile(copy.deepcopy(plain), backend="inductor")
+    for shape in ((2, 4, 16, 24), (2, 4, 24, 32)):
+        arguments = torch.randn(shape, device=device), 500, torch.randn(2, 7, 8, device=device)
+        assert relative_error(compiled(*arguments).sample, plain(*arguments).sample) < 0.01  # cuDNN may use TF32
+    assert len(builds) == 1
 
 
 def test_torchao_fp8_weights(device, builds):

@@ -17,7 +17,7 @@ from onediff_sd.backends.inductor.package import Package
 from onediff_sd.backends.inductor.pieces import MIN_REPEATS
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
 from tests.scenarios.twins import notices
-from tests.transformers.compiling import SIZES, Stack
+from tests.transformers.compiling import SIZES, Block, Stack
 from tests.transformers.test_default_backend import no_gradients  # noqa: F401
 
 
@@ -34,7 +34,8 @@ def packages(monkeypatch):
         (piece, fixed), rest = seen.built[int(package.archive)], iter(tensors)
         seen.alive.append(sum(result() is not None for result in results))
         outputs = fx.GraphModule({}, piece.graph)(*(building._whole(like, rest) for like in fixed), *rest)
-        outputs = [output.clone() for output in outputs]
+        assert all(x.is_contiguous() for x in tensors[len(fixed) :])
+        outputs = [output.clone() for output in outputs]  # which keeps a transposed layout
         results.extend(map(weakref.ref, outputs))
         return outputs
 
@@ -102,9 +103,31 @@ def test_few_blocks_stay_in_one_package(depth, count, packages):
     assert len(packages.built) == count
 
 
+def test_unlike_blocks_do_not_hide_the_others(packages):
+    model = Stack(depth=10)
+    for block in model.blocks[3::3]:
+        block.norm.eps = 0.5
+    assert_close(od.oneflow_compile(model, backend="inductor")(x := torch.randn(5, 8)), model(x))
+    assert [piece.repeated for piece, _ in packages.built] == [False, True, False, False]
+
+
+def test_blocks_stay_alike_when_a_float_of_each_varies(packages):
+    class Scaled(Block):
+        def forward(self, x):
+            return x + self.down(self.up(x)) * self.scale
+
+    model, x = Stack(Scaled, depth=8), torch.randn(5, 8)
+    compiled = od.oneflow_compile(model, backend="inductor")
+    for scale in (0.9, 0.5, 0.2):
+        for index, block in enumerate(model.blocks):
+            block.scale = scale + index / 64
+        assert_close(compiled(x), model(x))
+    assert [piece.repeated for piece, _ in packages.built] == [False, False, True, False]  # constants, then inputs
+
+
 def test_results_are_freed_after_their_last_reader(packages):
     od.oneflow_compile(Stack(depth=20), backend="inductor")(torch.ones(5, 8))
-    assert (len(packages.alive) > 20, max(packages.alive)) == (True, 2)
+    assert (len(packages.alive), max(packages.alive)) == (21, 2)
 
 
 def test_room_is_made_once_for_all_builds(packages):
@@ -133,6 +156,11 @@ def test_a_loader_need_not_repeat_the_options(packages, tmp_path):
         for settings in ((), *itertools.permutations(tuned)):
             compiled(*settings).load_graph(tmp_path / "graph")
         assert (len(packages.built), given) == (1, [])
-        compiled(tuned[0]).load_graph(tmp_path / "graph")
+        (other := compiled(tuned[0])).load_graph(tmp_path / "graph")
     assert len(packages.built) == 2
     assert "with epilogue_fusion=False, max_autotune=True, not with max_autotune=True, so it" in given[0]
+
+    other.save_graph(tmp_path / "graph")
+    (server := compiled()).load_graph(tmp_path / "graph")
+    chosen = server._runtime.program(server._runtime.captures[0], torch.device("cpu")).executable._chosen
+    assert [package.settings for package in chosen.values()] == ["max_autotune=True"]  # the newest

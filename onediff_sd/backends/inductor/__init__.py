@@ -74,10 +74,10 @@ class AheadOfTime(Executable):
         with contextlib.ExitStack() as stack:
             make_room = functools.cache(lambda: stack.enter_context(self._backend.making_room()))
             for piece in self._pieces:
-                arguments = [values[node] for node in piece.fixed], [values[node].contiguous() for node in piece.inputs]
+                arguments = [values[node] for node in piece.fixed], [values[node] for node in piece.inputs]
                 tensors = [part for argument in itertools.chain(*arguments) for part in self._tensors(argument)]
                 package = self._package(piece, *arguments, make_room)
-                values.update(zip(piece.outputs, package.loaded(self.device).run(tensors), strict=True))
+                values.update(zip(piece.outputs, map(_as_input, package.loaded(self.device).run(tensors)), strict=True))
                 for node in piece.inputs:
                     if self._last_reader[node] is piece and node not in self._outputs:
                         del values[node]
@@ -88,8 +88,9 @@ class AheadOfTime(Executable):
         return list(fx.map_arg(self._outputs, output))
 
     def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
-        """Only a run tells the later pieces' shapes. A package also loads its kernels on their first launch."""
-        if (key := (self._weights(fixed), self._backend.settings, shapes)) not in self._prepared:
+        """Only a run tells the later pieces' shapes. On a CPU nothing is recorded, so the call itself will do."""
+        key = self.device.type == "cuda" and (self._weights(fixed), self._backend.settings, shapes)
+        if key and key not in self._prepared:
             with self.keeping_generators():
                 self(fixed, inputs)
             self._prepared.add(key)
@@ -106,8 +107,8 @@ class AheadOfTime(Executable):
         graph = hashlib.sha256(f"{piece.code}{self._weights(fixed)}{types}".encode()).hexdigest()
         sizes = [size for size in fixed if isinstance(size, int)] + [size for x in inputs for size in x.shape]
         if (key := (graph, backend.settings, *sizes)) not in self._chosen:
-            here = machine(self.device)
-            package = next((p for p in backend.built if p.has(backend.settings) and p.fits(here, graph, sizes)), None)
+            here, newest_first = machine(self.device), reversed(backend.built)
+            package = next((p for p in newest_first if p.has(backend.settings) and p.fits(here, graph, sizes)), None)
             if package is None:
                 make_room()
                 package = Package(here, graph, backend.settings, *self._build(piece, fixed, inputs))
@@ -129,6 +130,12 @@ class AheadOfTime(Executable):
             built = build(piece, fixed, inputs, self.device, self._backend.options.inductor)
         log.info("Inductor built a package in %.1f s.", time.perf_counter() - start)
         return built
+
+
+def _as_input(result: Tensor) -> Tensor:
+    """A package takes its inputs for contiguous and aligned."""
+    fits = result.is_contiguous() and result.data_ptr() % 16 == 0
+    return result if fits else result.clone(memory_format=torch.contiguous_format)
 
 
 def machine(device: torch.device) -> str:

@@ -20,7 +20,6 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from onediff_sd.backends.inductor.pieces import Piece
 from onediff_sd.errors import OneDiffError
 
-DEFAULTS = {"aot_inductor.compile_wrapper_opt_level": "O0"}  # that code only starts kernels, and is slow to optimize
 NEEDS = "\nIt needs a C++ compiler, and for a GPU the CUDA toolkit. The default backend needs neither."
 
 _building = threading.Lock()  # Inductor's settings are the whole process's
@@ -59,8 +58,7 @@ def build(
                 varies = [isinstance(size, str) for size in node.meta.get("shape", ())] or [True] * x.ndim
                 examples.append(torch.empty([*map(symbol, x.shape, varies)], dtype=x.dtype, device=x.device))
         lowered = make_fx(forward, tracing_mode="symbolic")(*examples)
-        # A timestep that skips its rounding to bfloat16 is another timestep. In the blocks, rounding only costs time.
-        options = {**DEFAULTS, "emulate_precision_casts": not piece.repeated, **settings, "aot_inductor.package": True}
+        options = {**_defaults(piece, sizes), **settings, "aot_inductor.package": True}
         try:
             files: Any = aot_compile(lowered, tuple(examples), options=options)
         except (InductorError, InvalidCxxCompiler) as error:  # as RuntimeErrors, they would be blamed on a graph file
@@ -68,6 +66,15 @@ def build(
             raise OneDiffError(f"Inductor could not build a package: {error}{NEEDS * of_tools}") from error
         package_aoti(archive := io.BytesIO(), files)
     return shape_env.produce_guards_expression(sizes, ignore_static=False) or "True", archive.getvalue()
+
+
+def _defaults(piece: Piece, sizes: list[Any]) -> dict[str, Any]:
+    return {
+        # A timestep that skips its rounding to bfloat16 is another timestep. In the blocks, rounding only costs time.
+        "emulate_precision_casts": not piece.repeated,
+        "layout_optimization": all(isinstance(size, int) for size in sizes),  # it fails on a UNet's symbolic strides
+        "aot_inductor.compile_wrapper_opt_level": "O0",  # that code only starts kernels, and is slow to optimize
+    }
 
 
 def _whole(like: Any, tensors: Any) -> Any:

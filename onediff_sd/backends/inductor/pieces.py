@@ -6,6 +6,7 @@ Inductor's time grows faster than the graph: uncut, a transformer of 60 blocks k
 import itertools
 import operator
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,14 +44,15 @@ class Piece:
 
 
 def cut(graph: fx.Graph) -> list[Piece]:
-    """A piece for each block in a run of equal ones, and one for all that lies between two runs."""
-    pieces, between = list[Piece](), list[fx.Node]()
-    for _, equal in itertools.groupby(_blocks(graph), key=_likeness):
-        if len(run := list(equal)) >= MIN_REPEATS:
-            pieces, between = [*pieces, Piece(between), *(Piece(block, repeated=True) for block in run)], []
+    """A piece for each block of a common kind, and one for all that lies between two such blocks."""
+    blocks = [(block, _kind(block)) for block in _blocks(graph) if block]
+    counts, pieces = Counter(kind for _, kind in blocks), list[Piece]()
+    for common, run in itertools.groupby(blocks, lambda entry: counts[entry[1]] >= MIN_REPEATS):
+        if common:
+            pieces += [Piece(block, repeated=True) for block, _ in run]
         else:
-            between += itertools.chain(*run)
-    return [piece for piece in (*pieces, Piece(between)) if piece.outputs]
+            pieces.append(Piece([node for block, _ in run for node in block]))
+    return [piece for piece in pieces if piece.outputs]
 
 
 def is_size(node: fx.Node) -> bool:
@@ -73,6 +75,8 @@ def _blocks(graph: fx.Graph) -> list[list[fx.Node]]:
     for node in nodes:
         if node.target is operator.getitem:  # only tensors pass between packages
             place[node] = place[source(node)]
+        elif any(x.meta.get("source", [None])[0] == "floats" for x in node.all_input_nodes):
+            place[node] = 0  # each block picks another of the floats, which would make it another kind
         blocks[place[node]].append(node)
     return blocks
 
@@ -81,6 +85,6 @@ def _blocks_read_by(node: fx.Node) -> list[str]:
     return [found[0] for x in node.all_input_nodes for name in names_of(x) if (found := BLOCK.match(name))]
 
 
-def _likeness(block: list[fx.Node]) -> Any:
+def _kind(block: list[fx.Node]) -> str:
     piece = Piece(block)
-    return piece.code, [(node.meta.get("shape"), node.meta.get("dtype")) for node in (*piece.fixed, *piece.inputs)]
+    return piece.code + str([(x.meta.get("shape"), x.meta.get("dtype")) for x in (*piece.fixed, *piece.inputs)])
