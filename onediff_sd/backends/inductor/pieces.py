@@ -1,7 +1,4 @@
-"""Cuts a graph between its repeated blocks, so that one package serves them all.
-
-Inductor's time grows faster than the graph: uncut, a transformer of 60 blocks keeps it busy for over eight minutes.
-"""
+"""Cuts a graph between its repeated blocks, so that one package serves them all and depth adds nothing to a build."""
 
 import itertools
 import operator
@@ -14,7 +11,7 @@ from torch import fx
 
 from onediff_sd.compiler.passes.rewrite import names_of, source
 
-MIN_REPEATS = 4  # fewer blocks are compiled sooner than a package of their own is linked
+MIN_REPEATS = 4  # for fewer, the fixed cost of more packages outweighs what they save
 BLOCK = re.compile(r"(.*?\.)?\d+\.")  # a weight's name, as far as its first index
 
 
