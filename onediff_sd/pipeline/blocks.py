@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import FailOnRecompileLimitHit, InvalidBackend, Unsupported
+from torch._dynamo.exc import FailOnRecompileLimitHit, InvalidBackend, UncapturedHigherOrderOpError, Unsupported
 from torch._inductor import list_mode_options
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from onediff_sd.compiler.module import CompiledModule, Module
 from onediff_sd.errors import CaptureError, OneDiffError
@@ -41,9 +41,9 @@ def compile_blocks(
     """Compile the model's repeated blocks in place, and return it. A second call replaces the first.
 
     `blocks` are blocks, lists of them, classes or class names; by default they are found. `hierarchical` makes one
-    graph of the whole model, in which each kind of block is compiled once. `swapping` leaves Linear layers uncompiled,
-    for blocks whose weights move between CPU and GPU each step. `cache_size_limit` is how often one function may be
-    compiled. The rest are `torch.compile`'s.
+    graph of the whole model, in which each kind of block is compiled once if gradients are off. `swapping` leaves
+    Linear layers uncompiled, for blocks whose weights move between CPU and GPU each step. `cache_size_limit` is how
+    often one function may be compiled. The rest are `torch.compile`'s.
     """
     _check_model(model)
     if dynamic not in (True, False, None):
@@ -55,6 +55,9 @@ def compile_blocks(
             f"Leave out {'hierarchical' if hierarchical else 'fullgraph'}."
         )
     chosen = find_blocks(model, blocks)
+    if hierarchical:
+        for block in chosen:
+            _check_mark(block)
     compiler = _compiler(
         _settings(hierarchical, cache_size_limit),
         backend=backend, mode=mode, options=options, dynamic=dynamic, fullgraph=fullgraph,
@@ -74,6 +77,15 @@ def _check_model(model: Any) -> None:
         raise OneDiffError(f"compile_blocks takes a module, such as pipe.transformer, not a {type(model).__name__}.")
     if isinstance(model, CompiledModule):
         raise OneDiffError(f"This {type(model).__name__} is already compiled by oneflow_compile. Give the plain one.")
+
+
+def _check_mark(block: nn.Module) -> None:
+    forward = getattr(block, _forward_name(block))
+    if hasattr(forward, "__marked_compile_region_fn__") and hasattr(forward, "__wrapped__"):
+        raise OneDiffError(
+            f"{type(block).__name__}.forward has a decorator over nested_compile_region, so its mark cannot be "
+            "replaced. Take nested_compile_region out: compile_blocks marks the block itself."
+        )
 
 
 def _settings(hierarchical: bool, cache_size_limit: int | None) -> dict[str, Any]:
@@ -114,7 +126,7 @@ def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward],
             try:
                 with torch._dynamo.config.patch(settings), config.patch(dynamic_sources=sources):
                     result = compiled(*args, **kwargs)
-            except Unsupported as error:
+            except (Unsupported, UncapturedHigherOrderOpError) as error:
                 raise CaptureError(f"This model cannot be compiled as one graph: {error}") from error
             except FailOnRecompileLimitHit as error:
                 raise OneDiffError(
@@ -132,9 +144,8 @@ def _marked(forward: Forward) -> Forward:
     unmarked = getattr(forward, "__marked_compile_region_fn__", forward)  # its author may have marked it too
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves = tree_leaves((args, kwargs))
-        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.is_complex() for x in leaves):
-            return unmarked(*args, **kwargs)  # a region's backward pass cannot take their conjugates
+        if torch.is_grad_enabled():  # Inductor gets a region's gradients wrong, and complex tensors fail its backward
+            return unmarked(*args, **kwargs)
         return _region(unmarked, *args, **kwargs)
 
     return _as_wrapper(call, forward)
@@ -169,9 +180,13 @@ def _as_wrapper(wrapper: Any, forward: Forward) -> Forward:
     return functools.update_wrapper(wrapper, forward, updated=())  # pipelines read the signature
 
 
+def _forward_name(module: nn.Module) -> str:
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"  # inside accelerate's offloading
+
+
 def _wrap(module: nn.Module, wrapper: Callable[[Forward], Forward] | None) -> None:
     """Put `wrapper` around the module's forward, in place of any of ours. A copy of the module uses its own weights."""
-    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # inside accelerate's offloading
+    name = _forward_name(module)
     forward = getattr(module, name)
     function = forward.__func__ if inspect.ismethod(forward) else forward
     if wrapper is None and function not in _plain:

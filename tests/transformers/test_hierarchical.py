@@ -1,11 +1,13 @@
 import copy
+import functools
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
-from onediff_sd.errors import OneDiffError
+from onediff_sd.errors import CaptureError, OneDiffError
 from onediff_sd.pipeline.blocks import compile_blocks
 from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
 
@@ -41,10 +43,37 @@ def test_later_sizes_share_one_more_graph():
     assert len(recorder.graphs) == 2
 
 
-def test_gradients_are_eagers():
-    model, x = Stack(), torch.randn(5, 8)
+class Marked(Block):
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+@pytest.mark.parametrize(("block", "hierarchical"), [(Block, True), (Marked, True), (Marked, False)])
+def test_inductors_gradients_are_eagers(device, block, hierarchical):
+    model, x = Stack(block).to(device), torch.randn(5, 8, device=device)
     expected = gradients(model, x)
-    assert_close(gradients(compile_blocks(model, hierarchical=True, backend="aot_eager"), x), expected)
+    assert_close(gradients(compile_blocks(model, hierarchical=hierarchical), x), expected)
+
+
+def test_inductor_runs_and_trains_wan():
+    model, recorder = transformer("wan", tiny=True, depth=2).requires_grad_(), Recorder("inductor")
+    arguments = step_arguments("wan", model, SIZES[0])
+    result, expected = model(**arguments), gradients(model, **arguments)
+    compile_blocks(model, hierarchical=True, backend=recorder)
+    assert_close(gradients(model, **arguments), expected)
+    with torch.no_grad():
+        assert_close(model(**arguments), result)
+    assert len(recorder.regions()) == 2
+
+
+def test_a_branch_on_data_inside_a_block_is_named():
+    class Branching(Block):
+        def forward(self, x):
+            return self.norm(x) if x.sum() > 0 else x
+
+    with pytest.raises(CaptureError, match=r"x\.sum\(\) > 0"):
+        compile_blocks(Stack(Branching), hierarchical=True, backend="eager")(torch.ones(5, 8))
 
 
 @pytest.mark.parametrize("hierarchical", [False, True])
@@ -81,11 +110,6 @@ def test_passing_the_limit_is_named():
 
 @torch.no_grad()
 def test_marking_twice_nests_nothing():
-    class Marked(Block):
-        @torch.compiler.nested_compile_region
-        def forward(self, x):
-            return x + self.down(self.up(x))
-
     for model in (Stack(), Stack(Marked)):
         recorder, x = Recorder("aot_eager"), torch.randn(5, 8)
         expected = model(x)
@@ -94,6 +118,18 @@ def test_marking_twice_nests_nothing():
         assert_close(model(x), expected)
         assert [name for name, _ in recorder.graphs[0].named_modules()] == ["", "subgraph_0"]
         assert len(recorder.regions()) == 3
+
+
+def test_a_decorator_over_a_marked_forward_is_refused():
+    class Doubled(Block):
+        @functools.wraps(Marked.forward)
+        def forward(self, x):
+            return 2 * Marked.forward(self, x)
+
+    model = Stack(Doubled)
+    with pytest.raises(OneDiffError, match=r"Doubled\.forward has a decorator"):
+        compile_blocks(model, hierarchical=True)
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 @pytest.mark.parametrize("marked_first", [False, True])
@@ -141,3 +177,18 @@ def test_gradients_pass_complex_rotary_tensors(device):
     model, x = Rotating().to(device), torch.randn(5, 8, device=device)
     expected = gradients(model, x)
     assert_close(gradients(compile_blocks(model, hierarchical=True), x), expected)
+
+
+class HoldsTurns(Rotary):
+    def __init__(self):
+        super().__init__()
+        self.turns = torch.polar(torch.ones(5, 4), torch.randn(5, 4))
+
+    def forward(self, x):
+        return super().forward(x, self.turns)
+
+
+def test_gradients_pass_complex_attributes():
+    model, x = Stack(HoldsTurns), torch.randn(5, 8)
+    expected = gradients(model, x)
+    assert_close(gradients(compile_blocks(model, hierarchical=True, backend="aot_eager"), x), expected)
