@@ -19,8 +19,8 @@ dist: .venv/build.installed
 test: .venv/test.installed
 	$(BIN)/python -m pytest -n 2
 
-test-transformers: .venv/test.installed
-	$(BIN)/python -m pytest -n 2 tests/transformers
+test-transformers: .venv/test.installed .venv/torchao
+	PYTHONPATH=.venv/torchao $(BIN)/python -m pytest -n 2 tests/transformers
 
 test-onnx: .venv/test.installed .venv/onnx.installed
 	$(BIN)/python -m pytest -n 2 tests/export
@@ -44,6 +44,10 @@ $(BIN)/python:
 .venv/build.installed: | $(BIN)/python
 	$(BIN)/python -m pip install build
 	touch $@
+
+# Apart from the other packages, because it prints warnings whenever diffusers is imported.
+.venv/torchao: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ "torchao==0.17.*"
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[$*]"
