@@ -79,13 +79,15 @@ def test_what_has_no_blocks_to_compile_is_refused():
             compile_blocks(model)
 
 
-def test_a_graph_break_under_fullgraph_names_its_line():
+@pytest.mark.parametrize("one_graph", ["fullgraph", "hierarchical"])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_graph_break_under_fullgraph_names_its_line(one_graph, training):
     class Branching(Block):
         def forward(self, x):
             return x if x.sum() > 0 else -x
 
-    with pytest.raises(od.CaptureError, match=r"x\.sum\(\) > 0"):
-        compile_blocks(Stack(Branching), backend="eager", fullgraph=True)(torch.ones(2, 8))
+    with torch.set_grad_enabled(training), pytest.raises(od.CaptureError, match=r"x\.sum\(\) > 0"):
+        compile_blocks(Stack(Branching), backend="eager", **{one_graph: True})(torch.ones(2, 8))
 
 
 def test_compiled_blocks_calibrate_as_plain_ones_do():

@@ -3,11 +3,10 @@ import functools
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
-from onediff_sd.errors import CaptureError, OneDiffError
+from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.blocks import compile_blocks
 from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
 
@@ -46,7 +45,7 @@ def test_later_sizes_share_one_more_graph():
 class Marked(Block):
     @torch.compiler.nested_compile_region
     def forward(self, x):
-        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+        return super().forward(x)
 
 
 @pytest.mark.parametrize(("block", "hierarchical"), [(Block, True), (Marked, True), (Marked, False)])
@@ -65,15 +64,6 @@ def test_inductor_runs_and_trains_wan():
     with torch.no_grad():
         assert_close(model(**arguments), result)
     assert len(recorder.regions()) == 2
-
-
-def test_a_branch_on_data_inside_a_block_is_named():
-    class Branching(Block):
-        def forward(self, x):
-            return self.norm(x) if x.sum() > 0 else x
-
-    with pytest.raises(CaptureError, match=r"x\.sum\(\) > 0"):
-        compile_blocks(Stack(Branching), hierarchical=True, backend="eager")(torch.ones(5, 8))
 
 
 @pytest.mark.parametrize("hierarchical", [False, True])
