@@ -89,6 +89,8 @@ STEPS = [
     on_tokens(lambda m, x, y: F.layer_norm(x, (8,)) * (1 + y[:, :1]) + y[:, 1:2]),
     on_tokens(lambda m, x, y: F.layer_norm(x, (8,)) * y + y[:1, :1]),
     on_tokens(lambda m, x, y: x + y[:, :1] * m.linear(x)),
+    on_tokens(lambda m, x, y: m.layer_norm(total := x + y[:, :1] * m.linear(x)) * total),
+    on_tokens(lambda m, x, y: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1) * y[0, 0]),
     on_tokens(lambda m, x, y: F.gelu(y[:, :1] * m.linear(x), approximate="tanh")),
     on_tokens(lambda m, x, y: F.gelu(m.linear(n := m.layer_norm(x)), approximate="tanh") + m.projections[0](n)),
     on_tokens(lambda m, x, y: rotate(m.rms_norm(x.unflatten(-1, (2, 4))), y[:1, :, None, :4])),

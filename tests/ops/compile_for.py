@@ -9,8 +9,8 @@ import torch
 
 from onediff_sd.ops import attention, build, conv2d, group_norm, launch, layer_norm, linear, tiles, upsampled_conv2d
 from onediff_sd.ops.main_loop import PTX_LOOP
+from onediff_sd.ops.norm_rotary import norm_rotary
 from onediff_sd.ops.quantize import quantize
-from onediff_sd.ops.rms_rotary import rms_rotary
 from tests.ops import common
 from tests.ops.common import consumer, operands, randn
 
@@ -29,7 +29,7 @@ def calls(gpu):
         linear.linear(*operands((8192, 640), (1280, 640), "fp8", runs=1), None, geglu=True, to=consumer(640, "fp8"))
     tokens = operands((2, 2048, 640), (1280, 640), "measured", runs=4096)
     linear.linear(*tokens, randn(1280), randn(2, 2048, 1280), gelu=True, gate=randn(2, 1, 1280))
-    rms_rotary(randn(1, 4, 24, 128), randn(128), 1e-6, *randn(2, 1, 4, 1, 128).float())
+    norm_rotary(randn(1, 4, 5120), randn(5120), 1e-6, True, *randn(2, 1, 4, 1, 128).float())
     conv2d.conv2d(*operands((2, 64, 64, 320), (320, 320, 3, 3), "measured", 2), randn(320), 1, 1, randn(2, 1, 1, 320))
     conv2d.conv2d(*operands((2, 8, 8, 1280), (640, 1280, 3, 3), "static", runs=1), randn(640), 1, 1)
     upsampled_conv2d.upsampled_conv2d(randn(2, 32, 32, 640), None, randn(640, 640, 3, 3), None)
@@ -38,7 +38,7 @@ def calls(gpu):
     for ranges in ("static", "measured"):
         picture, to = randn(1, 16, 16, 320), consumer(640, ranges)
         group_norm.group_norm(picture, 32, randn(640), randn(640), 1e-5, True, to, picture)
-    layer_norm.layer_norm(randn(4, 640), randn(640), randn(640), 1e-5, to, randn(4, 640))
+    layer_norm.layer_norm(randn(4, 640), randn(640), None, 1e-5, to, randn(4, 640), randn(640))
     quantize(randn(1, 4, 320), to, per_sample=True, beside=randn(1, 4, 320))
 
 

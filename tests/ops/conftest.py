@@ -9,6 +9,7 @@ from onediff_sd.ops import (
     launch,
     layer_norm,
     linear,
+    norm_rotary,
     quantize,
     upsample,
     upsampled_conv2d,
@@ -23,7 +24,8 @@ def kernels_on_poisoned_outputs(monkeypatch):
         return torch.full(shape, torch.nan if dtype.is_floating_point else -128, device=device).to(dtype)
 
     monkeypatch.setattr(launch, "has_kernels", lambda device: True)
-    for module in (attention, conv2d, epilogue, group_norm, layer_norm, linear, quantize, upsample, upsampled_conv2d):
+    norms = (group_norm, layer_norm, norm_rotary)
+    for module in (*norms, attention, conv2d, epilogue, linear, quantize, upsample, upsampled_conv2d):
         monkeypatch.setattr(module, "empty", poisoned)
 
 

@@ -28,6 +28,22 @@ def test_a_residual_added_first(ranges):
     assert torch.equal(total, exact)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_gate_for_each_sample_and_a_weight_for_all(dtype):
+    (x, skip), gate = randn(2, 3, 5, 320, dtype=dtype), randn(3, 1, 320, dtype=torch.float32)
+    arguments = (x, randn(320), randn(320), 1e-5, None, skip, gate)
+    for actual, expected in zip(layer_norm(*arguments), reference(*arguments), strict=True):
+        assert_matches(actual, expected)
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize("centered", [True, False])
+def test_without_a_weight_or_a_bias(ranges, centered):
+    for weight, bias in ((None, None), (randn(100), None), (None, randn(100))):
+        arguments = (randn(2, 7, 100) + 1, weight, bias, 1e-5, consumer(100, ranges))
+        assert_matches(layer_norm(*arguments, centered=centered), reference(*arguments, centered=centered))
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
 def test_a_transposed_input(dtype):
     arguments = (randn(48, 11, dtype=dtype).T, randn(48, dtype=dtype), randn(48, dtype=dtype), 1e-5)

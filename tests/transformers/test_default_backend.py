@@ -59,6 +59,21 @@ def test_flux_runs_on_fused_ops():
     assert found["quantize"] == 2 * 4 + 2  # attention's and the feed-forward's outputs, in two streams and then joined
 
 
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_no_block_leaves_its_norms_or_rotary_embedding_to_pytorch(name):
+    def ops(depth):
+        compiled = od.oneflow_compile(model := transformer(name, dtype=torch.bfloat16, depth=depth, tiny=True))
+        assert error(compiled, model, name, SIZES[0]) < 0.02
+        (program,) = compiled._runtime._programs.values()
+        on_tokens = (node for node in program.graph.nodes if node.meta.get("shape", ())[1:2] not in [(), (1,), (6,)])
+        return Counter(node.target.__name__ for node in on_tokens if node.op == "call_function")
+
+    of_a_block = {op.partition(".")[0] for op in ops(3) - ops(2)}
+    views = {"slice", "permute", "reshape", "flatten", "unflatten", "getitem", "detach"}
+    unfused = {"ltx-video": {"scaled_dot_product_attention"}, "auraflow": {"silu", "mul"}}.get(name, ())
+    assert of_a_block - views - {"cat"} == {"linear", "layer_norm", "norm_rotary", "attention", *unfused}
+
+
 def test_qwen_image_that_modulates_its_pictures_apart():
     config = transformer("qwen-image-edit", depth=1, tiny=True).config
     plain = diffusers.QwenImageTransformer2DModel.from_config(config, zero_cond_t=True).eval()

@@ -8,8 +8,8 @@ from onediff_sd.compiler.passes.channels_last import sink_permutes
 from onediff_sd.compiler.passes.epilogues import fuse_epilogues
 from onediff_sd.compiler.passes.lower import lower_layers
 from onediff_sd.compiler.passes.merge_linears import merge_linears
-from onediff_sd.compiler.passes.modulation import fuse_modulation
 from onediff_sd.compiler.passes.narrow import narrow_to_bfloat16
+from onediff_sd.compiler.passes.norms import fuse_norms
 from onediff_sd.compiler.passes.quantize import quantize_inputs
 from onediff_sd.compiler.passes.rejoin import rejoin
 from onediff_sd.compiler.passes.residuals import defer_residuals
@@ -21,7 +21,7 @@ from onediff_sd.ops.int8 import Int8Weight
 
 def fuse(graph: fx.Graph, int8: Mapping[str, Int8Weight], narrow: bool = False) -> None:
     """`int8` are the 8-bit weights by name. Only their gains and whether they are static matter here."""
-    for rewrite in (rejoin, lower_layers, fuse_modulation, fuse_rotary, sink_permutes, fuse_epilogues):
+    for rewrite in (rejoin, lower_layers, fuse_norms, fuse_rotary, sink_permutes, fuse_epilogues):
         rewrite(prune(graph))
     defer_residuals(prune(graph), int8)
     merge_linears(prune(graph), int8)

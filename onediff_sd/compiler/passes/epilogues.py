@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import fx
 
+from onediff_sd.compiler.passes.patterns import CASTS, matches
 from onediff_sd.compiler.passes.rewrite import (
     aten,
     channel_halves,
     for_each_sample,
     insert,
+    is_like,
     only_user,
     operands,
     shape_of,
@@ -33,6 +35,8 @@ def fuse_epilogues(graph: fx.Graph) -> None:
             _geglu(node, *node.args) or _geglu(node, *node.args[::-1]) or _gate(node)
         elif node.target is aten.gelu.default and node.kwargs.get("approximate") == "tanh":
             _gelu(node, source(node))
+        elif node.target in CASTS:
+            _gated_in_float32(node)
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         if node.users:
@@ -81,10 +85,18 @@ def _gelu(node: fx.Node, op: fx.Node) -> None:
 
 def _gate(node: fx.Node) -> bool:
     for op, gate in operands(node, aten.mul.Tensor):
-        if _is_bare(op, linear) and op is not gate and for_each_sample(gate, op):
+        if _is_bare(op, linear) and op is not gate and is_like(node, op) and for_each_sample(gate, op):
             node.replace_all_uses_with(_absorb(node, op, shape_of(op), gate=gate))
             return True
     return False
+
+
+def _gated_in_float32(node: fx.Node) -> None:
+    for found in matches((aten.add.Tensor, "residual", (aten.mul.Tensor, "op", "gate")), node):
+        op = found.pop("op")
+        alike = is_like(node, op) and is_like(node, found["residual"])
+        if alike and _is_bare(op, linear) and for_each_sample(found["gate"], op):
+            node.replace_all_uses_with(_absorb(node, op, shape_of(op), **found))
 
 
 def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:

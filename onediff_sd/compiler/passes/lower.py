@@ -1,8 +1,9 @@
-"""Finds ATen's layers: linear, conv2d, group_norm, layer_norm, unmasked attention and nearest upsampling.
+"""Finds ATen's layers: linear, conv2d, group_norm, layer_norm, rms_norm, unmasked attention and nearest upsampling.
 
 Leaves our ops, between permutations that put the channels last and back.
 """
 
+import functools
 from typing import Any
 
 from torch import fx
@@ -59,8 +60,9 @@ def _group_norm(node: fx.Node, input: Any, num_groups: int, weight: Any, bias: A
 
 
 def _layer_norm(node: fx.Node, input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
-    if weight and bias and len(normalized_shape) == 1 and shape_of(weight)[0] in range(MAX_CHANNELS + 1):
-        return insert(node, layer_norm, input, weight=weight, bias=bias, eps=eps)
+    if len(normalized_shape) == 1 and shape_of(node)[-1] in range(MAX_CHANNELS + 1) and isinstance(eps, float):
+        centered = node.target is aten.layer_norm.default
+        return insert(node, layer_norm, input, weight=weight, bias=bias, eps=eps, centered=centered)
     return None
 
 
@@ -78,6 +80,7 @@ RULES: dict[Any, Any] = {
     aten.conv2d.default: _conv2d,
     aten.group_norm.default: _group_norm,
     aten.layer_norm.default: _layer_norm,
+    aten.rms_norm.default: functools.partial(_layer_norm, bias=None),
     aten.scaled_dot_product_attention.default: _attention,
     aten.upsample_nearest2d.vec: _upsample,
 }

@@ -1,6 +1,6 @@
-"""Finds a wide float linear with a residual, whose result a LayerNorm is the first to read.
+"""Finds a wide float linear with a residual and perhaps a gate, whose result a LayerNorm is the first to read.
 
-Leaves the addition to that norm, so that cuBLAS can compute the product.
+Leaves those to that norm, so that cuBLAS can compute the product.
 """
 
 import math
@@ -19,14 +19,14 @@ def defer_residuals(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.find_nodes(op="call_function", target=linear):
         names, norm = names_of(node.kwargs["weight"]), min(node.users, key=lambda user: order.get(user, -1))
-        if node.kwargs.keys() != {"weight", "bias", "residual"} or not names or names[0] in int8:
+        if node.kwargs.keys() - {"gate"} != {"weight", "bias", "residual"} or not names or names[0] in int8:
             continue
         wide, residual = math.prod(shape_of(node.kwargs["weight"])) >= CUBLAS_ELEMENTS, node.kwargs["residual"]
         reads = norm.target is layer_norm and source(norm) is node and node not in norm.kwargs.values()
         if wide and reads and shape_of(residual) == shape_of(node):
-            both = insert(norm, layer_norm, node, **norm.kwargs, skip=residual)
+            both = insert(norm, layer_norm, node, **norm.kwargs, skip=residual, gate=node.kwargs.get("gate"))
             result, total = insert(norm, operator.getitem, both, 0), insert(norm, operator.getitem, both, 1)
             norm.replace_all_uses_with(result)
             node.replace_all_uses_with(total)
             both.update_arg(0, node)
-            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "residual"}
+            node.kwargs = {key: node.kwargs[key] for key in ("weight", "bias")}

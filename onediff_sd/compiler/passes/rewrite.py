@@ -8,6 +8,7 @@ from torch import fx
 
 from onediff_sd.backends.interface import is_random
 from onediff_sd.compiler.graph import Slot
+from onediff_sd.ops.launch import KERNEL_DTYPES
 
 aten = torch.ops.aten
 
@@ -63,10 +64,16 @@ def operands(node: fx.Node, target: Any) -> list[tuple[Any, Any]]:
     return [(a, b), (b, a)]
 
 
-def for_each_sample(row: fx.Node, x: fx.Node) -> bool:
-    """Whether `x` is [batch, tokens, channels], and `row` is one token of its kind for each sample."""
-    alike = all(row.meta[key] == x.meta[key] for key in ("dtype", "device"))
-    return alike and len(shape_of(x)) == 3 and shape_of(row) == (shape_of(x)[0], 1, shape_of(x)[2])
+def is_like(a: Any, b: Any) -> bool:
+    """Whether they are tensors of one shape, dtype and device."""
+    first, second = ([getattr(x, "meta", {}).get(key) for key in ("shape", "dtype", "device")] for x in (a, b))
+    return first == second and None not in first
+
+
+def for_each_sample(row: Any, x: fx.Node) -> bool:
+    """Whether `x` is [batch, tokens, channels], and `row` is one token of floats for each sample."""
+    floats = getattr(row, "meta", {}).get("dtype") in KERNEL_DTYPES and len(shape_of(x)) == 3
+    return floats and row.meta.get("shape") == (shape_of(x)[0], 1, shape_of(x)[2])
 
 
 def channel_halves(cat: Any) -> list[Any] | None:

@@ -1,76 +1,105 @@
-"""Finds an RMSNorm over each head, and `x * cos + turned(x) * sin`, where each pair of channels is turned.
+"""Finds the norm of queries or keys, and the rotary embedding, which turns each pair of their channels.
 
 Leaves the one op that does either or both.
 """
 
 import operator
+import sys
 from typing import Any
 
 import torch
 from torch import fx
 
-from onediff_sd.compiler.graph import by_name
-from onediff_sd.compiler.passes.rewrite import aten, insert, operands, shape_of, source
+from onediff_sd.compiler.passes.patterns import Names, matches, unwidened
+from onediff_sd.compiler.passes.rewrite import aten, insert, is_like, shape_of, source
 from onediff_sd.ops.launch import KERNEL_DTYPES
-from onediff_sd.ops.rms_rotary import MAX_WIDTH, rms_rotary
+from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
+from onediff_sd.ops.norm_rotary import norm_rotary
+
+MAX_HEAD = 256  # channels
+
+
+def _assigned(into: Any, start: int, value: Any) -> Any:
+    """The pattern of `into[:, :, :, start::2] = value`."""
+    return aten.slice_scatter.default, into, (aten.copy.default, ..., value), 3, start, sys.maxsize, 2
+
+
+ADD, SUB, MUL, FLATTEN = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.flatten.using_ints
+REAL, IMAGINARY = ((operator.getitem, (aten.unbind.int, "pairs", -1), index) for index in (0, 1))
+TURNED = (FLATTEN, (aten.stack.default, [(aten.neg.default, IMAGINARY), REAL], -1), "axis")
+EVEN, ODD = (SUB, (MUL, REAL, "cos"), (MUL, IMAGINARY, "sin")), (ADD, (MUL, REAL, "sin"), (MUL, IMAGINARY, "cos"))
+
+
+# As Flux and LTX-Video write it, as Wan does, and as Qwen-Image does.
+BY_CHANNEL = (ADD, (MUL, "x", "cos"), (MUL, TURNED, "sin"))
+BY_PAIR = _assigned(_assigned(..., 0, EVEN), 1, ODD)
+COMPLEX = (FLATTEN, (aten.view_as_real.default, (MUL, (aten.view_as_complex.default, "pairs"), "turns")), "axis")
 
 
 def fuse_rotary(graph: fx.Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=aten.rms_norm.default):
-        _, over, weight, eps = by_name(node.target, node.args, node.kwargs).values()
-        if _has_heads(node) and len(over) == 1 and weight and isinstance(eps, float):
-            node.replace_all_uses_with(insert(node, rms_rotary, source(node), weight=weight, eps=eps))
+    made: dict[Any, fx.Node] = {}  # tables, which all blocks share
     for node in list(graph.nodes):
-        for straight, across in operands(_uncast(node), aten.add.Tensor):
-            for x, cos in operands(straight, aten.mul.Tensor):
-                for turned, sin in operands(across, aten.mul.Tensor):
-                    _rotate(node, _uncast(x), _uncast(turned), cos, sin)
+        for pattern in (BY_CHANNEL, BY_PAIR, COMPLEX):
+            for found in matches(pattern, node):
+                if (x := _whole(found)) and is_like(node, x) and _has_tables(found, x):
+                    node.replace_all_uses_with(_rotated(node, x, *_tables(found, node, made)))
+    for node in graph.find_nodes(op="call_function", target=layer_norm):
+        if (norm := _norm_of(node)) and len(shape_of(node)) == 4 and shape_of(node)[3] <= MAX_HEAD:
+            node.replace_all_uses_with(insert(node, norm_rotary, source(node), **norm))
 
 
-def _rotate(node: fx.Node, x: Any, turned: Any, cos: Any, sin: Any) -> None:
-    if (
-        _has_heads(x)
-        and node.meta.items() <= x.meta.items()
-        and _turns(turned, x)
-        and _is_table(cos, x)
-        and _is_table(sin, x)
-    ):
-        normed = x.target is rms_rotary and "cos" not in x.kwargs
-        first, norm = (source(x), x.kwargs) if normed else (x, {})
-        node.replace_all_uses_with(insert(node, rms_rotary, first, **norm, cos=cos, sin=sin))
-
-
-def _is_table(table: fx.Node, x: fx.Node) -> bool:
-    """A row for each token. Its length may be another expression than that of `x`, which the guards hold equal."""
-    shape = shape_of(table)
-    fits = len(shape) == 4 and shape[1] != 1 and (shape[0], *shape[2:]) == (1, 1, shape_of(x)[3])
-    return fits and table.meta["dtype"] == torch.float32
-
-
-def _turns(turned: Any, x: fx.Node) -> bool:
-    """Whether it is `stack([-imaginary, real], -1).flatten(3)`, of `x.reshape(..., -1, 2).unbind(-1)`."""
-    if turned.target is not aten.flatten.using_ints or turned.args[1:] != (3,):
-        return False
-    stack = source(turned)
-    if stack.target is not aten.stack.default or stack.args[1:] != (-1,) or len(stack.args[0]) != 2:
-        return False
-    negated, real = stack.args[0]
-    if negated.target is not aten.neg.default or {source(negated).target, real.target} != {operator.getitem}:
-        return False
-    halves = source(real)
-    if halves.target is not aten.unbind.int or halves.args[1:] != (-1,):
-        return False
-    pairs, (*leading, width) = source(halves), shape_of(x)
-    paired = pairs.target is aten.reshape.default and shape_of(pairs) == (*leading, width // 2, 2)
-    return paired and source(pairs) is x and (real.args, source(negated).args) == ((halves, 0), (halves, 1))
-
-
-def _has_heads(x: fx.Node) -> bool:
+def _whole(found: Names) -> fx.Node | None:
+    """The tensor whose neighbouring channels are the pairs."""
+    pairs = found["pairs"]
+    if pairs.target not in (aten.reshape.default, aten.unflatten.int):
+        return None
+    x = unwidened(source(pairs))
     shape = x.meta.get("shape", ())
-    return len(shape) == 4 and shape[-1] in range(2, MAX_WIDTH + 1) and x.meta["dtype"] in KERNEL_DTYPES
+    if len(shape) not in (3, 4) or shape[-1] not in range(2, MAX_CHANNELS + 1) or x.meta["dtype"] not in KERNEL_DTYPES:
+        return None
+    on_last_axis = found.get("axis", 3) in (-2, len(shape) - 1) and shape_of(pairs) == (*shape[:-1], shape[-1] // 2, 2)
+    return x if on_last_axis and found.get("x", x) is x else None
 
 
-def _uncast(node: Any) -> Any:
-    """Seen through a cast to or from float32, in which the op computes."""
-    dtypes = {node.args[1], source(node).meta.get("dtype")} if node.target is aten.to.dtype else set()
-    return source(node) if torch.float32 in dtypes and dtypes <= {*KERNEL_DTYPES} else node
+def _has_tables(found: Names, x: fx.Node) -> bool:
+    """Whether the angles have a row for each token, which all heads share."""
+    table, dtypes = (found["turns"], [torch.complex64]) if "turns" in found else (found["cos"], KERNEL_DTYPES)
+    if not is_like(table, found.get("sin", table)) or table.meta["dtype"] not in dtypes or len(shape_of(table)) < 3:
+        return False
+    batch, _, *heads, width = shape_of(x)
+    samples, tokens, *row = (1, *shape_of(table))[-len(shape_of(x)) :]
+    # `tokens` may be another expression than that of `x`, which the guards hold equal.
+    return samples in (1, batch) and tokens != 1 and row == [1] * len(heads) + [width if "x" in found else width // 2]
+
+
+def _tables(found: Names, node: fx.Node, made: dict[Any, fx.Node]) -> list[fx.Node]:
+    """The cosines and the sines, as the op takes them."""
+
+    def once(*call: Any) -> fx.Node:
+        if call not in made:
+            made[call] = insert(node, *call)
+            made[call].meta = {}
+        return made[call]
+
+    if turns := found.get("turns"):
+        tables = [once(aten.real.default, turns), once(aten.imag.default, turns)]
+    else:
+        tables = [found["cos"], found["sin"]]
+    if len(shape_of(turns or tables[0])) == 3:  # it lacks the samples' axis, or the heads'
+        tables = [once(aten.unsqueeze.default, table, 0 if len(shape_of(node)) == 4 else 2) for table in tables]
+    return tables if "x" in found else [once(aten.repeat_interleave.self_int, table, 2, -1) for table in tables]
+
+
+def _rotated(node: fx.Node, x: fx.Node, cos: fx.Node, sin: fx.Node) -> fx.Node:
+    normed_across_heads = x.target is aten.unflatten.int and _norm_of(source(x)) and len(shape_of(x)) == 4
+    if normed_across_heads and shape_of(source(x))[:-1] == shape_of(x)[:2]:
+        return insert(node, x.target, _rotated(node, source(x), cos, sin), *x.args[1:])
+    norm = _norm_of(x)
+    return insert(node, norm_rotary, source(x) if norm else x, shape=shape_of(x), **norm, cos=cos, sin=sin)
+
+
+def _norm_of(x: fx.Node) -> dict[str, Any]:
+    """The op's arguments, if `x` is a norm that it can do."""
+    if x.target is not layer_norm or x.kwargs["bias"] or (x.kwargs["weight"] and len(shape_of(x.kwargs["weight"])) > 1):
+        return {}
+    return {key: x.kwargs[key] for key in ("weight", "eps", "centered")}

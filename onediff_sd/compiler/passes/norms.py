@@ -1,0 +1,47 @@
+"""Finds an RMSNorm that is written out, the slope and the shift after a norm, and the casts to float32 around one.
+
+Leaves our LayerNorm, doing that work.
+"""
+
+from typing import Any
+
+from torch import fx
+
+from onediff_sd.compiler.passes.patterns import matches, unrounded, unwidened
+from onediff_sd.compiler.passes.rewrite import aten, for_each_sample, insert, is_like, operands, shape_of, source
+from onediff_sd.ops.launch import KERNEL_DTYPES
+from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
+
+MEAN_SQUARE = (aten.mean.dim, (aten.pow.Tensor_Scalar, "x", 2), [-1], True)
+RMS_NORM = (aten.mul.Tensor, "x", (aten.rsqrt.default, (aten.add.Tensor, MEAN_SQUARE, "eps")))
+
+
+def fuse_norms(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.meta.get("dtype") in KERNEL_DTYPES and (norm := _written_out(node) or _affine(node) or _uncast(node)):
+            node.replace_all_uses_with(norm)
+
+
+def _written_out(node: fx.Node) -> fx.Node | None:
+    for found in matches(RMS_NORM, node):
+        x, eps = found["x"], found["eps"]
+        if is_like(node, x) and isinstance(eps, float) and shape_of(x) and shape_of(x)[-1] in range(MAX_CHANNELS + 1):
+            return insert(node, layer_norm, x, weight=None, bias=None, eps=eps, centered=False)
+    return None
+
+
+def _affine(node: fx.Node) -> fx.Node | None:
+    for target, term in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
+        for norm, row in operands(node, target):
+            free = norm.target is layer_norm and not (norm.kwargs[term] or norm.kwargs["bias"])
+            for_all = shape_of(row) == shape_of(norm)[-1:] and row.meta["dtype"] in KERNEL_DTYPES
+            if free and is_like(node, norm) and (for_all or for_each_sample(row, norm)):
+                return insert(node, layer_norm, source(norm), **norm.kwargs | {term: row})
+    return None
+
+
+def _uncast(node: fx.Node) -> fx.Node | None:
+    norm: Any = unrounded(node)
+    if norm is not node and norm.target is layer_norm and is_like(node, x := unwidened(source(norm))):
+        return insert(node, layer_norm, x, **norm.kwargs)
+    return None
