@@ -18,6 +18,7 @@ from onediff_sd.backends.inductor.package import Package
 from onediff_sd.backends.inductor.pieces import Piece, cut, is_size
 from onediff_sd.backends.interface import Backend, Executable
 from onediff_sd.errors import OneDiffError, log
+from onediff_sd.ops.launch import dense
 
 
 class Inductor(Backend):
@@ -77,7 +78,8 @@ class AheadOfTime(Executable):
                 arguments = [values[node] for node in piece.fixed], [values[node] for node in piece.inputs]
                 tensors = [part for argument in itertools.chain(*arguments) for part in self._tensors(argument)]
                 package = self._package(piece, *arguments, make_room)
-                values.update(zip(piece.outputs, map(_as_input, package.loaded(self.device).run(tensors)), strict=True))
+                results = package.loaded(self.device).run(tensors)
+                values.update(zip(piece.outputs, map(dense, results), strict=True))  # as the next package takes them
                 for node in piece.inputs:
                     if self._last_reader[node] is piece and node not in self._outputs:
                         del values[node]
@@ -130,12 +132,6 @@ class AheadOfTime(Executable):
             built = build(piece, fixed, inputs, self.device, self._backend.options.inductor)
         log.info("Inductor built a package in %.1f s.", time.perf_counter() - start)
         return built
-
-
-def _as_input(result: Tensor) -> Tensor:
-    """A package takes its inputs for contiguous and aligned."""
-    fits = result.is_contiguous() and result.data_ptr() % 16 == 0
-    return result if fits else result.clone(memory_format=torch.contiguous_format)
 
 
 def machine(device: torch.device) -> str:
