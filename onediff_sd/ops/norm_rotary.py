@@ -1,5 +1,7 @@
 """What a transformer does to its queries and keys: a norm without a bias, and the rotary embedding."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -27,11 +29,16 @@ def reference(
 
 
 @op(reference)
-def norm_rotary(
-    x: Tensor, weight: Tensor | None = None, eps: float | None = None, centered: bool = False,
+def norm_rotary(x: Tensor, **steps: Any) -> Tensor:
+    write(x if x.ndim == 4 else x.unsqueeze(2), out := empty(x.shape, x.dtype, x.device), **steps)
+    return out
+
+
+def write(
+    x: Tensor, out: Tensor, weight: Tensor | None = None, eps: float | None = None, centered: bool = False,
     cos: Tensor | None = None, sin: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    out, x = empty(x.shape, x.dtype, x.device), x if x.ndim == 4 else x.unsqueeze(2)
+) -> None:  # fmt: skip
+    """Each sample of `out` is contiguous."""
     batch, tokens, heads, width = x.shape
     x = x if x.stride()[2:] == (width, 1) else dense(x)
     samples, _, _, period = x.shape if cos is None else cos.shape
@@ -41,16 +48,15 @@ def norm_rotary(
     launch(
         norm_rotary_heads, (batch * tokens, triton.cdiv(heads, block_heads)), warps=max(4, block_width // 512), x=x,
         weight=dense(weight), cos=cos, sin=sin, out=out, eps=None if eps is None else float(eps),
-        sample_stride=x.stride(0), token_stride=x.stride(1), tokens=tokens, heads=heads, table_rows=samples * tokens,
-        CENTERED=centered, PERIOD=period, D=width, BD=block_width, BH=block_heads,
+        sample_stride=x.stride(0), token_stride=x.stride(1), out_stride=out.stride(0), tokens=tokens, heads=heads,
+        table_rows=samples * tokens, CENTERED=centered, PERIOD=period, D=width, BD=block_width, BH=block_heads,
     )  # fmt: skip
-    return out
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "table_rows"])
 def norm_rotary_heads(
     x: Value, weight: Value, cos: Value, sin: Value, out: Value, eps: Value, sample_stride: Value, token_stride: Value,
-    tokens: Value, heads: Value, table_rows: Value,
+    out_stride: Value, tokens: Value, heads: Value, table_rows: Value,
     CENTERED: tl.constexpr, PERIOD: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, d = tl.program_id(0), tl.program_id(1) * BH + tl.arange(0, BH), tl.arange(0, BD)[None, :]
@@ -68,4 +74,4 @@ def norm_rotary_heads(
         real, imaginary = y.reshape(BH, BD // 2, 2).split()
         turned, angle = tl.join(-imaginary, real).reshape(BH, BD), (row % table_rows).to(tl.int64) * PERIOD + d % PERIOD
         y = y * tl.load(cos + angle) + turned * tl.load(sin + angle)
-    tl.store(out + row.to(tl.int64) * heads * D + at, y, live)
+    tl.store(out + sample * out_stride + token * heads * D + at, y, live)

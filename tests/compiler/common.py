@@ -5,6 +5,8 @@ from torch import nn
 
 import onediff_sd as od
 
+RANGES = (torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop)
+
 
 class Function(nn.Module):
     """A module whose `forward` is `function(self, *args)`, with these attributes."""
@@ -37,7 +39,7 @@ def ops_of(compiled):
     """The names of the ops in its fused graph, each with the epilogues it has taken on."""
     (program,) = compiled._runtime._programs.values()
     epilogues = ("skip", "silu", "geglu", "shift", "residual", "to")
-    calls = (node for node in program.graph.nodes if node.op == "call_function")
+    calls = (node for node in program.graph.nodes if node.op == "call_function" and node.target not in RANGES)
     return [
         "+".join([node.target.__name__.split(".")[0], *(e for e in epilogues if e in node.kwargs)]) for node in calls
     ]

@@ -176,6 +176,14 @@ def test_merged_weights_stay_the_modules_own(device):
     assert compiled.graph_stats().rebinds == 1
 
 
+@pytest.mark.parametrize(("outputs", "products"), [(64, 1), (2048, 2)])
+def test_wide_linears_stay_apart_where_pytorch_reads_them(outputs, products):
+    module = Function(lambda m, x: F.silu(m.a(x)) * m.b(x), a=nn.Linear(1024, outputs), b=nn.Linear(1024, outputs))
+    compiled, plain = pair(module)
+    agree(compiled, plain, torch.randn(1, 3, 1024))
+    assert ops_of(compiled).count("linear") == products
+
+
 @torch.no_grad()
 def test_a_vae_that_is_upcast_for_range_computes_in_bfloat16(device, monkeypatch):
     monkeypatch.setattr("onediff_sd.compiler.program.has_kernels", lambda _: True)

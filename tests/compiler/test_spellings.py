@@ -62,6 +62,10 @@ FUSED = {
         lambda m, x, a, b, turns: by_pair(heads(m.norm(x)), a[:1, :, None, :4], b[:1, :, None, :4]),
         ["repeat_interleave", "repeat_interleave", "norm_rotary"],
     ),
+    "joined streams": (
+        lambda m, x, a, b, turns: torch.cat([heads(m.linear(x[:, :1])), as_complex(heads(x), turns[:, :1])], 1),
+        ["linear", "repeat_interleave", "repeat_interleave", "join_streams"],
+    ),
     "complex": (
         lambda m, x, a, b, turns: as_complex(rms_norm(heads(x)), turns[:, :1]),
         ["repeat_interleave", "repeat_interleave", "norm_rotary"],
@@ -91,6 +95,8 @@ ALIKE = {
     "angle for each head": lambda m, x, a, b, turns: as_complex(heads(x), turns),
     "heads' angles for all tokens": lambda m, x, a, b, turns: as_complex(heads(x), turns[0]),
     "real factor": lambda m, x, a, b, turns: as_complex(heads(x), a[0, :, None, :4]),
+    "streams of two types": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x)), rms_norm(heads(a))], 1),
+    "joined along the heads": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x)), heads(m.linear(x))], 2),
     "conjugate": lambda m, x, a, b, turns: as_complex(heads(x), turns[:, :1].conj()),
     "norm of a whole sample": lambda m, x, a, b, turns: by_pair(
         rms_norm(x.flatten(1)).unflatten(-1, (4, 4, 8)), a[..., None, :4], b[..., None, :4]

@@ -6,6 +6,7 @@ from onediff_sd.ops import (
     conv2d,
     epilogue,
     group_norm,
+    join_streams,
     launch,
     layer_norm,
     linear,
@@ -24,7 +25,7 @@ def kernels_on_poisoned_outputs(monkeypatch):
         return torch.full(shape, torch.nan if dtype.is_floating_point else -128, device=device).to(dtype)
 
     monkeypatch.setattr(launch, "has_kernels", lambda device: True)
-    norms = (group_norm, layer_norm, norm_rotary)
+    norms = (group_norm, layer_norm, norm_rotary, join_streams)
     for module in (*norms, attention, conv2d, epilogue, linear, quantize, upsample, upsampled_conv2d):
         monkeypatch.setattr(module, "empty", poisoned)
 

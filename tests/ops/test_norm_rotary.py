@@ -28,4 +28,4 @@ def test_a_norm_across_the_heads(dtype, channels, period):
 
 def test_heads_first_in_memory():
     x, weight = randn(2, 4, 5, 16).transpose(1, 2), randn(16)
-    assert_matches(norm_rotary(x, weight, 1e-6), reference(x, weight, 1e-6))
+    assert_matches(norm_rotary(x, weight=weight, eps=1e-6), reference(x, weight, 1e-6))

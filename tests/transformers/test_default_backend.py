@@ -55,7 +55,7 @@ def test_flux_runs_on_fused_ops():
     ops = ops_of(compiled)
     found = Counter(op.partition("+")[0] for op in ops[ops.index("layer_norm+to") :])
     assert not found.keys() & {"mul", "gelu", "rms_norm", "stack", "to"}
-    assert found["cat"] == 2 * 3 + 1  # Q, K and V of the two streams, and then the streams
+    assert (found["join_streams"], found["cat"]) == (2 * 3, 1)  # Q, K and V of the two streams, and then the streams
     assert found["quantize"] == 2 * 4 + 2  # attention's and the feed-forward's outputs, in two streams and then joined
 
 
@@ -68,10 +68,12 @@ def test_no_block_leaves_its_norms_or_rotary_embedding_to_pytorch(name):
         on_tokens = (node for node in program.graph.nodes if node.meta.get("shape", ())[1:2] not in [(), (1,), (6,)])
         return Counter(node.target.__name__ for node in on_tokens if node.op == "call_function")
 
-    of_a_block = {op.partition(".")[0] for op in ops(3) - ops(2)}
+    of_a_block = {op.partition(".")[0] for op in ops(4) - ops(2)}
     views = {"slice", "permute", "reshape", "flatten", "unflatten", "getitem", "detach"}
-    unfused = {"ltx-video": {"scaled_dot_product_attention"}, "auraflow": {"silu", "mul"}}.get(name, ())
-    assert of_a_block - views - {"cat"} == {"linear", "layer_norm", "norm_rotary", "attention", *unfused}
+    unfused = {"ltx-video": {"scaled_dot_product_attention"}, "auraflow": {"silu", "mul"}, "flux": {"cat"}}
+    fused = {"linear", "layer_norm", "norm_rotary", "join_streams", "attention"}
+    assert of_a_block - views - fused == unfused.get(name, set())
+    assert of_a_block & {"norm_rotary", "join_streams"}
 
 
 def test_qwen_image_that_modulates_its_pictures_apart():

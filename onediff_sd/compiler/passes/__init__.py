@@ -15,13 +15,14 @@ from onediff_sd.compiler.passes.rejoin import rejoin
 from onediff_sd.compiler.passes.residuals import defer_residuals
 from onediff_sd.compiler.passes.rewrite import prune
 from onediff_sd.compiler.passes.rotary import fuse_rotary
+from onediff_sd.compiler.passes.streams import fuse_streams
 from onediff_sd.compiler.passes.upsampling import fuse_upsampling
 from onediff_sd.ops.int8 import Int8Weight
 
 
 def fuse(graph: fx.Graph, int8: Mapping[str, Int8Weight], narrow: bool = False) -> None:
     """`int8` are the 8-bit weights by name. Only their gains and whether they are static matter here."""
-    for rewrite in (rejoin, lower_layers, fuse_norms, fuse_rotary, sink_permutes, fuse_epilogues):
+    for rewrite in (rejoin, lower_layers, fuse_norms, fuse_rotary, fuse_streams, sink_permutes, fuse_epilogues):
         rewrite(prune(graph))
     defer_residuals(prune(graph), int8)
     merge_linears(prune(graph), int8)

@@ -13,7 +13,7 @@ from torch import fx
 
 from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, shape_of, slot, source
 from onediff_sd.ops.int8 import Int8Weight
-from onediff_sd.ops.linear import linear
+from onediff_sd.ops.linear import CUBLAS_ELEMENTS, linear
 
 MAX_STACK = 1 << 29  # elements; stacking weights, or merging an adapter into a stack, takes that memory again
 
@@ -22,7 +22,7 @@ def merge_linears(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     readers = Counter(name for node in graph.nodes for name in names_of(node) for _ in node.users)
     groups: dict[tuple[Any, ...], list[list[Any]]] = {}
     for node in list(graph.nodes):
-        if node.target is not linear or node.kwargs.keys() != {"weight", "bias"}:
+        if node.target is not linear or node.kwargs.keys() != {"weight", "bias"} or _is_faster_alone(node):
             continue
         weight, bias = node.kwargs["weight"], node.kwargs["bias"]
         # A tensor can lie in one stack only. Slices that are not multiples of 16 bytes would slow their readers.
@@ -35,6 +35,12 @@ def merge_linears(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
             candidates.append([node]) if group is None else group.append(node)
     for group in (group for candidates in groups.values() for group in candidates if len(group) > 1):
         _merge(group)
+
+
+def _is_faster_alone(node: fx.Node) -> bool:
+    """A wide product gains little from a merge, and PyTorch's elementwise kernels take twice as long over a slice."""
+    wide = len(shape_of(node)) > 2 and _size([node]) >= CUBLAS_ELEMENTS
+    return wide and any(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users)
 
 
 def _size(group: list[Any]) -> int:

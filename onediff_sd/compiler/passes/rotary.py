@@ -44,8 +44,13 @@ def fuse_rotary(graph: fx.Graph) -> None:
                 if (x := _whole(found)) and is_like(node, x) and _has_tables(found, x):
                     node.replace_all_uses_with(_rotated(node, x, *_tables(found, node, made)))
     for node in graph.find_nodes(op="call_function", target=layer_norm):
-        if (norm := _norm_of(node)) and len(shape_of(node)) == 4 and shape_of(node)[3] <= MAX_HEAD:
+        if (norm := _norm_of(node)) and has_heads(node):
             node.replace_all_uses_with(insert(node, norm_rotary, source(node), **norm))
+
+
+def has_heads(x: fx.Node) -> bool:
+    shape = x.meta.get("shape", ())
+    return len(shape) == 4 and shape[3] in range(1, MAX_HEAD + 1)
 
 
 def _whole(found: Names) -> fx.Node | None:

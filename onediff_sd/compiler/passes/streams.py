@@ -1,0 +1,26 @@
+"""Finds two streams' queries, keys or values, joined along the tokens.
+
+Leaves one op, which writes each stream in its place as it normalizes and turns it.
+"""
+
+from torch import fx
+
+from onediff_sd.compiler.passes.rewrite import aten, insert, source
+from onediff_sd.compiler.passes.rotary import has_heads
+from onediff_sd.ops.join_streams import join_streams
+from onediff_sd.ops.linear import linear
+from onediff_sd.ops.norm_rotary import norm_rotary
+
+
+def fuse_streams(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        parts = source(node)
+        if node.args[1:] == (1,) and len(parts) == 2 and all(_is_stream(part, node) for part in parts):
+            x, second = (source(part) if part.target is norm_rotary else part for part in parts)
+            steps = [part.kwargs if part.target is norm_rotary else {} for part in parts]
+            node.replace_all_uses_with(insert(node, join_streams, x, second=second, steps=steps))
+
+
+def _is_stream(part: fx.Node, joined: fx.Node) -> bool:
+    projected = part.target in (aten.reshape.default, aten.unflatten.int) and source(part).target is linear
+    return (projected or part.target is norm_rotary) and has_heads(part) and part.meta["dtype"] == joined.meta["dtype"]
