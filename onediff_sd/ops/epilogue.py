@@ -119,7 +119,6 @@ def _load_addend(row: Value, live: Value, n: Value, N: Value, addend: Value, row
 
 @triton.jit
 def _add(y: Value, loaded: Value, where: Value, adding: Value, addend_map: Value, corner: Value) -> Value:
-    """Adds after rounding, as PyTorch does."""
     if addend_map is not None:
         y += addend_map.load(corner).reshape(y.shape)
     elif adding[0] is not None:
@@ -129,6 +128,7 @@ def _add(y: Value, loaded: Value, where: Value, adding: Value, addend_map: Value
 
 @triton.jit
 def store(y: Value, row: Value, live: Value, n: Value, N: Value, out: Value, out_map: Value, corner: Value) -> None:
+    y = y.to(out.dtype.element_ty)
     if out_map is not None:
         out_map.store(corner, y.reshape(out_map.block_shape))
     else:
@@ -146,6 +146,7 @@ def load_terms(where: Value, beside: Value, scaling: Value, adding: Value) -> Va
 def finish(
     acc: Value, extra: Value, where: Value, beside: Value, terms: Value, scaling: Value, adding: Value,
     out: Value, M: Value, maps: Value, top: Value, left: Value, EXTRA: tl.constexpr, SPLIT: tl.constexpr,
+    GATED: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """Write a tile's two accumulators, which lie at `where` and `beside`: each is `row, live, n, N`.
 
@@ -156,8 +157,9 @@ def finish(
         out += tl.program_id(1).to(tl.int64) * M * where[3]
         y, y_extra = acc, extra
     else:
-        y = rescale(acc, load_scales(*where, *scaling) if terms is None else terms[0]).to(out.dtype.element_ty)
-        y_extra = rescale(extra, load_scales(*beside, *scaling) if terms is None else terms[1]).to(y.dtype)
+        TERM: tl.constexpr = tl.float32 if GATED else out.dtype.element_ty  # PyTorch rounds a layer's result, then adds
+        y = rescale(acc, load_scales(*where, *scaling) if terms is None else terms[0]).to(TERM)
+        y_extra = rescale(extra, load_scales(*beside, *scaling) if terms is None else terms[1]).to(TERM)
     corner, corner_extra = top + (left,), top + (left + acc.shape[1],)  # noqa: RUF005
     y = _add(y, None if terms is None else terms[2], where, adding, maps[2], corner)
     if EXTRA:

@@ -36,15 +36,15 @@ def reference(
 ) -> Tensor | Quantized:  # fmt: skip
     """`weight` may be a 1x1 convolution's, and `residual` any shape of the right size. `to` needs `geglu`.
 
-    `gelu` is the form with tanh. `gate` is a factor of [batch, 1, outputs].
+    `gelu` is the form with tanh. `gate` is a factor of [batch, 1, outputs], and its product is added unrounded.
     """
     y = rescaled(F.linear(values_of(x).float(), values_of(weight).flatten(1).float()), x, weight, bias)
     if geglu:
         values, gates = y.chunk(2, -1)
         return written_for(values * F.gelu(gates), to, x.dtype)
     y = F.gelu(y, approximate="tanh") if gelu else y
-    y = y if gate is None else y * gate
-    return y.to(x.dtype) if residual is None else y.to(x.dtype) + residual.reshape(y.shape)
+    y = y.to(x.dtype) if gate is None else y * gate
+    return (y if residual is None else y + residual.reshape(y.shape)).to(x.dtype)
 
 
 @op(reference)
@@ -165,7 +165,8 @@ def linear_tiles(
     acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
     where, beside = (row, row < M, n, N), (row, row < M, left + BN + tl.arange(0, extra.shape[1]), N)
     scaling, adding = (w_scale, x_scale, run, bias, biases), (addend, 1, addend_stride)
-    ACTIVATED: tl.constexpr = GELU or gate is not None
+    GATED: tl.constexpr = gate is not None
+    ACTIVATED: tl.constexpr = GELU or GATED
     scaling_left = (None, None, run, None, biases) if ACTIVATED else scaling
     terms = load_terms(where, beside, scaling_left, adding) if EARLY else None
     first, last = k_range(tl.cdiv(K, BK))
@@ -189,4 +190,4 @@ def linear_tiles(
             acc = _activated(acc, where, scaling, gate, gate_rows, GELU)
             extra = _activated(extra, beside, scaling, gate, gate_rows, GELU)
         maps = (out_map, out_extra, addend_map, addend_extra)
-        finish(acc, extra, where, beside, terms, scaling_left, adding, out, M, maps, (top,), left, EXTRA, SPLIT)
+        finish(acc, extra, where, beside, terms, scaling_left, adding, out, M, maps, (top,), left, EXTRA, SPLIT, GATED)

@@ -49,6 +49,14 @@ def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
         assert_matches(linear(x, weight, bias, **options), reference(x, weight, bias, **options), ranges)
 
 
+@pytest.mark.parametrize("tile", [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 6, early=True)], ids=str)
+def test_a_gated_product_past_float16_is_brought_back_by_its_residual(loads, monkeypatch, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    x, gate = torch.full((2, 5, 160), 4e4, device=DEVICE).half(), torch.full((2, 1, 160), -2.0, device=DEVICE)
+    for function in (linear, reference):
+        assert torch.equal(function(x, torch.eye(160).to(x), None, residual=x, gate=gate), -x)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_largest_products_get_their_epilogue_after_cublas(monkeypatch, dtype):
     monkeypatch.setattr("onediff_sd.ops.linear.CUBLAS_PRODUCTS", 0)
