@@ -5,15 +5,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from onediff_sd.backends.fused import OpByOp
 from onediff_sd.compiler.passes import residuals
+from onediff_sd.ops import launch
 from tests.compiler.common import Function, ops_of, pair
 from tests.models import relative_error
 
 VIEWS = {"reshape", "unflatten", "slice", "unsqueeze", "select", "detach", "real", "imag"}
 
 
-def rms_norm(x, power=2, axis=-1, of=None):
-    return (x * torch.rsqrt((x if of is None else of).float().pow(power).mean(axis, keepdim=True) + 0.1)).to(x.dtype)
+def rms_norm(x, power=2, axis=-1, of=None, eps=0.1):
+    return (x * torch.rsqrt((x if of is None else of).float().pow(power).mean(axis, keepdim=True) + eps)).to(x.dtype)
 
 
 def by_channel(x, cos, sin, of=None):
@@ -39,6 +41,11 @@ def heads(x):
 
 def gated(m, x, gate):
     return (x.float() + m.linear(x) * gate).type_as(x)
+
+
+def read_twice(m, x, gate):
+    total = x.float() + m.linear(x) * gate
+    return total.type_as(x) + total
 
 
 def modulated(x, slope, shift):
@@ -76,6 +83,9 @@ ALIKE = {
     "mean over tokens": lambda m, x, a, b, turns: rms_norm(x, axis=1),
     "mean of another": lambda m, x, a, b, turns: rms_norm(x, of=a),
     "default eps": lambda m, x, a, b, turns: F.rms_norm(x, (32,)),
+    "eps for each element": lambda m, x, a, b, turns: rms_norm(x, eps=a.abs()),
+    "norm over two axes": lambda m, x, a, b, turns: F.layer_norm(x, x.shape[1:]),
+    "float32 input, rounded": lambda m, x, a, b, turns: F.layer_norm(a, (32,)).to(x.dtype),
     "result left wide": lambda m, x, a, b, turns: rms_norm(x) * a[0, 0],
     "mask for a slope": lambda m, x, a, b, turns: rms_norm(x) * (a[0, 0] > 0) * (b[:, :1] > 0),
     "shift before slope": lambda m, x, a, b, turns: (rms_norm(x) + x[:, :1]) * x[:, 1:2],
@@ -84,6 +94,11 @@ ALIKE = {
     "gate left wide": lambda m, x, a, b, turns: m.linear(x) * a[:, :1],
     "gate for each token": lambda m, x, a, b, turns: gated(m, x, a),
     "gate of a number": lambda m, x, a, b, turns: (a + m.linear(x).float() * 2).type_as(x),
+    "gate and alpha": lambda m, x, a, b, turns: torch.add(x.float(), m.linear(x) * a[:, :1], alpha=2).type_as(x),
+    "one residual for all tokens": lambda m, x, a, b, turns: (x[:, :1].float() + m.linear(x) * a[:, :1]).type_as(x),
+    "gate after a residual": lambda m, x, a, b, turns: (x.float() + (x + m.linear(x)) * a[:, :1]).type_as(x),
+    "gate on one token": lambda m, x, a, b, turns: (x.float() + m.linear(x[:, :1]) * a[:, :1]).type_as(x),
+    "shifted, then turned": lambda m, x, a, b, turns: by_channel(m.norm(x) + m.weight, a, b),
     "pairs of another": lambda m, x, a, b, turns: by_channel(x, a, b, of=x.flip(1)),
     "angle for each sample": lambda m, x, a, b, turns: by_channel(x, a[:, :1], b[:, :1]),
     "angle of a number": lambda m, x, a, b, turns: by_channel(x, 0.6, 0.8),
@@ -96,6 +111,8 @@ ALIKE = {
     "heads' angles for all tokens": lambda m, x, a, b, turns: as_complex(heads(x), turns[0]),
     "real factor": lambda m, x, a, b, turns: as_complex(heads(x), a[0, :, None, :4]),
     "streams of two types": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x)), rms_norm(heads(a))], 1),
+    "three streams": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x))] * 3, 1),
+    "streams without heads": lambda m, x, a, b, turns: torch.cat([by_channel(x, a, b)] * 2, 1),
     "joined along the heads": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x)), heads(m.linear(x))], 2),
     "conjugate": lambda m, x, a, b, turns: as_complex(heads(x), turns[:, :1].conj()),
     "norm of a whole sample": lambda m, x, a, b, turns: by_pair(
@@ -119,9 +136,14 @@ def checked(request, device, monkeypatch):
         compiled, plain = pair(module.to(request.param), device)
         x, a, b = (torch.randn(2, 4, 32, device=device) + 0.5 for _ in range(3))
         arguments = x.to(request.param), a, b, torch.randn(4, 4, 4, dtype=torch.complex64, device=device)
-        actual, expected = compiled(*arguments), plain(*arguments)
-        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        assert relative_error(actual, expected) < 2e-3
+        results, expected = [compiled(*arguments)], plain(*arguments)
+        if launch.INTERPRETED:  # the references would take arguments that the kernels cannot
+            monkeypatch.setattr(launch, "has_kernels", lambda device: True)
+            monkeypatch.delattr(OpByOp, "prepare")
+            results.append(compiled(*arguments))
+        for actual in results:
+            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            assert relative_error(actual, expected) < 2e-3
         return compiled
 
     return check
@@ -136,3 +158,13 @@ def test_a_spelling_runs_on_fused_ops(checked, name):
 @pytest.mark.parametrize("name", ALIKE)
 def test_a_formula_that_looks_alike_keeps_its_meaning(checked, name):
     checked(ALIKE[name])
+
+
+def test_a_product_is_computed_once_when_its_gated_sum_has_two_readers(checked):
+    ops = ops_of(checked(lambda m, x, a, b, turns: read_twice(m, x, a[:, :1])))
+    assert sum(op.startswith("linear") for op in ops) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_a_norm_with_a_float64_weight_is_left_to_pytorch(checked):
+    assert "rms_norm" in ops_of(checked(lambda m, x, a, b, turns: F.rms_norm(x, (32,), a[0, 0].double(), 0.1)))

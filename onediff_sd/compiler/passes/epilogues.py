@@ -95,8 +95,12 @@ def _gated_in_float32(node: fx.Node) -> None:
     for found in matches((aten.add.Tensor, "residual", (aten.mul.Tensor, "op", "gate")), node):
         op = found.pop("op")
         alike = is_like(node, op) and is_like(node, found["residual"])
-        if alike and _is_bare(op, linear) and for_each_sample(found["gate"], op):
+        if alike and _is_bare(op, linear) and for_each_sample(found["gate"], op) and _leads_only_to(op, node):
             node.replace_all_uses_with(_absorb(node, op, shape_of(op), **found))
+
+
+def _leads_only_to(node: fx.Node | None, last: fx.Node) -> bool:
+    return node is last or (node is not None and _leads_only_to(only_user(node), last))
 
 
 def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:

@@ -14,6 +14,7 @@ from onediff_sd.compiler.shapes import square
 from onediff_sd.ops.attention import attention
 from onediff_sd.ops.conv2d import conv2d
 from onediff_sd.ops.group_norm import MAX_GROUP_WIDTH, group_norm
+from onediff_sd.ops.launch import KERNEL_DTYPES
 from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
 from onediff_sd.ops.linear import linear
 from onediff_sd.ops.upsample import upsample
@@ -60,7 +61,8 @@ def _group_norm(node: fx.Node, input: Any, num_groups: int, weight: Any, bias: A
 
 
 def _layer_norm(node: fx.Node, input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
-    if len(normalized_shape) == 1 and shape_of(node)[-1] in range(MAX_CHANNELS + 1) and isinstance(eps, float):
+    plain = isinstance(eps, float) and all(row.meta["dtype"] in KERNEL_DTYPES for row in (weight, bias) if row)
+    if plain and len(normalized_shape) == 1 and shape_of(node)[-1] in range(MAX_CHANNELS + 1):
         centered = node.target is aten.layer_norm.default
         return insert(node, layer_norm, input, weight=weight, bias=bias, eps=eps, centered=centered)
     return None

@@ -1,6 +1,7 @@
 """Finds linears that read one input: Q, K and V; every cross-attention's K and V; the time projections.
 
-Leaves one linear with their weights stacked, and slices of its output.
+Leaves one linear with their weights stacked, and slices of its output. Wide ones that PyTorch's elementwise kernels
+read stay apart.
 """
 
 import math

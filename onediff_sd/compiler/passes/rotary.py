@@ -67,14 +67,14 @@ def _whole(found: Names) -> fx.Node | None:
 
 
 def _has_tables(found: Names, x: fx.Node) -> bool:
-    """Whether the angles have a row for each token, which all heads share."""
+    """Whether the angles have a row for each token, which all heads share. The op would copy out any fewer."""
     table, dtypes = (found["turns"], [torch.complex64]) if "turns" in found else (found["cos"], KERNEL_DTYPES)
     if not is_like(table, found.get("sin", table)) or table.meta["dtype"] not in dtypes or len(shape_of(table)) < 3:
         return False
-    batch, _, *heads, width = shape_of(x)
-    samples, tokens, *row = (1, *shape_of(table))[-len(shape_of(x)) :]
+    *heads, width = shape_of(x)[2:]
+    _, tokens, *row = (1, *shape_of(table))[-len(shape_of(x)) :]
     # `tokens` may be another expression than that of `x`, which the guards hold equal.
-    return samples in (1, batch) and tokens != 1 and row == [1] * len(heads) + [width if "x" in found else width // 2]
+    return tokens != 1 and row == [1] * len(heads) + [width if "x" in found else width // 2]
 
 
 def _tables(found: Names, node: fx.Node, made: dict[Any, fx.Node]) -> list[fx.Node]:
