@@ -18,6 +18,10 @@ def randn(*shape, dtype=torch.float16):
     return torch.randn(*shape, device=DEVICE).to(dtype)
 
 
+def tables(samples, tokens, period):
+    return dict(zip(("cos", "sin"), randn(2, samples, tokens, 1, period, dtype=torch.float32)))
+
+
 def consumer(channels, ranges):
     """An 8-bit layer that reads so many channels."""
     if ranges is None:

@@ -6,6 +6,8 @@ from onediff_sd.ops import tiles
 from onediff_sd.ops.linear import linear, reference
 from tests.ops.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, every_tile, operands, randn
 
+LATE_AND_EARLY = [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 6, early=True)]
+
 
 @pytest.mark.parametrize("ranges", RANGES)
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 7, 5), (77, 320, 96), (131, 200, 1040)])
@@ -40,7 +42,7 @@ def test_geglu(loads, ranges, onward, columns):
 
 
 @pytest.mark.parametrize("ranges", RANGES)
-@pytest.mark.parametrize("tile", [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 6, early=True)], ids=str)
+@pytest.mark.parametrize("tile", LATE_AND_EARLY, ids=str)
 def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((3, 45, 80), (176, 80), ranges, runs=135)
@@ -49,7 +51,7 @@ def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
         assert_matches(linear(x, weight, bias, **options), reference(x, weight, bias, **options), ranges)
 
 
-@pytest.mark.parametrize("tile", [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 6, early=True)], ids=str)
+@pytest.mark.parametrize("tile", LATE_AND_EARLY, ids=str)
 def test_a_gated_product_past_float16_is_brought_back_by_its_residual(loads, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, gate = torch.full((2, 5, 160), 4e4, device=DEVICE).half(), torch.full((2, 1, 160), -2.0, device=DEVICE)

@@ -2,11 +2,7 @@ import pytest
 import torch
 
 from onediff_sd.ops.norm_rotary import norm_rotary, reference
-from tests.ops.common import DTYPES, assert_matches, randn
-
-
-def tables(samples, tokens, period):
-    return dict(zip(("cos", "sin"), randn(2, samples, tokens, 1, period, dtype=torch.float32)))
+from tests.ops.common import DTYPES, assert_matches, randn, tables
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])

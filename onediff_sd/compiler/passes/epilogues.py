@@ -61,7 +61,7 @@ def _add(node: fx.Node, result: Any, other: Any) -> bool:
     op = source(result) if reshaped else result
     if result is other or not _is_bare(op, linear, conv2d, but_for="gate") or shape_of(result) != shape_of(node):
         return False
-    if shape_of(other) == shape_of(node) and other.meta["device"] == node.meta["device"]:
+    if is_like(other, node):
         fused = _absorb(node, op, shape_of(op), residual=other)
     elif result.target is conv2d and shape_of(other) == (shape_of(op)[0], 1, 1, shape_of(op)[3]):
         fused = _absorb(node, op, shape_of(op), shift=other)
