@@ -176,11 +176,11 @@ def test_merged_weights_stay_the_modules_own(device):
     assert compiled.graph_stats().rebinds == 1
 
 
-@pytest.mark.parametrize(("outputs", "products"), [(64, 1), (2048, 2)])
-def test_wide_linears_stay_apart_where_pytorch_reads_them(outputs, products):
+@pytest.mark.parametrize(("rows", "outputs", "products"), [((1, 3), 1024, 1), ((1, 3), 1536, 2), ((3,), 1536, 1)])
+def test_wide_linears_of_tokens_stay_apart_where_pytorch_reads_them(rows, outputs, products):
     module = Function(lambda m, x: F.silu(m.a(x)) * m.b(x), a=nn.Linear(1024, outputs), b=nn.Linear(1024, outputs))
     compiled, plain = pair(module)
-    agree(compiled, plain, torch.randn(1, 3, 1024))
+    agree(compiled, plain, torch.randn(*rows, 1024))
     assert ops_of(compiled).count("linear") == products
 
 

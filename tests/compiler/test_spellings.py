@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from onediff_sd.backends.fused import OpByOp
-from onediff_sd.compiler.passes import residuals
+from onediff_sd.compiler.passes import norms, residuals
 from onediff_sd.ops import launch
 from tests.compiler.common import Function, ops_of, pair
 from tests.models import relative_error
@@ -18,8 +18,8 @@ def rms_norm(x, power=2, axis=-1, of=None, eps=0.1):
     return (x * torch.rsqrt((x if of is None else of).float().pow(power).mean(axis, keepdim=True) + eps)).to(x.dtype)
 
 
-def by_channel(x, cos, sin, of=None):
-    real, imaginary = (x if of is None else of).unflatten(-1, (-1, 2)).unbind(-1)
+def by_channel(x, cos, sin, groups=None):
+    real, imaginary, *_ = (x.unflatten(-1, (-1, 2)) if groups is None else groups).unbind(-1)
     return (x.float() * cos + torch.stack([-imaginary, real], -1).flatten(x.ndim - 1).float() * sin).to(x.dtype)
 
 
@@ -99,9 +99,11 @@ ALIKE = {
     "gate after a residual": lambda m, x, a, b, turns: (x.float() + (x + m.linear(x)) * a[:, :1]).type_as(x),
     "gate on one token": lambda m, x, a, b, turns: (x.float() + m.linear(x[:, :1]) * a[:, :1]).type_as(x),
     "shifted, then turned": lambda m, x, a, b, turns: by_channel(m.norm(x) + m.weight, a, b),
-    "pairs of another": lambda m, x, a, b, turns: by_channel(x, a, b, of=x.flip(1)),
+    "pairs of another": lambda m, x, a, b, turns: by_channel(x, a, b, groups=x.flip(1).unflatten(-1, (-1, 2))),
     "angle for each sample": lambda m, x, a, b, turns: by_channel(x, a[:, :1], b[:, :1]),
     "angle of a number": lambda m, x, a, b, turns: by_channel(x, 0.6, 0.8),
+    "tables of two axes": lambda m, x, a, b, turns: by_channel(x, a[0], b[0]),
+    "pairs out of fours": lambda m, x, a, b, turns: by_channel(x, a, b, groups=x.reshape(1, 4, 16, 4)),
     "tables of two shapes": lambda m, x, a, b, turns: by_channel(x, a, b[:1]),
     "modulated, then turned": lambda m, x, a, b, turns: by_channel(rms_norm(x) * x[:, :1], a, b),
     "halves swapped": lambda m, x, a, b, turns: by_pair(heads(x), a[..., None, :4], b[..., None, :4], starts=(1, 0)),
@@ -163,6 +165,16 @@ def test_a_formula_that_looks_alike_keeps_its_meaning(checked, name):
 def test_a_product_is_computed_once_when_its_gated_sum_has_two_readers(checked):
     ops = ops_of(checked(lambda m, x, a, b, turns: read_twice(m, x, a[:, :1])))
     assert sum(op.startswith("linear") for op in ops) == 1
+
+
+@pytest.mark.parametrize("mask", [lambda a: a[0, 0] > 0, lambda a: a[:, :1] > 0], ids=["shared", "for each sample"])
+def test_a_slope_that_is_not_of_floats_is_left_to_pytorch(checked, mask):
+    assert "mul" in ops_of(checked(lambda m, x, a, b, turns: rms_norm(x) * mask(a)))
+
+
+def test_a_norm_too_wide_for_registers_is_left_to_pytorch(checked, monkeypatch):
+    monkeypatch.setattr(norms, "MAX_CHANNELS", 31)
+    assert "rsqrt" in ops_of(checked(lambda m, x, a, b, turns: rms_norm(x)))
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
