@@ -35,11 +35,16 @@ def captures(compiled):
     return compiled.graph_stats().captures
 
 
+def graph_of(compiled):
+    """Its one graph, after the passes."""
+    (program,) = compiled._runtime._programs.values()
+    return program.graph
+
+
 def ops_of(compiled):
     """The names of the ops in its fused graph, each with the epilogues it has taken on."""
-    (program,) = compiled._runtime._programs.values()
     epilogues = ("skip", "silu", "geglu", "shift", "residual", "to")
-    calls = (node for node in program.graph.nodes if node.op == "call_function" and node.target not in RANGES)
+    calls = (node for node in graph_of(compiled).nodes if node.op == "call_function" and node.target not in RANGES)
     return [
         "+".join([node.target.__name__.split(".")[0], *(e for e in epilogues if e in node.kwargs)]) for node in calls
     ]

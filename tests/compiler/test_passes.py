@@ -15,7 +15,7 @@ from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.quant.calibrating import measure
 from onediff_sd.quant.layers import quantize_module
 from tests import models
-from tests.compiler.common import Function, agree, ops_of, pair
+from tests.compiler.common import Function, agree, graph_of, ops_of, pair
 
 FREE = {"permute", "reshape", "slice", "unsqueeze", "getitem"}  # views
 
@@ -45,9 +45,9 @@ def test_a_unet_runs_on_fused_ops_from_its_first_convolution_on(config):
     shortcuts = sum(name.endswith("conv_shortcut") for name, _ in unet.named_modules())
     assert found["linear"] == 5 * blocks + 2 + shortcuts
 
-    (program,) = compiled._runtime._programs.values()
-    name_layers(program.graph)
-    labels = [node.args[0] for node in program.graph.nodes if node.target is torch.cuda.nvtx.range_push]
+    graph = graph_of(compiled)
+    name_layers(graph)
+    labels = [node.args[0] for node in graph.nodes if node.target is torch.cuda.nvtx.range_push]
     assert {"conv_in", "mid_block.attentions.0.transformer_blocks.0.attn1.to_q and 2 more"} <= set(labels)
 
 

@@ -12,7 +12,7 @@ from onediff_sd.ops.main_loop import PTX_LOOP
 from onediff_sd.ops.norm_rotary import norm_rotary
 from onediff_sd.ops.quantize import quantize
 from tests.ops import common
-from tests.ops.common import consumer, operands, randn
+from tests.ops.common import consumer, operands, randn, tables
 
 
 def calls(gpu):
@@ -29,8 +29,7 @@ def calls(gpu):
         linear.linear(*operands((8192, 640), (1280, 640), "fp8", runs=1), None, geglu=True, to=consumer(640, "fp8"))
     tokens = operands((2, 2048, 640), (1280, 640), "measured", runs=4096)
     linear.linear(*tokens, randn(1280), randn(2, 2048, 1280), gelu=True, gate=randn(2, 1, 1280))
-    table = randn(1, 4, 1, 128).float()
-    norm_rotary(randn(1, 4, 5120), weight=randn(5120), eps=1e-6, centered=True, cos=table, sin=table)
+    norm_rotary(randn(1, 4, 5120), weight=randn(5120), eps=1e-6, centered=True, **tables(1, 4, 128))
     conv2d.conv2d(*operands((2, 64, 64, 320), (320, 320, 3, 3), "measured", 2), randn(320), 1, 1, randn(2, 1, 1, 320))
     conv2d.conv2d(*operands((2, 8, 8, 1280), (640, 1280, 3, 3), "static", runs=1), randn(640), 1, 1)
     upsampled_conv2d.upsampled_conv2d(randn(2, 32, 32, 640), None, randn(640, 640, 3, 3), None)

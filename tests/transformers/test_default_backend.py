@@ -12,7 +12,7 @@ import onediff_sd as od
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, Size, step_arguments, transformer
 from onediff_sd.quant.calibrating import measure
 from onediff_sd.quant.layers import quantize_module
-from tests.compiler.common import ops_of
+from tests.compiler.common import graph_of, ops_of
 from tests.models import relative_error
 from tests.scenarios.twins import captures_of, notices
 from tests.transformers import pipelines
@@ -64,8 +64,8 @@ def test_no_block_leaves_its_norms_or_rotary_embedding_to_pytorch(name):
     def ops(depth):
         compiled = od.oneflow_compile(model := transformer(name, dtype=torch.bfloat16, depth=depth, tiny=True))
         assert error(compiled, model, name, SIZES[0]) < 0.02
-        (program,) = compiled._runtime._programs.values()
-        on_tokens = (node for node in program.graph.nodes if node.meta.get("shape", ())[1:2] not in [(), (1,), (6,)])
+        nodes = graph_of(compiled).nodes
+        on_tokens = (node for node in nodes if node.meta.get("shape", ())[1:2] not in [(), (1,), (6,)])
         return Counter(node.target.__name__ for node in on_tokens if node.op == "call_function")
 
     of_a_block = {op.partition(".")[0] for op in ops(4) - ops(2)}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import onediff_sd as od
 from onediff_sd.backends.oneflow.table import TABLE, translation_of
 from onediff_sd.ops.int8 import FP8
-from tests.compiler.common import Function, agree
+from tests.compiler.common import Function, agree, graph_of
 from tests.compiler.test_simulate import LAYERS, quantized
 from tests.oneflow.installed.common import pair
 
@@ -89,8 +89,7 @@ def test_ops_give_what_pytorch_gives(case, use_graph):
 def test_the_cases_cover_the_table():
     compiled, _ = pair(Function(lambda _, *xn: [case(*xn) for case in CASES.values()]), use_graph=False, dynamic=False)
     compiled(*arguments())
-    (program,) = compiled._runtime._programs.values()
-    used = [translation_of(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    used = [translation_of(node.target) for node in graph_of(compiled).nodes if node.op == "call_function"]
     assert [name for name, function in TABLE.items() if function not in used] == []
 
 
