@@ -1,5 +1,6 @@
-"""Writing a file so that no reader ever sees part of it."""
+"""Writing a file so that no reader ever sees part of it, and telling whether source code has changed."""
 
+import hashlib
 import os
 import tempfile
 import uuid
@@ -31,3 +32,11 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise OneDiffError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def source_digest(folder: Path) -> str:
+    """Of the names and contents of all Python files in a folder and below it."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*.py")):
+        digest.update(path.relative_to(folder).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:16]

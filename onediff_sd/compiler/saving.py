@@ -16,7 +16,10 @@ from onediff_sd.compiler.graph import to_fx
 from onediff_sd.compiler.runtime import MALFORMED, Runtime
 from onediff_sd.compiler.survey import Facts, Survey, difference
 from onediff_sd.errors import GraphFileError, log
+from onediff_sd.files import source_digest
 from onediff_sd.garbage import collector_paused
+
+OURS = "onediff_sd"
 
 
 def architecture(survey: Survey) -> Facts:
@@ -33,9 +36,7 @@ def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
         contents = {
             "architecture": architecture(survey),
             "torch": str(torch.__version__),
-            "code": {
-                name: _digest(name) for name in sorted(runtime.sources | {__package__, type(runtime.hints).__module__})
-            },
+            "code": {name: _digest(name) for name in sorted(runtime.sources | {OURS})},
             "captures": [found.to_json() for found in runtime.captures],
             "backend": runtime.backend.name,
             "built": runtime.backend.to_json(),
@@ -125,7 +126,8 @@ def _warm_up(runtime: Runtime, device: torch.device) -> None:
 
 
 def _digest(module: str) -> str:
-    """Of a Python module's source, or of all of a package's."""
+    """Of a Python module's source, or of all of ours."""
     path = Path(getattr(sys.modules.get(module), "__file__", None) or os.devnull)
-    files = sorted(path.parent.glob("*.py")) if path.name == "__init__.py" else [path]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()[:16]
+    if module == OURS:
+        return source_digest(path.parent)
+    return hashlib.sha256(path.read_bytes() if path.is_file() else b"").hexdigest()[:16]

@@ -20,9 +20,11 @@ from triton.compiler.compiler import ASTSource, make_backend, parse
 from triton.runtime.cache import get_cache_manager
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from onediff_sd.files import source_digest
 from onediff_sd.ops.driver import Binary
 from onediff_sd.ops.main_loop import drop_barriers, overlap_steps
 
+KERNELS = Path(__file__).parent
 ELEMENTS = {
     torch.float32: "fp32",
     torch.float16: "fp16",
@@ -139,5 +141,4 @@ def _finish(kernel: Any, variant: Variant, stages: Iterator[Any], cache: Any) ->
 @functools.cache
 def toolchain() -> str:
     """Changes whenever a stored binary may no longer be what `build` would give."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return f"Triton {triton.__version__}, kernels {hashlib.sha256(sources).hexdigest()[:12]}"
+    return f"Triton {triton.__version__}, kernels {source_digest(KERNELS)}"
