@@ -11,6 +11,7 @@ lint: .venv/lint.installed .venv/onnx.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 dist: .venv/build.installed
 	rm -f dist/onediff_sd-*

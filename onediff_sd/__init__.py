@@ -7,18 +7,18 @@ from onediff_sd.errors import CalibrationError, CaptureError, GraphFileError, On
 
 if TYPE_CHECKING:
     from onediff_sd.compiler.options import OneflowCompileOptions
-    from onediff_sd.pipeline.blocks import compile_blocks
+    from onediff_sd.generation.quantizing import calibrate_and_check
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
     from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
-    from onediff_sd.pipeline.quantizing import calibrate_and_check
-    from onediff_sd.pipeline.trainer_flags import add_compile_arguments, apply_compile_arguments
-    from onediff_sd.quant.calibrating import calibrate
-    from onediff_sd.quant.calibration import Calibration
+    from onediff_sd.quant.calibration.file import Calibration
+    from onediff_sd.quant.calibration.statistics import calibrate
     from onediff_sd.quant.layers import (
         enable_load_quantized_model,
         quantize,
         replace_sub_module_with_quantizable_module,
     )
+    from onediff_sd.regional.blocks import compile_blocks
+    from onediff_sd.regional.trainer_flags import add_compile_arguments, apply_compile_arguments
 
 __all__ = [
     "Calibration",
@@ -46,13 +46,13 @@ __all__ = [
 # Imported on first use, so that the command line answers before PyTorch has loaded.
 _HOMES = {
     "compiler.options": ["OneflowCompileOptions"],
-    "pipeline.blocks": ["compile_blocks"],
+    "regional.blocks": ["compile_blocks"],
     "pipeline.compiling": ["compile_pipe", "load_pipe", "oneflow_compile", "save_pipe"],
     "pipeline.loading": ["QuantPipeline", "load_pipeline"],
-    "pipeline.quantizing": ["calibrate_and_check"],
-    "pipeline.trainer_flags": ["add_compile_arguments", "apply_compile_arguments"],
-    "quant.calibrating": ["calibrate"],
-    "quant.calibration": ["Calibration"],
+    "generation.quantizing": ["calibrate_and_check"],
+    "regional.trainer_flags": ["add_compile_arguments", "apply_compile_arguments"],
+    "quant.calibration.statistics": ["calibrate"],
+    "quant.calibration.file": ["Calibration"],
     "quant.layers": ["enable_load_quantized_model", "quantize", "replace_sub_module_with_quantizable_module"],
 }
 

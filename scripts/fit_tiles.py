@@ -1,4 +1,4 @@
-"""Time every candidate tile on SD's layers, and print the costs for onediff_sd/ops/tiles.py. Needs a Hopper GPU."""
+"""Time every candidate tile on SD's layers, and print the costs for onediff_sd/kernels/tiles.py. Needs a Hopper GPU."""
 
 import argparse
 import json
@@ -13,8 +13,8 @@ import torch
 
 from onediff_sd.bench import architectures, layers
 from onediff_sd.bench.timing import microseconds
-from onediff_sd.ops import tiles
-from onediff_sd.ops.launch import Gpu, gpu_of, rehearse
+from onediff_sd.kernels import tiles
+from onediff_sd.kernels.jit.launch import Gpu, gpu_of, rehearse
 
 Timing = tuple[tiles.Product, tiles.Tile, float]
 

@@ -16,10 +16,10 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.pipeline import models
+from onediff_sd.quant.calibration.metrics import Pair, draw
+from onediff_sd.quant.calibration.prompts import CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
+from onediff_sd.quant.calibration.runs import STEPS, accepts, twin_of
 from onediff_sd.quant.layers import quantized_copy
-from onediff_sd.quant.prompts import CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
-from onediff_sd.quant.quality import Pair, draw
-from onediff_sd.quant.runs import STEPS, accepts, twin_of
 
 RECIPES = ("int8", "fp8", "run-time")  # the last is int8 with neither smoothing nor static ranges
 SEED = 1

@@ -7,8 +7,8 @@ from torch import Tensor, fx
 
 from onediff_sd.backends.interface import Backend, Executable
 from onediff_sd.errors import log
-from onediff_sd.ops import build, launch
-from onediff_sd.ops.driver import Binary
+from onediff_sd.kernels.jit import build, launch
+from onediff_sd.kernels.jit.driver import Binary
 
 
 class Fused(Backend):

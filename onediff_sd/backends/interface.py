@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, fx
 
+from onediff_sd.ir.graph import is_random
+
 
 class Executable(ABC):
     """One graph on one device. Its placeholders are the `fixed` weights and sizes, then the `inputs`.
@@ -69,9 +71,3 @@ class Backend(ABC):
     def from_json(self, saved: Any, path: Any, device: torch.device) -> dict[Any, Any]:
         """What can be added to `built`. It gives a notice for what is out of date."""
         return {}
-
-
-def is_random(node: fx.Node) -> bool:
-    if node.target is torch.ops.aten.scaled_dot_product_attention.default:
-        return len(node.args) > 4 and bool(node.args[4])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

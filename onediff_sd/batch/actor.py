@@ -18,8 +18,8 @@ import transformers
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.batch.worker import Model, Worker
 from onediff_sd.errors import OneDiffError, log
+from onediff_sd.generation.model_options import ModelOptions
 from onediff_sd.pipeline import graph_folder
-from onediff_sd.pipeline.model_options import ModelOptions
 
 Console = Callable[[], AbstractContextManager[None]]
 Graphs = dict[str, bytes]  # by file name

@@ -17,7 +17,7 @@ import torch
 
 from onediff_sd.batch.job import Engine
 from onediff_sd.errors import OneDiffError
-from onediff_sd.pipeline.model_options import ModelOptions
+from onediff_sd.generation.model_options import ModelOptions
 
 RELEASE = "2.61"  # what `private` switches off is true of this one; `make test-ray` checks another
 PRIVATE = {

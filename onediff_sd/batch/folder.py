@@ -16,7 +16,7 @@ from typing import Any
 from onediff_sd.batch import fingerprints
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.errors import OneDiffError
-from onediff_sd.files import check_writable, write_atomically
+from onediff_sd.utils.files import check_writable, write_atomically
 
 PLAN, MANIFEST, LOCK = ".batch.json", "manifest.jsonl", ".batch.lock"
 PICTURE = re.compile(r"([0-9]{6}|[1-9][0-9]{6,})\.png")

@@ -9,8 +9,8 @@ from PIL import Image
 from onediff_sd.batch.job import Engine
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.batch.worker import Worker
+from onediff_sd.generation.model_options import ModelOptions
 from onediff_sd.pipeline import graph_folder
-from onediff_sd.pipeline.model_options import ModelOptions
 
 
 @contextlib.contextmanager

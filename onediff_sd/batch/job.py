@@ -12,7 +12,7 @@ from onediff_sd.batch.folder import Folder, claimed
 from onediff_sd.batch.rows import Outcome, Row, batches, refuse, sized
 from onediff_sd.batch.worker import Model
 from onediff_sd.errors import OneDiffError, log
-from onediff_sd.pipeline import lora_files
+from onediff_sd.generation import lora_files
 
 
 class Engine(Protocol):

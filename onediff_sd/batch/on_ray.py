@@ -16,8 +16,8 @@ from onediff_sd.batch.actor import Actor, Console, Graphs, PoolActor, Setup
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.batch.worker import Model
 from onediff_sd.errors import OneDiffError, log
-from onediff_sd.files import write_atomically
-from onediff_sd.pipeline.model_options import ModelOptions
+from onediff_sd.generation.model_options import ModelOptions
+from onediff_sd.utils.files import write_atomically
 
 MOST_BLOCKS = 2000  # each takes about 2 ms to make, before the pool can start
 RETRIES = 3  # of a batch whose worker dies; without a limit, a row that kills workers would never let the job end

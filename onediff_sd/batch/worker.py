@@ -10,9 +10,10 @@ from PIL import Image
 from onediff_sd.batch import fingerprints
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.errors import OneDiffError, notice_once
-from onediff_sd.pipeline import drawing, graph_folder, lora_files, picture_files
-from onediff_sd.pipeline.model_options import ModelOptions
-from onediff_sd.pipeline.schedulers import check_steps
+from onediff_sd.generation import image_files, lora_files, sampling
+from onediff_sd.generation.model_options import ModelOptions
+from onediff_sd.generation.schedulers import check_steps
+from onediff_sd.pipeline import graph_folder
 
 # What a size, a step count or a LoRA can make PyTorch and diffusers raise.
 ROW_FAULTS = (OneDiffError, LookupError, MemoryError, RuntimeError, ValueError)
@@ -32,7 +33,7 @@ class Worker:
         self.options = options
         self._pipe, recorded = options.load()
         self._pipe.set_progress_bar_config(disable=True)
-        own = drawing.request(self._pipe, height=None, width=None, guidance_scale=options.guidance_scale)
+        own = sampling.request(self._pipe, height=None, width=None, guidance_scale=options.guidance_scale)
         self._recorded = recorded | own
         self._lora: Sequence[tuple[Path, float]] = ()
         self._lora_fault = ""
@@ -81,11 +82,11 @@ class Worker:
             return Outcome(row.number, error=drawn)
         own = {name: getattr(row, name) for name in ("prompt", "negative_prompt", "seed", "height", "width")}
         own |= {"num_inference_steps": row.steps, "lora": [*self.options.lora, *row.lora]}
-        return Outcome(row.number, picture_files.encoded(drawn, self._recorded | own))
+        return Outcome(row.number, image_files.encoded(drawn, self._recorded | own))
 
     def _draw_together(self, rows: list[Row]) -> list[Image.Image]:
         first = rows[0]
-        return drawing.draw(
+        return sampling.draw(
             self._pipe,
             [row.seed for row in rows],
             prompt=[row.prompt for row in rows],

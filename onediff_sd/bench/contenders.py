@@ -18,11 +18,11 @@ from onediff_sd.bench.memory import allocated_bytes, reserved_mb
 from onediff_sd.bench.plan import PEER, Plan
 from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.errors import log
+from onediff_sd.generation.sampling import draw
 from onediff_sd.pipeline.compiling import compile_pipe
-from onediff_sd.pipeline.drawing import draw
 from onediff_sd.pipeline.loading import load_pipeline
-from onediff_sd.quant.calibrating import measure
-from onediff_sd.quant.calibration import Calibration
+from onediff_sd.quant.calibration.file import Calibration
+from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantize
 
 PROMPT = "a photo of an astronaut riding a horse on mars"

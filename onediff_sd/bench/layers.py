@@ -12,15 +12,15 @@ from torch import Tensor
 from onediff_sd.backends.fused import Fused
 from onediff_sd.bench.architectures import step_arguments
 from onediff_sd.bench.timing import microseconds
-from onediff_sd.compiler.call import Call
-from onediff_sd.compiler.capture import capture
-from onediff_sd.compiler.passes.rewrite import names_of, shape_of, source
+from onediff_sd.compiler.capture.capturing import capture
+from onediff_sd.compiler.guards.call import Call
+from onediff_sd.compiler.guards.state import Survey
 from onediff_sd.compiler.program import Program
-from onediff_sd.compiler.survey import Survey
 from onediff_sd.compiler.weights import int8_of
-from onediff_sd.ops.conv2d import conv2d
-from onediff_sd.ops.int8 import Int8Weight, Quantized
-from onediff_sd.ops.linear import linear
+from onediff_sd.ir.rewrite import names_of, shape_of, source
+from onediff_sd.kernels.conv2d import conv2d
+from onediff_sd.kernels.int8 import Int8Weight, Quantized
+from onediff_sd.kernels.linear import linear
 from onediff_sd.pipeline.hints import DiffusersHints
 
 CACHE_BYTES = 64 << 20  # more than the GPU's cache holds

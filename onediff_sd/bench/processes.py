@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 
 from onediff_sd.errors import OneDiffError, log
-from onediff_sd.noise import hide_noise
+from onediff_sd.utils.log_filters import hide_noise
 
 
 @contextlib.contextmanager

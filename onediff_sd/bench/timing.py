@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from onediff_sd.backends.replay import side_stream
-from onediff_sd.garbage import collector_paused
-from onediff_sd.pipeline.profiling import timed
+from onediff_sd.backends.cuda_graphs import side_stream
+from onediff_sd.utils.gc import collector_paused
+from onediff_sd.utils.profiling import timed
 
 
 def seconds(device: torch.device, run: Callable[[], object], times: int = 1) -> float:

@@ -11,7 +11,7 @@ from onediff_sd.bench.transformers import plan as transformers
 from onediff_sd.bench.transformers.tables import tables as transformer_tables
 from onediff_sd.cli import values
 from onediff_sd.errors import OneDiffError
-from onediff_sd.files import check_writable, write_atomically
+from onediff_sd.utils.files import check_writable, write_atomically
 
 SIZE_FLAGS = {"height": "height", "width": "width", "frames": "frames", "text_length": "text"}
 TRANSFORMER_FLAGS = ("strategies", "depth", "tiny", *SIZE_FLAGS, "gguf", "compile_mode")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 from onediff_sd.errors import log
-from onediff_sd.noise import hide_noise
+from onediff_sd.utils.log_filters import hide_noise
 
 
 class _AboveProgressBars(logging.Handler):

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from onediff_sd.backends import BACKENDS
 from onediff_sd.cli import values
 from onediff_sd.errors import OneDiffError
-from onediff_sd.pipeline.schedulers import SCHEDULERS
+from onediff_sd.generation.schedulers import SCHEDULERS
 
 if TYPE_CHECKING:
-    from onediff_sd.pipeline.model_options import ModelOptions
+    from onediff_sd.generation.model_options import ModelOptions
 
 Add = Callable[..., object]
 
@@ -83,7 +83,7 @@ def nth_seed(args: argparse.Namespace, index: int) -> int:
 
 def model_options(args: argparse.Namespace) -> "ModelOptions":
     """This imports PyTorch."""
-    from onediff_sd.pipeline.model_options import ModelOptions
+    from onediff_sd.generation.model_options import ModelOptions
 
     options = ModelOptions(**{field.name: getattr(args, field.name) for field in dataclasses.fields(ModelOptions)})
     options.check_files()

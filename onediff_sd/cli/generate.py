@@ -5,9 +5,9 @@ from pathlib import Path
 
 from onediff_sd.cli import flags, values
 from onediff_sd.errors import log
-from onediff_sd.files import check_writable
-from onediff_sd.pipeline import picture_files
-from onediff_sd.pipeline.schedulers import check_steps
+from onediff_sd.generation import image_files
+from onediff_sd.generation.schedulers import check_steps
+from onediff_sd.utils.files import check_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_weights(add)
 
     add = parser.add_argument_group("picture").add_argument
-    add("--saved_image", type=Path, required=True, metavar="FILE", help=", ".join(picture_files.FORMATS))
+    add("--saved_image", type=Path, required=True, metavar="FILE", help=", ".join(image_files.FORMATS))
     add("--prompt", type=values.text, default="a photo of an astronaut riding a horse on mars")
     flags.add_drawing(add)
     add("--num_images", type=values.at_least(1), default=1, help="drawn as one batch, with consecutive seeds")
@@ -28,15 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     flags.check_drawing(args)
-    paths = picture_files.paths(args.saved_image, args.num_images)
+    paths = image_files.paths(args.saved_image, args.num_images)
     for path in paths:
         check_writable(path)
 
-    from onediff_sd.pipeline import drawing, graph_folder, profiling
+    from onediff_sd.generation import sampling
+    from onediff_sd.pipeline import graph_folder
+    from onediff_sd.utils import profiling
 
     options = flags.model_options(args)
     pipe, settings = options.load()
-    request = drawing.request(
+    request = sampling.request(
         pipe,
         prompt=args.prompt,
         negative_prompt=args.negative_prompt,
@@ -62,16 +64,16 @@ def run(args: argparse.Namespace) -> None:
     pipe.set_progress_bar_config(desc="Warming up")
     with profiling.timed(pipe.device) as timing:
         for _ in range(args.warmup):
-            drawing.draw(pipe, seeds, **request)
+            sampling.draw(pipe, seeds, **request)
     _report("warmup with run", timing.seconds)
 
     pipe.set_progress_bar_config(desc="Drawing")
     with profiling.profiled(pipe.device), profiling.timed(pipe.device) as timing:
-        pictures = drawing.draw(pipe, seeds, **request)
+        pictures = sampling.draw(pipe, seeds, **request)
     _report(f"e2e ({args.steps} steps)", timing.seconds)
 
     for picture, path, seed in zip(pictures, paths, seeds):
-        picture_files.save(picture, path, request | {"seed": seed} | settings)
+        image_files.save(picture, path, request | {"seed": seed} | settings)
         log.info("Saved %s", path)
 
     if args.save_graph:

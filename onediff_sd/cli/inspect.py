@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from onediff_sd.describing import describe_file, describe_machine
+    from onediff_sd.cli.inspection import describe_file, describe_machine
 
     description = describe_file(args.path) if args.path else describe_machine()
     width = max(map(len, description)) + 2

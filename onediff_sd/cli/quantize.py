@@ -5,8 +5,8 @@ from pathlib import Path
 
 from onediff_sd.cli import flags, values
 from onediff_sd.errors import OneDiffError
-from onediff_sd.files import check_writable
-from onediff_sd.quant.prompts import DEMO_CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
+from onediff_sd.quant.calibration.prompts import DEMO_CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
+from onediff_sd.utils.files import check_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> None:
     checking = {"check_prompts": checks and read_prompts(checks), "min_psnr": args.min_psnr, "report": report}
     models.check_model(args.model, config=args.config)
 
-    from onediff_sd.pipeline import packing, quantizing
+    from onediff_sd.generation import quantizing
+    from onediff_sd.pipeline import packing
 
     loading = {"config": args.config, "device": args.device, "dtype": args.dtype}
     if packed:

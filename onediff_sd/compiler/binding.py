@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.graph import Slot
+from onediff_sd.compiler.guards.state import Survey
 from onediff_sd.compiler.hints import LowRank
-from onediff_sd.compiler.survey import Survey
 from onediff_sd.compiler.weights import int8_of, stacked, storage_of, watch
-from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.ir.graph import Slot
+from onediff_sd.kernels.int8 import Int8Weight
 
 
 class Copy(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onediff_sd.errors import GraphFileError
-from onediff_sd.files import write_atomically
+from onediff_sd.utils.files import write_atomically
 
 VERSION = 3
 HEADER = re.compile(rb"onediff_sd graph (\d{1,9})\n([0-9a-f]{64})\n")

@@ -16,7 +16,7 @@ from onediff_sd.compiler.hints import Hints, SlowPath
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.runtime import Runtime
 from onediff_sd.errors import GraphFileError, notice_once
-from onediff_sd.files import check_writable
+from onediff_sd.utils.files import check_writable
 
 Module = TypeVar("Module", bound=nn.Module)
 

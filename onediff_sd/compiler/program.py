@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from onediff_sd.backends.interface import Backend
-from onediff_sd.compiler import graph as graphs
-from onediff_sd.compiler.capture import Capture
-from onediff_sd.compiler.expressions import function_of
+from onediff_sd.compiler.capture.capturing import Capture
 from onediff_sd.compiler.passes import fuse
 from onediff_sd.compiler.passes.inline_sizes import inline_sizes
 from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.compiler.passes.rejoin import rejoin
-from onediff_sd.compiler.passes.rewrite import prune
 from onediff_sd.compiler.passes.simulate import simulate_rounding
-from onediff_sd.ops.int8 import Int8Weight
-from onediff_sd.ops.launch import has_kernels
+from onediff_sd.ir import graph as graphs
+from onediff_sd.ir.expressions import function_of
+from onediff_sd.ir.rewrite import prune
+from onediff_sd.kernels.int8 import Int8Weight
+from onediff_sd.kernels.jit.launch import has_kernels
 
 
 class Program:

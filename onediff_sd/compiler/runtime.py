@@ -14,17 +14,17 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from onediff_sd.backends.cuda_graphs import Replays
 from onediff_sd.backends.interface import Backend
-from onediff_sd.backends.replay import Replays
 from onediff_sd.compiler.binding import Binder, addresses
-from onediff_sd.compiler.call import Call
-from onediff_sd.compiler.capture import Capture, as_assumed, capture
+from onediff_sd.compiler.capture.capturing import Capture, as_assumed, capture
+from onediff_sd.compiler.capture.structure import unflatten
+from onediff_sd.compiler.guards.call import Call
+from onediff_sd.compiler.guards.snapshot import MemorySnapshot, ObjectSnapshot
+from onediff_sd.compiler.guards.state import Survey, difference
 from onediff_sd.compiler.hints import Hints, SlowPath
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.program import Program
-from onediff_sd.compiler.snapshot import MemorySnapshot, ObjectSnapshot
-from onediff_sd.compiler.structure import unflatten
-from onediff_sd.compiler.survey import Survey, difference
 from onediff_sd.compiler.weights import acts_on_its_own, int8_of
 from onediff_sd.errors import CaptureError, log
 

@@ -11,13 +11,13 @@ import torch
 
 from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler import graph_file
-from onediff_sd.compiler.capture import Capture, as_assumed
-from onediff_sd.compiler.graph import to_fx
+from onediff_sd.compiler.capture.capturing import Capture, as_assumed
+from onediff_sd.compiler.guards.state import Facts, Survey, difference
 from onediff_sd.compiler.runtime import MALFORMED, Runtime
-from onediff_sd.compiler.survey import Facts, Survey, difference
 from onediff_sd.errors import GraphFileError, log
-from onediff_sd.files import source_digest
-from onediff_sd.garbage import collector_paused
+from onediff_sd.ir.graph import to_fx
+from onediff_sd.utils.files import source_digest
+from onediff_sd.utils.gc import collector_paused
 
 OURS = "onediff_sd"
 

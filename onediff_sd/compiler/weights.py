@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.kernels.int8 import Int8Weight
 
 
 class WatchedParameter(nn.Parameter):

@@ -13,7 +13,7 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.export.dtypes import narrow_doubles, promote_concats
 from onediff_sd.export.layers import OPSET
 from onediff_sd.export.parts import Part
-from onediff_sd.quant.calibration import MAX_CHANNELS
+from onediff_sd.quant.calibration.file import MAX_CHANNELS
 
 # Not the optimizer's default rules: one of those walks the whole graph at every node, too slowly for SDXL.
 RULES = (

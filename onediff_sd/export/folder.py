@@ -14,7 +14,7 @@ from transformers import CLIPTokenizer
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.export.converting import optimize, trace
 from onediff_sd.export.parts import TEXT_ENCODERS, Part, parts_of
-from onediff_sd.files import check_writable
+from onediff_sd.utils.files import check_writable
 
 MODEL, WEIGHTS = "model.onnx", "model.onnx_data"
 INLINE_BYTES = 1_900_000_000  # a protobuf holds 2 GiB, and the graph needs some of that

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
-from onediff_sd.ops.int8 import Int8Weight, along
+from onediff_sd.kernels.int8 import Int8Weight, along
 from onediff_sd.quant.selection import Layer, layers_of
-from onediff_sd.quant.weight import QuantizedWeight
+from onediff_sd.quant.weights.tensor import QuantizedWeight
 
 OPSET = 20  # 19 brought FP8 and float16 scales, and 20 brought Gelu
 STEP = 2.0**-7  # of every 8-bit input. At our kernels' step of 1, the weights' scales would be too small for float16.

@@ -8,8 +8,8 @@ from typing import Any
 from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import log
-from onediff_sd.files import check_writable
 from onediff_sd.pipeline.compiling import PARTS, compile_pipe
+from onediff_sd.utils.files import check_writable
 
 DENOISING = {"unet": "base_unet_compiled", "vae.decoder": "base_vae_compiled"}
 TEXT = {"text_encoder": "base_text_encoder_compiled", "text_encoder_2": "base_text_encoder_2_compiled"}

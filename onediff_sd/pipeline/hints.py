@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.hints import Hints, Size, SlowPath, Unwrapped
-from onediff_sd.pipeline import adapters
+from onediff_sd.pipeline import peft_layers
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
 DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
@@ -62,7 +62,7 @@ class DiffusersHints(Hints):
     def unwrap(self, module: nn.Module) -> Unwrapped | None:
         if "_hf_hook" in vars(module) or getattr(vars(module).get("_diffusers_hook"), "hooks", None):
             raise SlowPath("has an offloading or caching hook")
-        return adapters.unwrap(module)
+        return peft_layers.unwrap(module)
 
     def own_name(self, weight: str) -> str | None:
         return None if ADDED.search(weight) else weight.replace("base_layer.", "")

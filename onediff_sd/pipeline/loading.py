@@ -14,7 +14,7 @@ from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.pipeline.checkpoints import open_checkpoint
 from onediff_sd.pipeline.models import OWN_CALIBRATION, check_model, find_calibration, location, model_file
 from onediff_sd.pipeline.packing import read_manifest, unpack
-from onediff_sd.quant.calibration import Calibration
+from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.layers import check_bits, format_dtype, integer_layers, quantize_module, restore_floats
 from onediff_sd.quant.selection import denoiser_of
 

@@ -12,14 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
-from onediff_sd.files import check_writable
-from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.pipeline.models import OWN_CALIBRATION, model_file
-from onediff_sd.quant.calibration import Calibration
+from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.layers import FORMATS, quantized_copy
-from onediff_sd.quant.rounding import laid_out
 from onediff_sd.quant.selection import denoiser_name, denoiser_of, layers_of
-from onediff_sd.quant.weight import QuantizedWeight, install, ordinary_tensors
+from onediff_sd.quant.weights.rounding import laid_out
+from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
+from onediff_sd.utils.files import check_writable
 
 MANIFEST = "packed.json"
 VERSION = 1

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from onediff_sd.compiler.weights import acts_on_its_own
 from onediff_sd.errors import CalibrationError, OneDiffError
-from onediff_sd.ops.int8 import FP8, Int8Weight, along, check_format
-from onediff_sd.quant.calibration import Calibration, LayerCalibration
-from onediff_sd.quant.rounding import laid_out, round_weight
+from onediff_sd.kernels.int8 import FP8, Int8Weight, along, check_format
+from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
 from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, without_adapters
-from onediff_sd.quant.weight import QuantizedWeight, install, ordinary_tensors
+from onediff_sd.quant.weights.rounding import laid_out, round_weight
+from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
 
 Pipeline = TypeVar("Pipeline")
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from onediff_sd.compiler.weights import acts_on_its_own
 from onediff_sd.errors import OneDiffError
-from onediff_sd.quant.weight import QuantizedWeight
+from onediff_sd.quant.weights.tensor import QuantizedWeight
 
 Layer = nn.Linear | nn.Conv2d
 

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import save_file
 
 import onediff_sd as od
-from onediff_sd.pipeline import drawing, picture_files
+from onediff_sd.generation import image_files, sampling
 from tests import models
 from tests.batch.common import assert_complete, manifest, pictures, write_rows
 from tests.cli.common import assert_red_shape_on_snow, pixels
@@ -37,8 +37,8 @@ def batch(command, model):
 @pytest.fixture
 def calls(monkeypatch):
     """The seeds of each batch that is drawn."""
-    seen, draw = [], drawing.draw
-    monkeypatch.setattr(drawing, "draw", lambda pipe, seeds, **rest: seen.append(seeds) or draw(pipe, seeds, **rest))
+    seen, draw = [], sampling.draw
+    monkeypatch.setattr(sampling, "draw", lambda pipe, seeds, **rest: seen.append(seeds) or draw(pipe, seeds, **rest))
     return seen
 
 
@@ -110,7 +110,7 @@ def test_sdxl_rows_with_and_without_a_negative_prompt(batch, command):
 
 
 def test_a_batch_is_written_while_the_next_is_drawn(batch, monkeypatch):
-    second_began, draw, encoded = threading.Event(), drawing.draw, picture_files.encoded
+    second_began, draw, encoded = threading.Event(), sampling.draw, image_files.encoded
 
     def drawing_marked(pipe, seeds, **rest):
         if seeds == [2]:
@@ -121,8 +121,8 @@ def test_a_batch_is_written_while_the_next_is_drawn(batch, monkeypatch):
         assert second_began.wait(20)
         return encoded(*arguments)
 
-    monkeypatch.setattr(drawing, "draw", drawing_marked)
-    monkeypatch.setattr(picture_files, "encoded", encoded_late)
+    monkeypatch.setattr(sampling, "draw", drawing_marked)
+    monkeypatch.setattr(image_files, "encoded", encoded_late)
     write_rows({}, {})
     batch("--batch_size", 1)
     assert_complete(2)
@@ -131,14 +131,14 @@ def test_a_batch_is_written_while_the_next_is_drawn(batch, monkeypatch):
 def test_failing_rows_stop_no_other_and_can_be_mended(batch, monkeypatch):
     save_lora("a.safetensors")
     save_lora("misfit.safetensors", block_out_channels=(16, 48))
-    draw = drawing.draw
+    draw = sampling.draw
 
     def draw_but_seed_2(pipe, seeds, **rest):
         if 2 in seeds:
             raise od.OneDiffError("The picture came out as NaNs.")
         return draw(pipe, seeds, **rest)
 
-    monkeypatch.setattr(drawing, "draw", draw_but_seed_2)
+    monkeypatch.setattr(sampling, "draw", draw_but_seed_2)
     shutil.copy("a.safetensors", "z.safetensors")
     rows = [
         {},

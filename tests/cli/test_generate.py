@@ -13,8 +13,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import onediff_sd as od
-from onediff_sd.pipeline import drawing, profiling
-from onediff_sd.pipeline.schedulers import SCHEDULERS
+from onediff_sd.generation import sampling
+from onediff_sd.generation.schedulers import SCHEDULERS
+from onediff_sd.utils import profiling
 from tests import models
 from tests.cli.common import assert_red_shape_on_snow, pixels
 
@@ -147,8 +148,8 @@ def test_each_scheduler_draws_the_prompt(generate, name):
 
 
 def test_the_profiler_sees_the_timed_run_alone(generate, monkeypatch):
-    events, draw, profiled = [], drawing.draw, profiling.profiled
-    monkeypatch.setattr(drawing, "draw", lambda *args, **kwargs: events.append("draw") or draw(*args, **kwargs))
+    events, draw, profiled = [], sampling.draw, profiling.profiled
+    monkeypatch.setattr(sampling, "draw", lambda *args, **kwargs: events.append("draw") or draw(*args, **kwargs))
     monkeypatch.setattr(profiling, "profiled", lambda device: events.append("profile") or profiled(device))
     generate(*PLAIN, "--warmup", 2)
     assert events == ["draw", "draw", "profile", "draw"]
@@ -200,7 +201,7 @@ def test_a_unet_lora_saved_by_peft_keeps_its_alpha(generate, saved):
         pipe.unet.add_adapter(config)
         pipe.unet.save_lora_adapter("unet")
     generate(*PLAIN, "--lora", saved, "--prompt", "a star")
-    assert np.array_equal(pixels("a.png"), drawing.draw(pipe, [1], prompt="a star", num_inference_steps=2)[0])
+    assert np.array_equal(pixels("a.png"), sampling.draw(pipe, [1], prompt="a star", num_inference_steps=2)[0])
 
 
 @pytest.mark.parametrize("fault", [{"channels": 48}, {"layer": "mid_block.attentions.7.proj_in"}])

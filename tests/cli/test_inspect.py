@@ -8,10 +8,10 @@ import torch
 from torch.utils import cpp_extension
 
 import onediff_sd as od
-from onediff_sd import describing
 from onediff_sd.backends.oneflow import OneFlow
+from onediff_sd.cli import inspection
 from onediff_sd.compiler import graph_file
-from onediff_sd.ops import launch
+from onediff_sd.kernels.jit import launch
 from tests.cli.common import ROOT, python
 
 
@@ -127,7 +127,7 @@ def test_each_gpu_is_judged_on_its_own(inspect, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpus[device.index].name)
     monkeypatch.setattr(OneFlow, "__init__", lambda *_: None)  # as if it were installed
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
-    monkeypatch.setattr(describing, "DRIVER", Path("version"))
+    monkeypatch.setattr(inspection, "DRIVER", Path("version"))
     Path("version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun Jul 27\ngcc 12.2.0 \n")
     shown = inspect()
     assert shown["NVIDIA driver"] == "580.65.06"
@@ -142,11 +142,11 @@ def test_a_missing_package_says_what_to_install(inspect, monkeypatch):
     def version(package):
         raise metadata.PackageNotFoundError(package)
 
-    monkeypatch.setattr(describing, "metadata", SimpleNamespace(**vars(metadata) | {"version": version}))
+    monkeypatch.setattr(inspection, "metadata", SimpleNamespace(**vars(metadata) | {"version": version}))
     shown = inspect()
     assert shown["triton"] == "not installed"
     extras = re.findall(r"^(\w+) = \[", (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1], re.M)
-    for name in describing.EXTRAS:
+    for name in inspection.EXTRAS:
         assert name in extras
         assert f'pip install ".[{name}]"' in shown[f"extra {name}"]
 

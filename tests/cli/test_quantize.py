@@ -5,7 +5,7 @@ import pytest
 
 import onediff_sd as od
 from onediff_sd.pipeline.models import DEMO, calibration_path
-from onediff_sd.quant.calibration import LayerCalibration
+from onediff_sd.quant.calibration.file import LayerCalibration
 from tests import models
 from tests.cli.common import pixels
 from tests.quant.common import CONV, calibration, int8_layers, step, store_as_integers

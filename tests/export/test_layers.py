@@ -8,8 +8,8 @@ from torch import nn
 from onediff_sd import OneDiffError
 from onediff_sd.export.layers import traceable_copy
 from onediff_sd.quant.layers import FORMATS
-from onediff_sd.quant.rounding import round_weight
-from onediff_sd.quant.weight import QuantizedWeight, install
+from onediff_sd.quant.weights.rounding import round_weight
+from onediff_sd.quant.weights.tensor import QuantizedWeight, install
 from tests.export.common import assert_suits_tensorrt, graph, nodes, session, write_module
 from tests.models import relative_error
 

@@ -12,7 +12,7 @@ from torch import nn
 import onediff_sd as od
 from onediff_sd.export.folder import export, write_part
 from onediff_sd.export.parts import parts_of
-from onediff_sd.quant.calibration import LayerCalibration
+from onediff_sd.quant.calibration.file import LayerCalibration
 from tests import models
 from tests.export.common import assert_suits_tensorrt, nodes, session, signature, write_module
 from tests.models import relative_error

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import onediff_sd as od
-from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.pipeline.packing import pack
 from onediff_sd.quant.layers import FORMATS
 from tests import models

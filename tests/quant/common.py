@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from onediff_sd.quant.calibrating import measure
+from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantize_module
-from onediff_sd.quant.weight import QuantizedWeight
+from onediff_sd.quant.weights.tensor import QuantizedWeight
 from tests import models
 
 CONV = "mid_block.resnets.0.conv1"

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import onediff_sd as od
+from onediff_sd.cli.inspection import describe_file
 from onediff_sd.compiler import graph_file
-from onediff_sd.describing import describe_file
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100, phases=[Phase.generate])
 X = torch.linspace(-1, 1, 2 * 4 * 6 * 6).view(2, 4, 6, 6)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import onediff_sd as od
-from onediff_sd.quant.calibrating import measure
+from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantize_module
 from tests.models import relative_error
 from tests.scenarios.twins import TOLERANCES, Twins, captures_of, denoise, draw, gpu_memory, step, unet_inputs

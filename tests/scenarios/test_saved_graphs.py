@@ -11,7 +11,7 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.compiler import graph_file
-from onediff_sd.ops import launch
+from onediff_sd.kernels.jit import launch
 from tests import models
 from tests.cli.common import ROOT
 from tests.scenarios.twins import DTYPES, Twins, captures_of, draw, graphs, notices, pipeline, step

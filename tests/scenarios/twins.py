@@ -16,7 +16,7 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.errors import log, notice_once
-from onediff_sd.quant.calibrating import measure
+from onediff_sd.quant.calibration.statistics import measure
 from tests import models
 from tests.models import projection, relative_error
 

@@ -16,9 +16,9 @@ from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_argu
 from onediff_sd.bench.transformers.tables import tables
 from onediff_sd.cli import main
 from onediff_sd.errors import CaptureError
-from onediff_sd.pipeline.blocks import compile_blocks
 from onediff_sd.pipeline.models import DEMO
 from onediff_sd.quant.layers import integer_layers
+from onediff_sd.regional.blocks import compile_blocks
 from tests.transformers import pipelines
 from tests.transformers.compiling import SIZES, Recorder, fresh_dynamo  # noqa: F401
 

@@ -10,7 +10,7 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, Size, step_arguments, transformer
-from onediff_sd.quant.calibrating import measure
+from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantize_module
 from tests.compiler.common import graph_of, ops_of
 from tests.models import relative_error

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.errors import OneDiffError
-from onediff_sd.pipeline.blocks import compile_blocks
+from onediff_sd.regional.blocks import compile_blocks
 from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
 
 

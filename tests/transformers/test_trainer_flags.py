@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from onediff_sd.errors import OneDiffError
-from onediff_sd.pipeline.trainer_flags import add_compile_arguments, apply_compile_arguments
+from onediff_sd.regional.trainer_flags import add_compile_arguments, apply_compile_arguments
 from tests.transformers.compiling import Stack, fresh_dynamo, gradients  # noqa: F401
 
 

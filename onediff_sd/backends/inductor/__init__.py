@@ -18,7 +18,7 @@ from onediff_sd.backends.inductor.package import Package
 from onediff_sd.backends.inductor.pieces import Piece, cut, is_size
 from onediff_sd.backends.interface import Backend, Executable
 from onediff_sd.errors import OneDiffError, log
-from onediff_sd.ops.launch import dense
+from onediff_sd.kernels.jit.launch import dense
 
 
 class Inductor(Backend):

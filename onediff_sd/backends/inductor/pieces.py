@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import names_of, source
+from onediff_sd.ir.rewrite import names_of, source
 
 MIN_REPEATS = 4  # for fewer, the fixed cost of more packages outweighs what they save
 BLOCK = re.compile(r"(.*?\.)?\d+\.")  # a weight's name, as far as its first index

@@ -11,8 +11,8 @@ import oneflow.nn.functional as F
 import torch
 
 from onediff_sd.backends.oneflow.tensors import DTYPES, TORCH_DTYPES, flow_dtype
-from onediff_sd.compiler.shapes import pair
-from onediff_sd.ops.int8 import FP8
+from onediff_sd.ir.shapes import pair
+from onediff_sd.kernels.int8 import FP8
 
 Tensor = Any  # OneFlow's
 

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from onediff_sd.backends.interface import is_random
 from onediff_sd.backends.oneflow.table import Indexed, translation_of
 from onediff_sd.backends.oneflow.tensors import can_share, check_not_empty, to_flow, to_torch
-from onediff_sd.compiler.graph import by_name
 from onediff_sd.errors import OneDiffError
+from onediff_sd.ir.graph import by_name
 
 
 def varying_nodes(graph: fx.Graph) -> set[fx.Node]:

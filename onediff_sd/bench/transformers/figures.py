@@ -16,8 +16,8 @@ from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.bench.transformers import strategies
 from onediff_sd.bench.transformers.plan import ARCHITECTURES, OUR_8_BITS, WITH_GRAPH_FILES, Plan
 from onediff_sd.bench.transformers.subjects import Call, RandomWeights, WholePipeline, other_sizes
-from onediff_sd.pipeline.profiling import timed
-from onediff_sd.quant.calibrating import measure
+from onediff_sd.quant.calibration.statistics import measure
+from onediff_sd.utils.profiling import timed
 
 STEPS_A_ROUND = 3
 

@@ -9,11 +9,11 @@ from torch import nn
 
 from onediff_sd.bench.transformers.plan import JUST_IN_TIME, OUR_8_BITS, PEER, WITH_GRAPH_FILES, Plan
 from onediff_sd.errors import OneDiffError
-from onediff_sd.pipeline.blocks import compile_blocks
 from onediff_sd.pipeline.compiling import oneflow_compile
-from onediff_sd.pipeline.repeated_blocks import find_blocks
-from onediff_sd.quant.calibration import Calibration
+from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.layers import format_dtype, quantize_module
+from onediff_sd.regional.blocks import compile_blocks
+from onediff_sd.regional.repeated_blocks import find_blocks
 
 
 def check(model: str, plan: Plan, device: torch.device) -> None:

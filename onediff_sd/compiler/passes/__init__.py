@@ -13,11 +13,11 @@ from onediff_sd.compiler.passes.norms import fuse_norms
 from onediff_sd.compiler.passes.quantize import quantize_inputs
 from onediff_sd.compiler.passes.rejoin import rejoin
 from onediff_sd.compiler.passes.residuals import defer_residuals
-from onediff_sd.compiler.passes.rewrite import prune
 from onediff_sd.compiler.passes.rotary import fuse_rotary
 from onediff_sd.compiler.passes.streams import fuse_streams
 from onediff_sd.compiler.passes.upsampling import fuse_upsampling
-from onediff_sd.ops.int8 import Int8Weight
+from onediff_sd.ir.rewrite import prune
+from onediff_sd.kernels.int8 import Int8Weight
 
 
 def fuse(graph: fx.Graph, int8: Mapping[str, Int8Weight], narrow: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import aten, insert, order_of, permuted, shape_of, source
+from onediff_sd.ir.rewrite import aten, insert, order_of, permuted, shape_of, source
 
 
 def sink_permutes(graph: fx.Graph) -> None:

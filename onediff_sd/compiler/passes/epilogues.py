@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.passes.patterns import CASTS, matches
-from onediff_sd.compiler.passes.rewrite import (
+from onediff_sd.ir.patterns import CASTS, matches
+from onediff_sd.ir.rewrite import (
     aten,
     channel_halves,
     for_each_sample,
@@ -20,9 +20,9 @@ from onediff_sd.compiler.passes.rewrite import (
     shape_of,
     source,
 )
-from onediff_sd.ops.conv2d import conv2d
-from onediff_sd.ops.group_norm import group_norm
-from onediff_sd.ops.linear import linear
+from onediff_sd.kernels.conv2d import conv2d
+from onediff_sd.kernels.group_norm import group_norm
+from onediff_sd.kernels.linear import linear
 
 
 def fuse_epilogues(graph: fx.Graph) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.expressions import Tree, evaluate
+from onediff_sd.ir.expressions import Tree, evaluate
 
 
 def inline_sizes(graph: fx.Graph) -> None:

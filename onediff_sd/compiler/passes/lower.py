@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.graph import by_name
-from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, permuted, shape_of, slot
-from onediff_sd.compiler.shapes import square
-from onediff_sd.ops.attention import attention
-from onediff_sd.ops.conv2d import conv2d
-from onediff_sd.ops.group_norm import MAX_GROUP_WIDTH, group_norm
-from onediff_sd.ops.launch import KERNEL_DTYPES
-from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
-from onediff_sd.ops.linear import linear
-from onediff_sd.ops.upsample import upsample
+from onediff_sd.ir.graph import by_name
+from onediff_sd.ir.rewrite import aten, insert, names_of, permuted, shape_of, slot
+from onediff_sd.ir.shapes import square
+from onediff_sd.kernels.attention import attention
+from onediff_sd.kernels.conv2d import conv2d
+from onediff_sd.kernels.group_norm import MAX_GROUP_WIDTH, group_norm
+from onediff_sd.kernels.jit.launch import KERNEL_DTYPES
+from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
+from onediff_sd.kernels.linear import linear
+from onediff_sd.kernels.upsample import upsample
 
 
 def lower_layers(graph: fx.Graph) -> None:

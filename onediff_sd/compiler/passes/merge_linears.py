@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, shape_of, slot, source
-from onediff_sd.ops.int8 import Int8Weight
-from onediff_sd.ops.linear import CUBLAS_ELEMENTS, linear
+from onediff_sd.ir.rewrite import aten, insert, names_of, shape_of, slot, source
+from onediff_sd.kernels.int8 import Int8Weight
+from onediff_sd.kernels.linear import CUBLAS_ELEMENTS, linear
 
 MAX_STACK = 1 << 29  # elements; stacking weights, or merging an adapter into a stack, takes that memory again
 

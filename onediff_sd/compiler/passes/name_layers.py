@@ -6,7 +6,7 @@ Leaves each in an NVTX range named after its layer, which a profiler shows when 
 import torch
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import names_of
+from onediff_sd.ir.rewrite import names_of
 
 
 def name_layers(graph: fx.Graph) -> None:

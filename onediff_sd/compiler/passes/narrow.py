@@ -6,7 +6,7 @@ Leaves the work between them in bfloat16, which has the same range and runs on t
 import torch
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import aten, insert
+from onediff_sd.ir.rewrite import aten, insert
 
 
 def narrow_to_bfloat16(graph: fx.Graph) -> None:

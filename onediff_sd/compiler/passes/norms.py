@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.passes.patterns import matches, unrounded, unwidened
-from onediff_sd.compiler.passes.rewrite import aten, for_each_sample, insert, is_like, operands, shape_of, source
-from onediff_sd.ops.launch import KERNEL_DTYPES
-from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
+from onediff_sd.ir.patterns import matches, unrounded, unwidened
+from onediff_sd.ir.rewrite import aten, for_each_sample, insert, is_like, operands, shape_of, source
+from onediff_sd.kernels.jit.launch import KERNEL_DTYPES
+from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
 
 MEAN_SQUARE = (aten.mean.dim, (aten.pow.Tensor_Scalar, "x", 2), [-1], True)
 RMS_NORM = (aten.mul.Tensor, "x", (aten.rsqrt.default, (aten.add.Tensor, MEAN_SQUARE, "eps")))

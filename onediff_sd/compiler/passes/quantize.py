@@ -11,13 +11,13 @@ from typing import Any
 from torch import fx
 
 from onediff_sd.compiler.passes.merge_linears import read_alike
-from onediff_sd.compiler.passes.rewrite import aten, channel_halves, insert, names_of, only_user, shape_of, source
-from onediff_sd.ops.conv2d import conv2d
-from onediff_sd.ops.group_norm import group_norm
-from onediff_sd.ops.int8 import Int8Weight, Quantized
-from onediff_sd.ops.layer_norm import layer_norm
-from onediff_sd.ops.linear import linear
-from onediff_sd.ops.quantize import quantize
+from onediff_sd.ir.rewrite import aten, channel_halves, insert, names_of, only_user, shape_of, source
+from onediff_sd.kernels.conv2d import conv2d
+from onediff_sd.kernels.group_norm import group_norm
+from onediff_sd.kernels.int8 import Int8Weight, Quantized
+from onediff_sd.kernels.layer_norm import layer_norm
+from onediff_sd.kernels.linear import linear
+from onediff_sd.kernels.quantize import quantize
 
 
 def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.graph import by_name
-from onediff_sd.compiler.passes.rewrite import aten, source
+from onediff_sd.ir.graph import by_name
+from onediff_sd.ir.rewrite import aten, source
 
 
 def rejoin(graph: fx.Graph) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import insert, names_of, shape_of, source
-from onediff_sd.ops.int8 import Int8Weight
-from onediff_sd.ops.layer_norm import layer_norm
-from onediff_sd.ops.linear import CUBLAS_ELEMENTS, linear
+from onediff_sd.ir.rewrite import insert, names_of, shape_of, source
+from onediff_sd.kernels.int8 import Int8Weight
+from onediff_sd.kernels.layer_norm import layer_norm
+from onediff_sd.kernels.linear import CUBLAS_ELEMENTS, linear
 
 
 def defer_residuals(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from onediff_sd.compiler.passes.patterns import Names, matches, unwidened
-from onediff_sd.compiler.passes.rewrite import aten, insert, is_like, shape_of, source
-from onediff_sd.ops.launch import KERNEL_DTYPES
-from onediff_sd.ops.layer_norm import MAX_CHANNELS, layer_norm
-from onediff_sd.ops.norm_rotary import norm_rotary
+from onediff_sd.ir.patterns import Names, matches, unwidened
+from onediff_sd.ir.rewrite import aten, insert, is_like, shape_of, source
+from onediff_sd.kernels.jit.launch import KERNEL_DTYPES
+from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
+from onediff_sd.kernels.norm_rotary import norm_rotary
 
 MAX_HEAD = 256  # channels
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from onediff_sd.compiler.graph import by_name
-from onediff_sd.compiler.passes.rewrite import aten, insert, names_of, placeholder, shape_of, source
-from onediff_sd.compiler.shapes import square
-from onediff_sd.ops.int8 import FP8, TINY, Int8Weight
+from onediff_sd.ir.graph import by_name
+from onediff_sd.ir.rewrite import aten, insert, names_of, placeholder, shape_of, source
+from onediff_sd.ir.shapes import square
+from onediff_sd.kernels.int8 import FP8, TINY, Int8Weight
 
 
 def simulate_rounding(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:

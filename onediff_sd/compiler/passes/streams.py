@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import aten, insert, source
 from onediff_sd.compiler.passes.rotary import has_heads
-from onediff_sd.ops.join_streams import join_streams
-from onediff_sd.ops.linear import linear
-from onediff_sd.ops.norm_rotary import norm_rotary
+from onediff_sd.ir.rewrite import aten, insert, source
+from onediff_sd.kernels.join_streams import join_streams
+from onediff_sd.kernels.linear import linear
+from onediff_sd.kernels.norm_rotary import norm_rotary
 
 
 def fuse_streams(graph: fx.Graph) -> None:

@@ -5,10 +5,10 @@ Leaves the one op that does both.
 
 from torch import fx
 
-from onediff_sd.compiler.passes.rewrite import insert, only_user, shape_of, source
-from onediff_sd.ops.conv2d import conv2d
-from onediff_sd.ops.upsample import upsample
-from onediff_sd.ops.upsampled_conv2d import upsampled_conv2d
+from onediff_sd.ir.rewrite import insert, only_user, shape_of, source
+from onediff_sd.kernels.conv2d import conv2d
+from onediff_sd.kernels.upsample import upsample
+from onediff_sd.kernels.upsampled_conv2d import upsampled_conv2d
 
 
 def fuse_upsampling(graph: fx.Graph) -> None:

@@ -1,0 +1,1 @@
+"""Traces one call of a module into a graph."""

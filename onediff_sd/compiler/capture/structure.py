@@ -1,0 +1,48 @@
+"""The shape of a module's result as JSON: null for a leaf, or `[kind, class, keys, members]`."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from onediff_sd.compiler.guards.state import name_of
+
+_classes: dict[str, type] = {}  # seen in this process; one defined in a function cannot be looked up
+
+
+def flatten(value: Any, leaves: list[Any]) -> Any:
+    """The structure of `value`. Its leaves are added to `leaves`."""
+    if isinstance(value, dict):
+        kind, members = "dict", dict(value)
+    elif isinstance(value, list | tuple):
+        kind, members = "sequence", dict(enumerate(value))
+    elif dataclasses.is_dataclass(value):
+        kind, members = "dataclass", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        leaves.append(value)
+        return None
+    if not all(isinstance(key, str | int) for key in members):
+        raise TypeError("a graph's result can only have strings and integers as keys")
+    cls = type(value)
+    _classes[name_of(cls)] = cls
+    return [kind, [cls.__module__, cls.__qualname__], list(members), [flatten(x, leaves) for x in members.values()]]
+
+
+def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, (module, name), keys, members = structure
+    cls: Any = _classes.get(f"{module}.{name}") or functools.reduce(getattr, name.split("."), sys.modules[module])
+    values = dict(zip(keys, [unflatten(member, leaves) for member in members], strict=True))
+    has_fields = bool(dataclasses.is_dataclass(cls))
+    if kind == "dict" and issubclass(cls, dict):
+        return cls(**values) if has_fields else cls(values)
+    if kind == "sequence" and issubclass(cls, list | tuple):
+        return getattr(cls, "_make", cls)(values.values())
+    if kind != "dataclass" or not has_fields:
+        raise TypeError(f"{name} is not a {kind}")
+    result = object.__new__(cls)  # its `__post_init__` ran in the capture
+    for key, value in values.items():
+        object.__setattr__(result, key, value)
+    return result

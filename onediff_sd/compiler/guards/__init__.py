@@ -1,0 +1,1 @@
+"""What a graph depends on, and the checks that it still holds."""

@@ -1,0 +1,46 @@
+"""One call of a module, in a form that does not depend on how its arguments were passed."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from onediff_sd.compiler.guards.state import Survey
+from onediff_sd.compiler.hints import Hints
+
+
+class Call:
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any, hints: Hints, device: torch.device | None) -> None:
+        """`device` is where the module's weights are, if it has any."""
+        names, self._defaults = _parameters(type(module).forward)
+        self._positional = [names[index] if index < len(names) else f"*{index}" for index in range(len(args))]
+        if repeated := kwargs.keys() & self._positional:
+            raise TypeError(f"forward() got multiple values for argument {repeated.pop()!r}")
+        self._keywords = set(kwargs)
+        self.arguments = self._defaults | dict(zip(self._positional, args)) | kwargs
+        self.adapter_scale = hints.prepare(module, self.arguments, device)
+        self.survey = Survey(self.arguments, hints)
+        if others := [name for name in kwargs if name not in names and name not in self._defaults]:
+            self.survey.facts["(other keywords)"] = " ".join(others)  # in their order
+        tensors = self.survey.tensors
+        self.device = device or next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
+        if torch.is_autocast_enabled(self.device.type):
+            self.survey.facts["(autocast)"] = str(torch.get_autocast_dtype(self.device.type))
+        floats = {path: fact for path, fact in self.survey.facts.items() if isinstance(fact, float)}
+        self.numbers: dict[str, Any] = floats | {path: list(tensor.shape) for path, tensor in tensors.items()}
+        self.numbers |= {path: [size] for path, size in self.survey.sizes.items()}
+
+    def apply(self, forward: Callable[..., Any], module: nn.Module, arguments: dict[str, Any]) -> Any:
+        """Call `forward` as it was called, with other values for the arguments."""
+        keywords = {name: arguments[name] for name in arguments if name in self._keywords}
+        return forward(module, *(arguments[name] for name in self._positional), **keywords)
+
+
+@functools.cache
+def _parameters(forward: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return positional, {p.name: p.default for p in parameters if p.default is not p.empty}

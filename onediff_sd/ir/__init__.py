@@ -1,0 +1,1 @@
+"""Graphs, shapes, expressions and rewriting, for the compiler and the backends."""

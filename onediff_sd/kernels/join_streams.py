@@ -1,0 +1,25 @@
+"""Joins the text's and the picture's heads for attention. PyTorch is slow to join slices of merged projections."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onediff_sd.kernels import norm_rotary
+from onediff_sd.kernels.jit.launch import empty, op
+
+
+def reference(x: Tensor, second: Tensor, steps: Sequence[Mapping[str, Any]]) -> Tensor:
+    """Both are [batch, tokens, heads, width]. Each first goes through `norm_rotary`, with its arguments in `steps`."""
+    return torch.cat([norm_rotary.reference(part, **step) for part, step in zip((x, second), steps)], 1)
+
+
+@op(reference)
+def join_streams(x: Tensor, second: Tensor, steps: Sequence[Mapping[str, Any]]) -> Tensor:
+    lengths = [x.shape[1], second.shape[1]]
+    out = empty((len(x), sum(lengths), *x.shape[2:]), x.dtype, x.device)
+    for part, room, step in zip((x, second), out.split(lengths, 1), steps):
+        if part.numel():
+            norm_rotary.write(part, room, **step)
+    return out

@@ -1,0 +1,39 @@
+"""One self-contained HTML page that shows what 8 bits cost."""
+
+import base64
+import io
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from onediff_sd.errors import OneDiffError
+from onediff_sd.quant.calibration.metrics import Pair, Picture
+from onediff_sd.quant.calibration.quality_gate import Verdict
+from onediff_sd.utils.files import write_atomically
+
+TEMPLATE = Path(__file__).parents[2] / "data" / "report.html"
+MAGNIFIED = 8  # the differences
+
+
+def write_report(verdict: Verdict, model: str, path: Path) -> None:
+    template = jinja2.Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True, undefined=jinja2.StrictUndefined)
+    ranked = sorted(verdict.harms.items(), key=lambda item: item[1].size, reverse=True)
+    page = template.render(
+        model=model, verdict=verdict, ranked=ranked, magnified=MAGNIFIED, png=_png, difference=_difference
+    )
+    try:
+        write_atomically(path, page.encode(errors="replace"))
+    except OSError as error:
+        raise OneDiffError(f"Cannot write the report {path}: {error.strerror}.") from error
+
+
+def _difference(pair: Pair) -> Picture:
+    return np.abs(pair.actual - pair.expected) * MAGNIFIED
+
+
+def _png(picture: Picture) -> str:
+    pixels = (picture.clip(0, 1) * 255).round().astype(np.uint8).squeeze()
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

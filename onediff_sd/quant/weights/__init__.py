@@ -1,0 +1,1 @@
+"""The 8-bit weight, as its module sees it."""

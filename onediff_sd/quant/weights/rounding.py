@@ -1,0 +1,38 @@
+"""Rounds a float weight to 8 bits."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from onediff_sd.kernels.int8 import Int8Weight, along
+
+
+def round_weight(floats: Tensor, gain: Tensor, static: bool, dtype: torch.dtype) -> Int8Weight:
+    floats = floats.detach()
+    int8 = Int8Weight.from_float(floats, gain, static, dtype)
+    if dtype == torch.int8 and floats.shape[2:].numel() > 1:
+        exact = floats.float() / along(gain, 1, floats) / along(int8.scale, 0, floats)
+        int8 = replace(int8, values=_keeping_sums(int8.values.flatten(2), exact.flatten(2)).view(floats.shape))
+    return laid_out(int8)
+
+
+def laid_out(int8: Int8Weight) -> Int8Weight:
+    """With the input channels last, as the kernels read them."""
+    layout = torch.channels_last if int8.values.ndim == 4 else torch.contiguous_format
+    return replace(int8, values=int8.values.contiguous(memory_format=layout))
+
+
+def _keeping_sums(nearest: Tensor, exact: Tensor) -> Tensor:
+    """Rounds the taps that came closest the other way, until each filter's errors cancel. Both are [out, in, taps].
+
+    Neighbouring pixels are alike, so what a filter's sum is off by shifts the whole picture, the same way at each step.
+    """
+    errors, values = (exact - nearest).contiguous(), nearest.contiguous()
+    missing = errors.sum(2, keepdim=True).round()
+    errors *= missing.sign()
+    for done in range(int(missing.abs().max().nan_to_num())):
+        tap = errors.max(2, keepdim=True).indices
+        values.scatter_add_(2, tap, (missing.sign() * (missing.abs() > done)).to(values.dtype))
+        errors.scatter_(2, tap, -1)
+    return values

@@ -1,0 +1,270 @@
+"""The weight of an 8-bit layer: a float tensor to its module, int8 values with scales inside."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from onediff_sd.kernels.int8 import Int8Weight
+from onediff_sd.quant.weights.functional import int8_conv2d, int8_linear
+from onediff_sd.quant.weights.fused_deltas import FusedDeltas
+from onediff_sd.quant.weights.rounding import round_weight
+from onediff_sd.quant.weights.state_entry import StateEntry
+
+aten = torch.ops.aten
+
+LAYERS: dict[Any, Callable[..., Tensor | None]] = {F.linear: int8_linear, F.conv2d: int8_conv2d}
+SIGNS = {aten.add_.Tensor: 1, aten.sub_.Tensor: -1}
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Tensors made inside have a version counter and no history, whatever the caller's mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@dataclass
+class History:
+    """Shared by a weight's aliases, as its `Int8Weight` is."""
+
+    fused: FusedDeltas | None = None
+
+
+class QuantizedWeight(Tensor):
+    """An op that reads it sees the floats it stands for. One that writes it quantizes anew, with the same gain."""
+
+    int8: Int8Weight
+    history: History
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        """Accelerate makes a parameter again as `type(old)(data, requires_grad)`. We use `holding`."""
+        return nn.Parameter(data, requires_grad)
+
+    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
+        pass
+
+    @classmethod
+    def holding(cls, int8: Int8Weight, dtype: torch.dtype, history: History | None = None) -> "QuantizedWeight":
+        with ordinary_tensors():
+            weight = Tensor._make_wrapper_subclass(cls, int8.values.shape, dtype=dtype, device=int8.values.device)
+        weight.int8, weight.history = int8, history or History()
+        return weight
+
+    def floats(self) -> Tensor:
+        return self.int8.dequantize().to(self.dtype).contiguous()
+
+    def successor(self, floats: Tensor) -> "QuantizedWeight":
+        """Other floats for the same layer, as a weight of their own."""
+        with ordinary_tensors():
+            gain, static = self.int8.gain.to(floats.device), self.int8.static
+            if floats.shape[1] != len(gain):  # the calibration says nothing of these inputs
+                gain, static = gain.new_ones(floats.shape[1]), False
+            return self.holding(round_weight(_as_floats(floats), gain, static, self.int8.values.dtype), floats.dtype)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        new = value if isinstance(value, QuantizedWeight) else self.successor(value)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.int8, self.history = new.int8, new.history
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        ranges = "static" if self.int8.static else "run-time"
+        return f"QuantizedWeight({list(self.shape)}, {self.dtype}, {self.device}, {ranges} input range)"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, (self.int8, self.dtype, self.history, isinstance(self, nn.Parameter))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with ordinary_tensors():
+            copy = self._copy(self.dtype, self.device)
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in LAYERS and (result := _run_layer(LAYERS[func], *args, **kwargs)) is not None:
+                return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, weight = kwargs or {}, args[0]
+        if not isinstance(weight, cls):
+            return _run_on_floats(func, args, kwargs)
+        if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves `to` whole
+            return parts
+        with ordinary_tensors():
+            if func in (aten.detach.default, aten.alias.default):
+                return cls.holding(weight.int8, weight.dtype, weight.history)
+            if func in (aten.clone.default, aten._to_copy.default):
+                dtype = kwargs.get("dtype") or weight.dtype
+                if dtype.is_floating_point:
+                    return weight._copy(dtype, kwargs.get("device") or weight.device)
+            if func is aten.copy_.default:
+                return weight._assign(args[1])
+            if func in SIGNS:
+                return weight._add(_as_floats(args[1]) * (SIGNS[func] * kwargs.get("alpha", 1)))
+            return _run_on_floats(func, args, kwargs)
+
+    def _copy(self, dtype: torch.dtype, device: torch.device) -> "QuantizedWeight":
+        int8 = self.int8
+        values, scale = int8.values.to(device, copy=True), int8.scale.to(device, copy=True)
+        return self.holding(Int8Weight(values, scale, int8.gain.to(device), int8.static), dtype, replace(self.history))
+
+    def _assign(self, source: Tensor) -> "QuantizedWeight":
+        gain, dtype = self.int8.gain, self.int8.values.dtype
+        if (
+            isinstance(source, QuantizedWeight)
+            and source.int8.values.dtype == dtype
+            and torch.equal(source.int8.gain.to(gain.device), gain)
+        ):
+            return self._store(source.int8, source.history.fused)
+        floats = _as_floats(source).to(self.device).expand(self.shape)
+        return self._store(round_weight(floats, gain, self.int8.static, dtype), None)
+
+    def _add(self, delta: Tensor | float) -> "QuantizedWeight":
+        before = self.history.fused or FusedDeltas.none_yet(self.int8)
+        fused = before.plus(torch.as_tensor(delta, device=self.device).expand(self.shape))
+        return self._store(fused.result(self.int8), fused if fused.deltas else None)
+
+    def _store(self, int8: Int8Weight, fused: FusedDeltas | None) -> "QuantizedWeight":
+        """In place, because a compiled module reads this memory."""
+        self.int8.values.copy_(int8.values)
+        self.int8.scale.copy_(int8.scale)
+        # Within `__torch_dispatch__` a write does not count, and a compiled module's merged copy watches the count.
+        torch.autograd.graph.increment_version([self.int8.values, self.int8.scale])
+        self.history.fused = fused
+        return self
+
+
+class WeightView(Tensor):
+    """Part of an 8-bit weight, such as `weight[0]`. Writing to it writes to the weight."""
+
+    weight: QuantizedWeight
+    select_from: Callable[[Tensor], Tensor]  # this part of the weight's floats
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight, select_from: Callable[[Tensor], Tensor]) -> "WeightView":
+        part = select_from(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        layout = part.shape, part.stride(), part.storage_offset()
+        view = Tensor._make_wrapper_subclass(cls, *layout, dtype=part.dtype, device=weight.device)
+        view.weight, view.select_from = weight, select_from
+        return view
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if (parts := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+            return parts
+        with ordinary_tensors():
+            return _run_on_floats(func, args, kwargs or {})
+
+
+def install(layer: nn.Module, weight: QuantizedWeight) -> None:
+    """Make a Linear or a Conv2d an 8-bit layer."""
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_state_dict_post_hook(_give_floats)
+
+
+def _give_floats(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    weight = state.get(f"{prefix}weight")
+    if isinstance(weight, QuantizedWeight) and weight is not layer.weight:  # `keep_vars` asks for the parameter itself
+        with ordinary_tensors():
+            state[f"{prefix}weight"] = StateEntry.of(floats := weight.floats(), floats, weakref.ref(layer))
+
+
+def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Any:
+    """Floats assigned to an 8-bit layer's weight, as by `load_state_dict(assign=True)`, are quantized."""
+    old = module._parameters.get(name)
+    if isinstance(old, QuantizedWeight) and not isinstance(new, QuantizedWeight):
+        return nn.Parameter(old.successor(new), requires_grad=False)
+    return nn.Parameter(new.plain(), new.requires_grad) if isinstance(new, StateEntry) else None
+
+
+nn.modules.module.register_module_parameter_registration_hook(_keep_quantized)  # PyTorch has none for one module
+
+
+def _rebuild(int8: Int8Weight, dtype: torch.dtype, history: History, is_parameter: bool) -> Tensor:
+    weight = QuantizedWeight.holding(int8, dtype, history)
+    return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+def _as_floats(value: Any) -> Any:
+    if isinstance(value, WeightView):
+        return value.select_from(value.weight.floats())
+    return value.floats() if isinstance(value, QuantizedWeight) else value
+
+
+def _run_layer(
+    layer: Callable[..., Tensor | None], input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    """None where the layer has to run on floats."""
+    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (input, weight, bias) if x is not None)
+    if needs_gradients or not isinstance(weight, QuantizedWeight) or input.is_meta:
+        return None
+    device = input.device.type
+    if torch.is_autocast_enabled(device):
+        input = input.to(torch.get_autocast_dtype(device))
+        bias = None if bias is None else bias.to(input.dtype)
+    with torch.autocast(device, enabled=False):
+        return layer(input, weight.int8, bias, *args, **kwargs)
+
+
+def _views(func: Any, source: QuantizedWeight | WeightView, *args: Any, **kwargs: Any) -> Any:
+    """What a view op gives: one part of the weight, or a list of them."""
+    weight = source.weight if isinstance(source, WeightView) else source
+
+    def select_from(floats: Tensor) -> Any:
+        return func(source.select_from(floats) if isinstance(source, WeightView) else floats, *args, **kwargs)
+
+    def one_of(index: int) -> WeightView:
+        return WeightView.of(weight, lambda floats: select_from(floats)[index])
+
+    parts = select_from(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    return WeightView.of(weight, select_from) if isinstance(parts, Tensor) else list(map(one_of, range(len(parts))))
+
+
+def _run_on_floats(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run any other op on floats, and quantize those that it wrote."""
+    if func.is_view:
+        return _views(func, *args, **kwargs)
+    wholes: dict[Int8Weight, Tensor] = {}
+
+    def floats_of(x: Any) -> Any:
+        if isinstance(x, WeightView):
+            return x.select_from(floats_of(x.weight))
+        return wholes.setdefault(x.int8, x.floats()) if isinstance(x, QuantizedWeight) else x
+
+    float_args, float_kwargs = pytree.tree_map(floats_of, (args, kwargs))
+    result = func(*float_args, **float_kwargs)
+    for index, argument in enumerate(func._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            name = argument.name
+            given = (
+                (args[index], float_args[index]) if index < len(args) else (kwargs.get(name), float_kwargs.get(name))
+            )
+            for written, floats in zip(*map(pytree.tree_leaves, given)):
+                weight = written.weight if isinstance(written, WeightView) else written
+                if isinstance(weight, QuantizedWeight):
+                    weight._assign(wholes[weight.int8])
+                    result = written if result is floats else result
+    return result

@@ -1,0 +1,1 @@
+"""Regional compilation with `torch.compile`, and the trainers' flags for it."""

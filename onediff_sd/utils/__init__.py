@@ -1,0 +1,1 @@
+"""Files, logging, garbage collection and profiling."""

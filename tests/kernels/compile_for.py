@@ -1,0 +1,79 @@
+"""Run as a script, without the interpreter: compiles each kernel for a GPU, and prints what it found as JSON."""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+
+from onediff_sd.kernels import attention, conv2d, group_norm, layer_norm, linear, tiles, upsampled_conv2d
+from onediff_sd.kernels.jit import build, launch
+from onediff_sd.kernels.jit.main_loop import PTX_LOOP
+from onediff_sd.kernels.norm_rotary import norm_rotary
+from onediff_sd.kernels.quantize import quantize
+from tests.kernels import common
+from tests.kernels.common import consumer, operands, randn, tables
+
+
+def calls(gpu):
+    """Each kernel with its most demanding options, and each tile."""
+    x, weight = operands((128, 1280), (1280, 1280), "static", runs=1)
+    for tile in tiles.HOPPER if gpu.hopper else tiles.OTHERS:
+        with mock.patch.object(tiles, "choose", return_value=tile):
+            linear.linear(x, weight, randn(1280), randn(128, 1280))
+    for tile in tiles.HOPPER_GEGLU if gpu.hopper else list(tiles.OTHERS)[:1]:
+        with mock.patch.object(tiles, "choose", return_value=tile):
+            linear.linear(x, weight, randn(1280), geglu=True, to=consumer(640, "static"))
+    linear.linear(*operands((8192, 640), (640, 640), None, runs=1), randn(640), randn(8192, 640))
+    if gpu.capability >= 89:
+        linear.linear(*operands((8192, 640), (1280, 640), "fp8", runs=1), None, geglu=True, to=consumer(640, "fp8"))
+    tokens = operands((2, 2048, 640), (1280, 640), "measured", runs=4096)
+    linear.linear(*tokens, randn(1280), randn(2, 2048, 1280), gelu=True, gate=randn(2, 1, 1280))
+    norm_rotary(randn(1, 4, 5120), weight=randn(5120), eps=1e-6, centered=True, **tables(1, 4, 128))
+    conv2d.conv2d(*operands((2, 64, 64, 320), (320, 320, 3, 3), "measured", 2), randn(320), 1, 1, randn(2, 1, 1, 320))
+    conv2d.conv2d(*operands((2, 8, 8, 1280), (640, 1280, 3, 3), "static", runs=1), randn(640), 1, 1)
+    upsampled_conv2d.upsampled_conv2d(randn(2, 32, 32, 640), None, randn(640, 640, 3, 3), None)
+    upsampled_conv2d.upsample.upsample(randn(1, 8, 8, 128), None)
+    attention.attention(*(randn(1, 154, 2, 128).transpose(1, 2) for _ in range(3)))
+    for ranges in ("static", "measured"):
+        picture, to = randn(1, 16, 16, 320), consumer(640, ranges)
+        group_norm.group_norm(picture, 32, randn(640), randn(640), 1e-5, True, to, picture)
+    layer_norm.layer_norm(randn(4, 640), randn(640), None, 1e-5, to, randn(4, 640), randn(640))
+    quantize(randn(1, 4, 320), to, per_sample=True, beside=randn(1, 4, 320))
+
+
+def main(gpu):
+    found = []
+
+    def compile_only(kernel, variant):
+        _, (outputs, metadata) = build.lower(kernel, variant)
+        types = dict(zip(kernel.arg_names, variant.parameters))
+        ranks = [kind.count(",") + 1 for kind, _ in variant.parameters if kind.startswith("tensordesc")]
+        loops = [loop[0] for loop in PTX_LOOP.finditer(outputs["ptx"]) if "mma" in loop[0]]
+        found.append({
+            "kernel": variant.kernel,
+            "int8": types.get("INT8", [None, False])[1],
+            "shared": metadata["shared"],
+            "parameters": len(re.findall(r"^\s*\.param .*_param_\d+", outputs["ptx"], re.M)),
+            "passed": sum(kind != "constexpr" for kind, _ in variant.parameters) + 2 * sum(ranks) + 2,
+            "loop": "".join(loops),
+        })  # fmt: skip
+        return mock.Mock()
+
+    with (
+        mock.patch.object(common, "DEVICE", "cpu"),
+        mock.patch.object(launch, "has_kernels"),
+        mock.patch.object(launch.driver, "start"),
+        mock.patch.object(build, "build", compile_only),
+        mock.patch.object(launch, "gpu_of", return_value=gpu),
+        mock.patch.object(linear, "gpu_of", return_value=gpu),
+        mock.patch.object(conv2d, "gpu_of", return_value=gpu),
+        torch.no_grad(),
+    ):
+        calls(gpu)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(launch.Gpu(int(sys.argv[1]), 108))

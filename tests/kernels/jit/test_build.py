@@ -1,0 +1,37 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import onediff_sd.kernels
+
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227}
+
+
+@pytest.mark.parametrize("capability", SHARED_KB)
+def test_every_kernel_compiles_for(capability):
+    command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
+    compiled = json.loads(done.stdout)
+
+    sources = "".join(path.read_text() for path in Path(onediff_sd.kernels.__file__).parent.glob("*.py"))
+    launched = set(re.findall(r"\blaunch(?:_product)?\(\s*(\w+),", sources)) - {"kernel"}
+    assert {kernel["kernel"] for kernel in compiled} == launched - (set() if capability == 90 else {"fold_taps"})
+    for kernel in compiled:
+        assert kernel["shared"] <= SHARED_KB[capability] * 1024
+        assert kernel["parameters"] == kernel["passed"]  # our launcher lays them out as Triton does
+
+    for product in (kernel for kernel in compiled if kernel["kernel"].endswith("_tiles")):
+        loop = product["loop"]
+        assert bool(re.search(r"mma.*\.s32\.s8\.s8", loop)) == product["int8"]
+        if capability == 90:
+            assert "cp.async.bulk" in loop
+            assert loop.count("bar.sync") == 1
+            assert re.findall(r"wgmma.wait_group\S* (\d)", loop) in (["1"], ["2"])
+        else:
+            assert "cp.async.cg" in loop
+            assert "ld.global" not in loop

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from onediff_sd.kernels import tiles
+from onediff_sd.kernels.conv2d import conv2d, reference
+from tests.kernels.common import DTYPES, RANGES, assert_matches, every_tile, operands, randn
+
+
+def check(shape, outputs, ranges, taps=(3, 3), stride=1, padding=1, dtype=torch.float16):
+    x, weight = operands(shape, (outputs, shape[-1], *taps), ranges, runs=shape[0], dtype=dtype)
+    arguments = (x, weight, randn(outputs, dtype=dtype), stride, padding)
+    plain = reference(*arguments)
+    shift = randn(shape[0], 1, 1, 3 * outputs, dtype=dtype)[..., outputs : 2 * outputs]
+    residual = randn(*plain.shape, dtype=dtype)
+    added = {"shift": shift / 4} if ranges == "static" else {"residual": residual / 4}
+    assert_matches(conv2d(*arguments, **added), reference(*arguments, **added), ranges)
+    return arguments, shift
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize(("shape", "outputs"), [((1, 1, 1, 16), 16), ((3, 9, 17, 80), 176), ((2, 7, 5, 4), 3)])
+def test_awkward_shapes(loads, ranges, shape, outputs):
+    check(shape, outputs, ranges)
+
+
+@pytest.mark.parametrize("ranges", [None, "static"])
+@pytest.mark.parametrize(("taps", "stride", "padding"), [((3, 3), 2, 1), ((3, 3), 2, 0), ((1, 5), 1, 2)])
+def test_strides_and_paddings(ranges, taps, stride, padding):
+    check((2, 11, 8, 32), 48, ranges, taps, stride, padding)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
+def test_shift_sliced_from_merged_projections(dtype):
+    arguments, shift = check((3, 6, 6, 32), 32, "static", dtype=dtype)
+    assert_matches(conv2d(*arguments, shift), reference(*arguments, shift))
+    residual = randn(3, 6, 6, 32, dtype=dtype) / 4
+    assert_matches(conv2d(*arguments, shift / 4, residual), reference(*arguments, shift / 4, residual))
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(("shape", "offset"), [((3, 20, 17, 32), 176), ((5, 4, 4, 32), 176), ((2, 1, 9, 32), 3)])
+def test_each_sample_gets_its_own_shift(monkeypatch, early, shape, offset):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(64, 128, 32, 128, 3, early=early))
+    arguments, _ = check(shape, 176, "measured")
+    shift = randn(shape[0], 1, 1, 2 * 176)[..., offset : offset + 176] / 4
+    assert_matches(conv2d(*arguments, shift), reference(*arguments, shift), "measured")
+
+
+@pytest.mark.parametrize("ranges", RANGES[:2])
+@every_tile(tiles.HOPPER)
+def test_every_tile(loads, monkeypatch, ranges, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    check((2, 9, 8, 80), 176, ranges)
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+def test_split_along_k(loads, monkeypatch, ranges):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(128, 128, 32, 64, 3, splits=5))
+    check((3, 8, 7, 96), 176, ranges)

@@ -1,0 +1,25 @@
+import pytest
+
+from onediff_sd.kernels.quantize import quantize, reference
+from tests.kernels.common import RANGES, assert_matches, consumer, randn
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("ranges", RANGES[1:])
+@pytest.mark.parametrize("shape", [(2, 3, 5), (3, 7, 9, 320), (2, 2, 2500)])
+def test_awkward_shapes(shape, ranges, per_sample):
+    x, to = randn(*shape) * 2, consumer(shape[-1], ranges)
+    assert_matches(quantize(x, to, per_sample), reference(x, to, per_sample))
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("ranges", RANGES[1:])
+def test_two_tensors_side_by_side(ranges, per_sample):
+    x, beside, to = randn(2, 7, 48), randn(2, 7, 144) * 3, consumer(192, ranges)
+    assert_matches(quantize(x, to, per_sample, beside), reference(x, to, per_sample, beside))
+
+
+def test_zeros_stay_zeros():
+    rounded = quantize(randn(3, 32) * 0, consumer(32, "measured"))
+    assert not rounded.values.any()
+    assert rounded.scale.isfinite().all()

@@ -1,0 +1,27 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onediff_sd.kernels import tiles
+from onediff_sd.kernels.jit.launch import Gpu
+
+sizes = st.integers(1, 300)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sampled_from([80, 90]), st.tuples(sizes) | st.tuples(sizes, sizes, sizes), sizes, sizes, st.booleans())
+def test_tiles_cover_the_product_and_no_split_is_empty(capability, shape, columns, depth, splittable):
+    product = tiles.Product(shape, 8 * columns, 16 * depth, taps=len(shape) ** 2, splittable=splittable)
+    tile = tiles.choose(Gpu(capability, 132), product)
+    block = tiles.block(tile.m, shape)
+    rows = covered = 1
+    for size, side in zip(shape, block):
+        rows, covered = rows * size, covered * side
+    assert covered == tile.m
+    assert tiles.programs(tile, product) * tile.m * (tile.n + tile.extra) >= rows * product.columns
+    assert tile.splits <= (product.taps * -(-product.depth // tile.k) if splittable else 1)
+
+
+def test_a_small_feature_map_is_split_to_fill_the_gpu():
+    gpu, product = Gpu(90, 132), tiles.Product((2, 8, 8), 1280, 2560, taps=9)
+    tile = tiles.choose(gpu, product)
+    assert tiles.programs(tile, product) * tile.splits >= 0.9 * gpu.processors

@@ -1,0 +1,156 @@
+import copy
+
+import diffusers
+import peft
+import pytest
+import torch
+from torch import nn
+
+import onediff_sd as od
+from onediff_sd.quant.calibration import smoothquant
+from onediff_sd.quant.calibration.prompts import SHIPPED_PROMPTS, read_prompts
+from onediff_sd.quant.calibration.statistics import measure
+from onediff_sd.quant.layers import quantize_module, quantized_copy
+from tests import models
+from tests.models import relative_error
+from tests.quant.common import ATTENTION, CONV, calibration, int8_layers, int8_unet, step
+
+QUICK = {"num_inference_steps": 2, "height": 32, "width": 32}
+
+
+def test_which_layers_run_at_8_bits():
+    kinds = {name.split(".0.")[-1].split(".1.")[-1] for name in calibration().layers}
+    attention = {"attn1.to_q", "attn1.to_k", "attn1.to_v", "attn2.to_q"}
+    assert kinds == {"conv1", "conv2", "proj_in", "proj", "ff.net.2", *attention}
+
+
+def test_the_resnets_at_full_resolution_are_smoothed_and_measure_at_run_time():
+    unet = int8_unet()
+    weights = {name: unet.get_submodule(name).weight.int8 for name in int8_layers(unet)}
+    measuring = [name for name, weight in weights.items() if not weight.static]
+    resnets = ("down_blocks.0.resnets.0", "up_blocks.1.resnets.0", "up_blocks.1.resnets.1")
+    assert measuring == [f"{resnet}.conv{n}" for resnet in resnets for n in (1, 2)]
+    assert all(weights[name].gain.std() > 0 for name in measuring)
+
+
+def test_q_k_and_v_share_their_gain():
+    attention = int8_unet().get_submodule(ATTENTION)
+    q, k, v = (layer.weight.int8.gain for layer in (attention.to_q, attention.to_k, attention.to_v))
+    assert q.tolist() == k.tolist() == v.tolist()
+
+
+def test_smoothing_tames_large_channels_and_keeps_the_input_scale(device):
+    floats, x = nn.Sequential(nn.Linear(64, 64)).to(device).requires_grad_(False), torch.randn(3, 50, 64, device=device)
+    x[..., :2] *= 100
+    x[..., 2] = 0
+    floats[0].weight[:, :2] /= 100
+    measured, errors = measure(floats, lambda: [floats(part) for part in x]), []
+    entry = measured.layers["0"]
+    assert x.abs().max().item() == pytest.approx(127 * entry.input_scale)
+    assert (x.cpu() / torch.tensor(entry.smoothing)).abs().max().item() == pytest.approx(127 * entry.input_scale)
+    for choice in (measured, measured.without_input_ranges()):
+        quantize_module(int8 := copy.deepcopy(floats), choice)
+        errors.append(relative_error(int8(x), floats(x)))
+    assert errors[0] < 0.02 < errors[1] / 5
+
+
+@pytest.mark.parametrize("planted", ["inputs", "weights"])
+def test_smoothing_strength_follows_the_layers_error(planted, monkeypatch):
+    floats, x = nn.Sequential(nn.Linear(256, 64)).requires_grad_(False), torch.randn(500, 256)
+    if planted == "inputs":
+        x[:, :2] *= 100
+    else:
+        floats[0].weight[:, :2] *= 100
+
+    def error():
+        return relative_error(quantized_copy(floats, measure(floats, lambda: floats(x)))(x), floats(x))
+
+    chosen, each = error(), []
+    for strength in smoothquant.STRENGTHS:
+        monkeypatch.setattr(smoothquant, "STRENGTHS", (strength,))
+        each.append(error())
+    assert chosen < 1.05 * min(each) < 0.02
+    assert chosen < max(each) / 1.2
+
+
+def test_a_silent_input_is_measured_at_run_time():
+    module = nn.Sequential(nn.Linear(4, 4))
+    quantize_module(module, measure(module, lambda: module(torch.zeros(4))))
+    assert not module[0].weight.int8.static
+
+
+def test_failures_say_why_and_leave_no_hooks():
+    module = nn.Sequential(nn.Linear(4, 4))
+    with pytest.raises(od.OneDiffError, match="0 met NaN"):
+        measure(module, lambda: module(torch.full((1, 4), torch.nan)))
+    with pytest.raises(od.OneDiffError, match="No layer"):
+        measure(module, lambda: None)
+    with pytest.raises(ZeroDivisionError):
+        measure(module, lambda: 1 / 0)
+    assert not module[0]._forward_pre_hooks
+    with pytest.raises(od.OneDiffError, match=r"already runs at 8 bits.*bits=16"):
+        measure(int8_unet(), lambda: None)
+
+
+def test_a_compiled_denoiser_measures_the_same():
+    compiled = od.oneflow_compile(models.unet())
+    assert measure(compiled, lambda: step(compiled)) == calibration()
+
+
+def test_adapters_do_not_rename_layers():
+    (unet := models.unet()).add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_k", "conv1"]))
+    assert measure(unet, lambda: step(unet)) == calibration()
+    quantize_module(unet, calibration())
+    assert f"{ATTENTION}.to_q.base_layer" in int8_layers(unet)
+
+
+@pytest.mark.parametrize("build", [models.sd_pipeline, models.sdxl_pipeline])
+def test_is_seeded_and_sees_every_step_of_both_branches(build, device):
+    pipe, batches = build().to(device), []
+    pipe.unet.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
+    first = od.calibrate(pipe, prompt=["a star", "a ring"], **QUICK)
+    assert batches == [4] * 2
+    assert od.calibrate(pipe, prompt=["a star", "a ring"], **QUICK) == first
+    assert od.calibrate(pipe, prompt=["a star", "a ring"], generator=torch.Generator(), **QUICK) != first
+
+
+def test_runs_the_shipped_prompts_and_leaves_the_pipeline_as_it_was(capsys):
+    pipe, runs = models.sd_pipeline(), []
+    pipe.safety_checker = nn.Module()  # fails if it is called
+    pipe.unet.register_forward_pre_hook(lambda _, args: runs.append(len(args[0]) // 2))
+    before, timesteps, random = dict(vars(pipe)), pipe.scheduler.timesteps, torch.get_rng_state()
+    od.calibrate(pipe, **QUICK | {"num_inference_steps": 1, "output_type": "np"})
+    assert (sum(runs), max(runs)) == (len(read_prompts(SHIPPED_PROMPTS)), 4)
+    assert vars(pipe) == before
+    assert pipe.scheduler.timesteps is timesteps
+    assert torch.equal(torch.get_rng_state(), random)
+    out, err = capsys.readouterr()
+    assert not out
+    assert "Calibrating" in err
+
+
+def test_prompts_run_alone_beside_an_argument_that_may_fit_only_one():
+    pipe, prompts = models.sd_pipeline(), ["a star", "a ring", "a square"]
+    together = od.calibrate(pipe, prompt=prompts, **QUICK).layers[CONV]
+    alone = od.calibrate(pipe, prompt=prompts, negative_prompt="", **QUICK).layers[CONV]
+    assert together.input_scale == pytest.approx(alone.input_scale, rel=1e-3)
+    with pytest.raises(od.OneDiffError, match="prompts is empty"):
+        od.calibrate(pipe, prompt=[])
+
+
+def test_a_pipeline_without_prompts():
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
+    unet = diffusers.UNet2DModel(8, block_out_channels=[16], norm_num_groups=4, **blocks).eval()
+    pipe = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+    verdict = od.calibrate_and_check(pipe, num_inference_steps=2)
+    od.quantize(pipe, verdict.calibration)
+    assert len({pair.psnr for pair in verdict.pairs}) == 4
+    assert "down_blocks.0.attentions.0.to_k" in int8_layers(unet)
+
+
+def test_a_pipeline_with_a_transformer():
+    transformer = diffusers.DiTTransformer2DModel(2, 8, out_channels=4, num_layers=1, sample_size=8).eval()
+    pipe = diffusers.DiTPipeline(transformer, diffusers.AutoencoderKL(), diffusers.DDIMScheduler())
+    od.quantize(pipe, od.calibrate(pipe, class_labels=[1], num_inference_steps=2))
+    expected = ["attn1.to_q", "attn1.to_k", "attn1.to_v", "attn1.to_out.0", "ff.net.0.proj", "ff.net.2"]
+    assert int8_layers(transformer) == [f"transformer_blocks.0.{name}" for name in expected]
