@@ -1,6 +1,6 @@
-"""What a long prompts file costs `onediff-sd batch` before it draws: `python scripts/measure_batch.py 100000`.
+"""What a long prompts file costs `onediff-sd batch` before it generates: `python scripts/measure_batch.py 100000`.
 
-The model is left out, since loading it takes the same time for any number of rows. Empty files stand for pictures.
+The model is left out, since loading it takes the same time for any number of rows. Empty files stand for images.
 """
 
 import argparse
@@ -20,10 +20,10 @@ from onediff_sd.cli import batch, prompt_file
 def report(what: str, args: argparse.Namespace) -> None:
     began, cpu = time.perf_counter(), time.process_time()
 
-    def draw(*_: object) -> None:
+    def generate(*_: object) -> None:
         print(f"{what}: {time.perf_counter() - began:.1f} s, {time.process_time() - cpu:.1f} s of it on the CPU")
 
-    engine = SimpleNamespace(describe=lambda _: Model({}, 512, 512, {}), draw=draw)
+    engine = SimpleNamespace(describe=lambda _: Model({}, 512, 512, {}), generate=generate)
     rows = prompt_file.read(args.prompts, args)
     job.run(args.prompts, rows, args.output, args.batch_size, contextlib.nullcontext(engine))
 

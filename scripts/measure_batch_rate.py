@@ -1,4 +1,4 @@
-"""Pictures a second of `onediff-sd batch`, beside a loop that only draws. It takes the command's flags.
+"""Images a second of `onediff-sd batch`, beside a loop that only generates. It takes the command's flags.
 
 Give it prompts of one size with no LoRAs, and a new --output. An untimed pass compiles first.
 """
@@ -21,10 +21,10 @@ def main(args: argparse.Namespace) -> None:
     for _ in range(2):
         began = time.perf_counter()
         for together in batches(rows, args.batch_size):
-            worker.draw(together)
-    print(f"drawing alone: {len(rows) / (time.perf_counter() - began):.2f} pictures/s")
+            worker.generate(together)
+    print(f"generating alone: {len(rows) / (time.perf_counter() - began):.2f} images/s")
     done = job.run(args.prompts, rows, args.output, args.batch_size, contextlib.nullcontext(InProcess(worker)))
-    print(f"batch: {done.drawn / done.seconds:.2f} pictures/s, {done.failed} failed")
+    print(f"batch: {done.generated / done.seconds:.2f} images/s, {done.failed} failed")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measure how close a model's 8-bit pictures are to its float ones, on seeds and prompts that calibration did not see.
+"""Measure how close a model's 8-bit images are to its float ones, on seeds and prompts that calibration did not see.
 
 It prints the tables of docs/quantization.md. A model without a calibration file is calibrated first.
 """
@@ -16,7 +16,7 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.pipeline import models
-from onediff_sd.quant.calibration.metrics import Pair, draw
+from onediff_sd.quant.calibration.metrics import Pair, generate
 from onediff_sd.quant.calibration.prompts import CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
 from onediff_sd.quant.calibration.runs import STEPS, accepts, twin_of
 from onediff_sd.quant.layers import quantized_copy
@@ -24,7 +24,7 @@ from onediff_sd.quant.layers import quantized_copy
 RECIPES = ("int8", "fp8", "run-time")  # the last is int8 with neither smoothing nor static ranges
 SEED = 1
 
-# A pipeline to draw with, and what to add to its call.
+# A pipeline to generate with, and what to add to its call.
 Work = tuple[Any, dict[str, Any]]
 
 
@@ -34,7 +34,7 @@ def other_size(pipe: Any) -> Work:
 
 
 def img2img(pipe: Any) -> Work:
-    return diffusers.AutoPipelineForImage2Image.from_pipe(pipe), {"image": a_picture(pipe), "strength": 0.75}
+    return diffusers.AutoPipelineForImage2Image.from_pipe(pipe), {"image": an_image(pipe), "strength": 0.75}
 
 
 def lora(pipe: Any) -> Work:
@@ -57,7 +57,7 @@ def controlnet(pipe: Any) -> Work:
         if isinstance(layer, torch.nn.Conv2d) and not layer.weight.any():
             layer.reset_parameters()
     controlled = diffusers.AutoPipelineForText2Image.from_pipe(pipe, controlnet=net)
-    return controlled, {"image": a_picture(pipe), "controlnet_conditioning_scale": 0.25}
+    return controlled, {"image": an_image(pipe), "controlnet_conditioning_scale": 0.25}
 
 
 def fine_tune(pipe: Any) -> Work:
@@ -79,7 +79,7 @@ WORK: dict[str, Callable[[Any], Work]] = {
 }
 
 
-def a_picture(pipe: Any) -> Any:
+def an_image(pipe: Any) -> Any:
     return pipe("a purple star on sand", num_inference_steps=STEPS).images[0]
 
 
@@ -93,7 +93,7 @@ def unseen_prompts(model: str) -> list[str]:
 
 
 def batches(pipe: Any, args: argparse.Namespace) -> list[dict[str, Any]]:
-    sizes = [min(args.batch, args.pictures - done) for done in range(0, args.pictures, args.batch)]
+    sizes = [min(args.batch, args.images - done) for done in range(0, args.images, args.batch)]
     if not accepts(pipe, "prompt"):
         return [{"batch_size": size} for size in sizes]
     prompts = itertools.cycle(unseen_prompts(args.model))
@@ -104,12 +104,12 @@ def print_rows(work: str, pipe: Any, calibration: od.Calibration, args: argparse
     torch.manual_seed(args.seed)
     pipe, extra = WORK[work](pipe)
     calls = [batch | extra | {"num_inference_steps": STEPS} for batch in batches(pipe, args)]
-    expected = draw(twin_of(pipe), calls, args.seed, "float")
+    expected = generate(twin_of(pipe), calls, args.seed, "float")
     first: list[float] = []
     for recipe in args.recipes:
         choice = (calibration.without_input_ranges(), "int8") if recipe == "run-time" else (calibration, recipe)
         unet = quantized_copy(pipe.unet, *choice)
-        actual = draw(twin_of(pipe, od.oneflow_compile(unet) if args.compile else unet), calls, args.seed, recipe)
+        actual = generate(twin_of(pipe, od.oneflow_compile(unet) if args.compile else unet), calls, args.seed, recipe)
         pairs = [Pair.of("", before, after) for (_, before), (_, after) in zip(expected, actual)]
         psnr, ssim = [pair.psnr for pair in pairs], statistics.fmean(pair.ssim for pair in pairs)
         gain = mean([own - other for own, other in zip(psnr, first)]) if first else ""
@@ -130,9 +130,9 @@ def main() -> None:
     add("--calibration", help="default: the model's own")
     add("--recipes", nargs="+", choices=RECIPES, default=RECIPES[:2])
     add("--work", nargs="+", choices=WORK, default=["plain"], help="all but plain need an SD or SDXL pipeline")
-    add("--pictures", type=int, default=48)
+    add("--images", type=int, default=48)
     add("--batch", type=int, default=48)
-    add("--seed", type=int, default=SEED, help="of the pictures and the random weights; calibration uses 0")
+    add("--seed", type=int, default=SEED, help="of the images and the random weights; calibration uses 0")
     add("--compile", action="store_true", help="the 8-bit UNet")
     add("--device", help="default: cuda in float16 if there is one, else cpu in float32")
     args = parser.parse_args()
@@ -143,7 +143,7 @@ def main() -> None:
     share = (
         sum(pipe.unet.get_submodule(name).weight.numel() for name in calibration.layers) / pipe.unet.num_parameters()
     )
-    print(f"{args.model}: {args.pictures} pictures against {pipe.dtype} on {pipe.device}, {share:.0%} at 8 bits\n")
+    print(f"{args.model}: {args.images} images against {pipe.dtype} on {pipe.device}, {share:.0%} at 8 bits\n")
     print("| Work | Recipe | Mean PSNR, dB | Worst | Mean SSIM | Above the first recipe |\n|---|---|---|---|---|---|")
     for work in args.work:
         print_rows(work, pipe, calibration, args)

@@ -1,7 +1,7 @@
 """Train the demo model, a miniature Stable Diffusion, on rendered shapes.
 
-It has the real classes and layer types (CLIP, a cross-attention UNet, a KL autoencoder that scales by 8) and draws
-128x128 pictures of "a <colour> <shape> on <ground>". The text encoders keep their random initial weights.
+It has the real classes and layer types (CLIP, a cross-attention UNet, a KL autoencoder that scales by 8) and generates
+128x128 images of "a <colour> <shape> on <ground>". The text encoders keep their random initial weights.
 """
 
 import argparse
@@ -39,7 +39,7 @@ LEARNING_RATE = 1e-3
 
 
 class Scenes:
-    """The training pictures. A label is an index into PROMPTS."""
+    """The training images. A label is an index into PROMPTS."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -47,9 +47,9 @@ def run_examples(page, names):
             exec(compile("\n" * (line - 1) + code, ROOT / page, "exec"), names)  # a traceback shows the page's line
 
 
-def a_picture():
-    draw = "generate --model demo --saved_image a.png --warmup 0 --compile false --prompt"
-    assert cli.main([*draw.split(), "a red star on snow"]) == 0
+def an_image():
+    generate = "generate --model demo --saved_image a.png --warmup 0 --compile false --prompt"
+    assert cli.main([*generate.split(), "a red star on snow"]) == 0
 
 
 def a_model_folder():
@@ -75,7 +75,7 @@ def a_trainer():
 
 # What a page leaves to its reader. Each writes files, or returns names.
 GIVEN = {
-    "docs/commands.md": a_picture,
+    "docs/commands.md": an_image,
     "docs/onediff.md": a_model_folder,
     "docs/transformers.md": a_trainer,
     "docs/workloads.md": adapters_and_a_fine_tune,

@@ -62,7 +62,7 @@ class Replays:
         if (recording := self.recordings.get((executable, shapes))) is None or limit < 1:
             fixed, inputs = [*weights, *sizes], [tensor.contiguous() for tensor in inputs]
             executable.prepare(fixed, inputs, shapes)
-            # Weights that move for every picture, as an upcast VAE's do, would make each recording in vain.
+            # Weights that move for every image, as an upcast VAE's do, would make each recording in vain.
             wait = self._moving and (executable, shapes) not in self._seen
             self._seen.add((executable, shapes))
             if limit < 1 or wait or not self._can_record(executable):

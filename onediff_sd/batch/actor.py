@@ -1,4 +1,4 @@
-"""The worker as Ray runs it. Rows, graphs and pictures travel through Ray, so it needs no folder to write to."""
+"""The worker as Ray runs it. Rows, graphs and images travel through Ray, so it needs no folder to write to."""
 
 import contextlib
 import dataclasses
@@ -35,16 +35,16 @@ class Setup:
 
 
 class Actor:
-    """Calls may overlap: one thread draws for them all, and each encodes its own pictures meanwhile."""
+    """Calls may overlap: one thread generates for them all, and each encodes its own images meanwhile."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._drawing, self._stack = setup, ThreadPoolExecutor(1), contextlib.ExitStack()
+        self._setup, self._generating, self._stack = setup, ThreadPoolExecutor(1), contextlib.ExitStack()
         self._stack.enter_context(setup.console())
         for library in (diffusers, transformers):  # Ray would pass on each update of a bar as a line
             library.utils.logging.disable_progress_bar()
         if setup.working_directory.is_dir():
             os.chdir(setup.working_directory)
-        self._loading = self._drawing.submit(self._load)
+        self._loading = self._generating.submit(self._load)
 
     @property
     def _worker(self) -> Worker:
@@ -69,13 +69,13 @@ class Actor:
             graph_folder.save(self._worker.compiled, Path(folder))
             return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
-    def draw(self, rows: list[Row]) -> list[Outcome]:
+    def generate(self, rows: list[Row]) -> list[Outcome]:
         try:
-            drawn = self._drawing.submit(self._worker.draw, rows).result()
+            generated = self._generating.submit(self._worker.generate, rows).result()
         except OneDiffError as error:  # this process's GPU is of no more use; Ray starts another process
             log.error("%s", error)
             os._exit(1)
-        return list(map(self._worker.encode, rows, drawn))
+        return list(map(self._worker.encode, rows, generated))
 
 
 class PoolActor(Actor):
@@ -84,7 +84,7 @@ class PoolActor(Actor):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._loading.result()
-        log.info("Ready to draw.")
+        log.info("Ready to generate.")
 
     def __call__(self, item: dict[str, bytes]) -> list[dict[str, Any]]:
-        return [outcome._asdict() for outcome in self.draw(pickle.loads(item["rows"]))]
+        return [outcome._asdict() for outcome in self.generate(pickle.loads(item["rows"]))]

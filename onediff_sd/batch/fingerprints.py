@@ -1,4 +1,4 @@
-"""Tells whether a model, a calibration or a LoRA is still the one that a folder's pictures were drawn with."""
+"""Tells whether a model, a calibration or a LoRA is still the one that a folder's images were generated with."""
 
 import hashlib
 import json

@@ -1,6 +1,6 @@
 """A batch's output folder, which stays whole and of one kind wherever the process is killed.
 
-`.batch.json` says what each picture is drawn from, and is written before any of them. A picture appears under its name
+`.batch.json` says what each image is generated from, and is written before any of them. An image appears under its name
 only when it is whole, so its being there is what makes a row finished. The manifest is made from those two.
 """
 
@@ -19,7 +19,7 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.utils.files import check_writable, write_atomically
 
 PLAN, MANIFEST, LOCK = ".batch.json", "manifest.jsonl", ".batch.lock"
-PICTURE = re.compile(r"([0-9]{6}|[1-9][0-9]{6,})\.png")
+IMAGE = re.compile(r"([0-9]{6}|[1-9][0-9]{6,})\.png")
 PARTIAL = f".{'[0-9a-f]' * 32}.partial"  # as `write_atomically` names them
 DECIDING = ("prompt", "negative_prompt", "seed", "steps", "height", "width", "lora")
 ELSEWHERE = "Undo the change, or choose another --output."
@@ -32,7 +32,7 @@ def claimed(path: Path) -> Iterator["Folder"]:
     with _reporting(path):
         path.mkdir(parents=True, exist_ok=True)
         names = [entry.name for entry in path.iterdir()]
-        if PLAN not in names and (taken := [name for name in names if name == MANIFEST or PICTURE.fullmatch(name)]):
+        if PLAN not in names and (taken := [name for name in names if name == MANIFEST or IMAGE.fullmatch(name)]):
             raise OneDiffError(f"{path} holds a {min(taken)} that no batch wrote there. Choose another --output.")
         lock = (path / LOCK).open("a")
     with lock:
@@ -40,20 +40,20 @@ def claimed(path: Path) -> Iterator["Folder"]:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise OneDiffError(f"Another batch is drawing into {path}. Wait for it to end.") from None
+                raise OneDiffError(f"Another batch is generating into {path}. Wait for it to end.") from None
         yield Folder(path)
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.finished = {int(entry.stem) for entry in path.iterdir() if PICTURE.fullmatch(entry.name)}
+        self.finished = {int(entry.stem) for entry in path.iterdir() if IMAGE.fullmatch(entry.name)}
         self.errors: dict[int, str] = {}
         self._rows: list[Row] = []
         self._appending = threading.Lock()
 
     def begin(self, settings: dict[str, Any], rows: list[Row]) -> None:
-        """Refuse unless each picture here is one that these settings and rows would draw."""
+        """Refuse unless each image here is one that these settings and rows would generate."""
         loras = {path: fingerprints.of_lora(path) for path in {path for row in rows for path, _ in row.lora}}
         planned = [[*(getattr(r, name) for name in DECIDING[:-1]), [[loras[p], w] for p, w in r.lora]] for r in rows]
         if self.finished:
@@ -78,7 +78,7 @@ class Folder:
                 manifest.write(self._line(number))
 
     def write_manifest(self) -> None:
-        """In the order of the rows. `add` appends in the order of drawing."""
+        """In the order of the rows. `add` appends in the order of generating."""
         lines = map(self._line, sorted(self.finished | self.errors.keys()))
         with _reporting(self.path):
             write_atomically(self.path / MANIFEST, b"".join(lines))
@@ -91,20 +91,20 @@ class Folder:
     def _check(self, settings: dict[str, Any], planned: list[list[Any]], rows: list[Row]) -> None:
         try:
             plan = json.loads((self.path / PLAN).read_bytes())
-            earlier, drawn = dict(plan["settings"]), {n: list(plan["rows"][n - 1]) for n in sorted(self.finished)}
+            earlier, generated = dict(plan["settings"]), {n: list(plan["rows"][n - 1]) for n in sorted(self.finished)}
         except (LookupError, OSError, TypeError, ValueError) as error:
             raise OneDiffError(
-                f"{self.path / PLAN} is damaged, or does not list all the pictures beside it. Choose another --output."
+                f"{self.path / PLAN} is damaged, or does not list all the images beside it. Choose another --output."
             ) from error
         if change := _change(earlier, settings):
-            raise OneDiffError(f"The pictures in {self.path} were drawn with {change}. {ELSEWHERE}")
-        for number, values in drawn.items():
+            raise OneDiffError(f"The images in {self.path} were generated with {change}. {ELSEWHERE}")
+        for number, values in generated.items():
             if not 0 < number <= len(rows):
                 raise OneDiffError(f"There is no longer a prompt for {self.path / _name(number)}. {ELSEWHERE}")
             if values != (now := planned[number - 1]):
                 change = _change(dict(zip(DECIDING, values)), dict(zip(DECIDING, now)))
-                picture, line = self.path / _name(number), rows[number - 1].line
-                raise OneDiffError(f"{picture}, for line {line}, was drawn with {change}. {ELSEWHERE}")
+                image, line = self.path / _name(number), rows[number - 1].line
+                raise OneDiffError(f"{image}, for line {line}, was generated with {change}. {ELSEWHERE}")
 
 
 def _name(number: int) -> str:

@@ -1,4 +1,4 @@
-"""One worker in this process. Threads encode and write a batch's pictures while the next is drawn."""
+"""One worker in this process. Threads encode and write a batch's images while the next is generated."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -22,16 +22,16 @@ class InProcess:
     def __init__(self, worker: Worker) -> None:
         self._worker, self.describe = worker, worker.describe
 
-    def draw(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
+    def generate(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
         worker = self._worker
 
-        def write(row: Row, drawn: Image.Image | str) -> None:
-            keep(worker.encode(row, drawn))
+        def write(row: Row, generated: Image.Image | str) -> None:
+            keep(worker.encode(row, generated))
 
         with ThreadPoolExecutor() as threads:
             writing: list[Future[None]] = []
             for rows in batches:
-                earlier, writing = writing, [threads.submit(write, *pair) for pair in zip(rows, worker.draw(rows))]
+                earlier, writing = writing, [threads.submit(write, *pair) for pair in zip(rows, worker.generate(rows))]
                 _wait(earlier)  # so that a slow disk cannot fill the memory, and a full one stops the job
             _wait(writing)
         if worker.options.save_graph:

@@ -1,4 +1,4 @@
-"""The path of a batch: check the rows, load the model, see what the folder has, and draw the rest."""
+"""The path of a batch: check the rows, load the model, see what the folder has, and generate the rest."""
 
 import time
 from collections.abc import Callable, Collection
@@ -20,13 +20,13 @@ class Engine(Protocol):
 
     def describe(self, steps: Collection[int]) -> Model: ...
 
-    def draw(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
+    def generate(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
         """Call `keep` once for each row, from any thread."""
 
 
 class Summary(NamedTuple):
     earlier: int
-    drawn: int
+    generated: int
     failed: int
     seconds: float
 
@@ -43,7 +43,7 @@ def run(
         folder.begin(model.settings, rows)
         earlier, began = len(folder.finished), time.perf_counter()
         try:
-            _draw_the_rest(prompts, rows, folder, batch_size, engine)
+            _generate_the_rest(prompts, rows, folder, batch_size, engine)
         finally:
             folder.write_manifest()
         return Summary(earlier, len(folder.finished) - earlier, len(folder.errors), time.perf_counter() - began)
@@ -59,10 +59,10 @@ def _check_loras(prompts: Path, rows: list[Row]) -> None:
     refuse(prompts, [(row.line, faults[path]) for row in rows for path, _ in row.lora if path in faults])
 
 
-def _draw_the_rest(prompts: Path, rows: list[Row], folder: Folder, batch_size: int, engine: Engine) -> None:
+def _generate_the_rest(prompts: Path, rows: list[Row], folder: Folder, batch_size: int, engine: Engine) -> None:
     if not (rest := [row for row in rows if row.number not in folder.finished]):
         return
-    with tqdm(desc="Drawing", total=len(rows), initial=len(folder.finished), unit="picture", smoothing=0.05) as bar:
+    with tqdm(desc="Generating", total=len(rows), initial=len(folder.finished), unit="image", smoothing=0.05) as bar:
 
         def keep(outcome: Outcome) -> None:
             folder.add(outcome)
@@ -71,4 +71,4 @@ def _draw_the_rest(prompts: Path, rows: list[Row], folder: Folder, batch_size: i
             with bar.get_lock():
                 bar.update()
 
-        engine.draw(batches(rest, batch_size), keep)
+        engine.generate(batches(rest, batch_size), keep)

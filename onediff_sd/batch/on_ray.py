@@ -1,4 +1,4 @@
-"""Workers on Ray. The first compiles while it draws one batch of each shape, and Ray Data's pool draws the rest."""
+"""Workers on Ray. The first compiles on one batch of each shape, and Ray Data's pool generates the rest."""
 
 import contextlib
 import dataclasses
@@ -48,7 +48,7 @@ class OnRay:
         self._model: Model = ray.get(self._first.describe.remote(steps))
         return self._model
 
-    def draw(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
+    def generate(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
         waiting = {row.number for rows in batches for row in rows}
 
         def arrived(outcome: Outcome) -> None:
@@ -72,7 +72,7 @@ class OnRay:
                 samples.setdefault((rows[0].height, rows[0].width, len(rows)), rows)
         try:
             for rows in samples.values():
-                for outcome in ray.get(self._first.draw.remote(rows)):
+                for outcome in ray.get(self._first.generate.remote(rows)):
                     keep(outcome)
             return ray.get(self._first.graphs.remote())
         except ray.exceptions.RayActorError:
@@ -98,6 +98,6 @@ class OnRay:
         pickled = [{"rows": pickle.dumps(rows)} for rows in batches]
         items = ray.data.from_items(pickled, override_num_blocks=min(len(batches), MOST_BLOCKS))
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # there is no other way to limit retries
-        drawn = items.flat_map(PoolActor, fn_constructor_args=[setup], compute=pool, **self._needs)
-        for table in drawn.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        generated = items.flat_map(PoolActor, fn_constructor_args=[setup], compute=pool, **self._needs)
+        for table in generated.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             yield from (Outcome(**fields) for fields in table.to_pylist())

@@ -1,4 +1,4 @@
-"""One picture to draw, and which of them can be drawn together."""
+"""One image to generate, and which of them can be generated together."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ MOST_LISTED = 10
 
 
 class Row(NamedTuple):
-    number: int  # counts the prompts from 1, and names the picture
+    number: int  # counts the prompts from 1, and names the image
     line: int  # of the prompts file
     prompt: str
     seed: int

@@ -1,4 +1,4 @@
-"""One loaded model that draws rows. It is the same in this process and on Ray, and it writes no file."""
+"""One loaded model that generates rows. It is the same in this process and on Ray, and it writes no file."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ ROW_FAULTS = (OneDiffError, LookupError, MemoryError, RuntimeError, ValueError)
 class Model(NamedTuple):
     """What only the loaded model can tell."""
 
-    settings: dict[str, Any]  # all that decides a picture, apart from its row
+    settings: dict[str, Any]  # all that decides an image, apart from its row
     height: int
     width: int
     bad_steps: dict[int, str]
@@ -60,33 +60,33 @@ class Worker:
         height, width = settings.pop("height"), settings.pop("width")
         return Model(settings, height, width, bad_steps)
 
-    def draw(self, rows: list[Row]) -> list[Image.Image | str]:
-        """For each row of a batch, its picture or why it has none."""
+    def generate(self, rows: list[Row]) -> list[Image.Image | str]:
+        """For each row of a batch, its image or why it has none."""
         self._use(rows[0].lora)
         if self._lora_fault:
             return [self._lora_fault] * len(rows)
         try:
-            return [*self._draw_together(rows)]
+            return [*self._generate_together(rows)]
         except torch.AcceleratorError as error:  # after one of these, no call on the GPU works
             raise OneDiffError(f"The GPU failed at line {rows[0].line}: {error}") from error
         except ROW_FAULTS as error:
             fault = str(error) or type(error).__name__
         if len(rows) == 1:
             return [fault]
-        notice_once(f"A batch failed, so its rows are drawn one by one: {fault}")
-        return [result for row in rows for result in self.draw([row])]
+        notice_once(f"A batch failed, so its rows are generated one by one: {fault}")
+        return [result for row in rows for result in self.generate([row])]
 
-    def encode(self, row: Row, drawn: Image.Image | str) -> Outcome:
-        """Any thread may call this while another draws."""
-        if isinstance(drawn, str):
-            return Outcome(row.number, error=drawn)
+    def encode(self, row: Row, generated: Image.Image | str) -> Outcome:
+        """Any thread may call this while another generates."""
+        if isinstance(generated, str):
+            return Outcome(row.number, error=generated)
         own = {name: getattr(row, name) for name in ("prompt", "negative_prompt", "seed", "height", "width")}
         own |= {"num_inference_steps": row.steps, "lora": [*self.options.lora, *row.lora]}
-        return Outcome(row.number, image_files.encoded(drawn, self._recorded | own))
+        return Outcome(row.number, image_files.encoded(generated, self._recorded | own))
 
-    def _draw_together(self, rows: list[Row]) -> list[Image.Image]:
+    def _generate_together(self, rows: list[Row]) -> list[Image.Image]:
         first = rows[0]
-        return sampling.draw(
+        return sampling.generate(
             self._pipe,
             [row.seed for row in rows],
             prompt=[row.prompt for row in rows],

@@ -18,7 +18,7 @@ from onediff_sd.bench.memory import allocated_bytes, reserved_mb
 from onediff_sd.bench.plan import PEER, Plan
 from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.errors import log
-from onediff_sd.generation.sampling import draw
+from onediff_sd.generation.sampling import generate
 from onediff_sd.pipeline.compiling import compile_pipe
 from onediff_sd.pipeline.loading import load_pipeline
 from onediff_sd.quant.calibration.file import Calibration
@@ -140,18 +140,18 @@ def _batch(pipe: Any, plan: Plan) -> dict[str, Any]:
     return {"batch_ms": milliseconds(pipe.device, lambda: _step(pipe.unet, **arguments), max(3, plan.steps // 4))}
 
 
-def _picture(pipe: Any, plan: Plan) -> dict[str, Any]:
-    def picture() -> None:
-        draw(pipe, [0], prompt=PROMPT, num_inference_steps=plan.steps)
+def _image(pipe: Any, plan: Plan) -> dict[str, Any]:
+    def image() -> None:
+        generate(pipe, [0], prompt=PROMPT, num_inference_steps=plan.steps)
 
-    picture()  # torch.compile records the decoder in the next
-    return {"picture_ms": milliseconds(pipe.device, picture, times=1, rounds=3)}
+    image()  # torch.compile records the decoder in the next
+    return {"picture_ms": milliseconds(pipe.device, image, times=1, rounds=3)}
 
 
 # In the order in which they run: who takes part, and how it is measured.
 EXTRAS: dict[str, tuple[tuple[str, ...], Callable[[Any, Plan], dict[str, Any]]]] = {
     "workloads": (("8-bit",), lambda pipe, plan: {"workloads": workloads.figures(pipe.unet, plan.steps)}),
-    "picture": (("eager", PEER, "8-bit"), _picture),
+    "picture": (("eager", PEER, "8-bit"), _image),
     "batch": (("eager", PEER, "8-bit"), _batch),
     "kernels": (("16-bit", "8-bit"), lambda pipe, _: {"kernels": kernels.by_kind(pipe.unet)}),
     "ops": (("8-bit",), lambda pipe, _: {"ops": layers.single_ops(pipe.unet)}),

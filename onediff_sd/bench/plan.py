@@ -15,4 +15,4 @@ class Plan:
     models: tuple[str, ...]  # architectures, or what `load_pipeline` takes
     contenders: tuple[str, ...]
     extras: tuple[str, ...]
-    steps: int  # of a picture, and of one round of timing
+    steps: int  # of an image, and of one round of timing

@@ -1,4 +1,4 @@
-"""What a server does between pictures: another LoRA, another size, and a long life."""
+"""What a server does between images: another LoRA, another size, and a long life."""
 
 import itertools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Draw a picture for each prompt of a file. Run again, it finishes what is left."""
+"""Generate an image for each prompt of a file. Run again, it finishes what is left."""
 
 import argparse
 from pathlib import Path
@@ -12,22 +12,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("job").add_argument
     add("--prompts", type=Path, required=True, metavar="FILE", help="one on each line, or a .jsonl or .csv file")
     add("--ignore_fields", nargs="+", default=[], metavar="NAME", help="columns or keys of that file to leave out")
-    add("--output", type=Path, required=True, metavar="DIR", help="for the pictures and manifest.jsonl")
-    add("--batch_size", type=values.at_least(1), default=4, metavar="N", help="pictures drawn together (default: 4)")
+    add("--output", type=Path, required=True, metavar="DIR", help="for the images and manifest.jsonl")
+    add("--batch_size", type=values.at_least(1), default=4, metavar="N", help="images generated together (default: 4)")
 
     add = parser.add_argument_group("model").add_argument
     flags.add_model(add)
     flags.add_weights(add)
-    flags.add_drawing(parser.add_argument_group("pictures").add_argument)
+    flags.add_generating(parser.add_argument_group("images").add_argument)
     flags.add_compiling(parser.add_argument_group("compiling").add_argument)
 
     add = parser.add_argument_group("on Ray, with the extra [ray]").add_argument
-    add("--workers", type=values.at_least(1), metavar="N", help="one for each GPU (default: draw in this process)")
+    add("--workers", type=values.at_least(1), metavar="N", help="one for each GPU (default: generate in this process)")
     add("--ray_address", metavar="ADDRESS", help="HOST:PORT or auto; by default it uses all of that cluster's GPUs")
 
 
 def run(args: argparse.Namespace) -> None:
-    flags.check_drawing(args)
+    flags.check_generating(args)
     rows = prompt_file.read(args.prompts, args)
 
     from onediff_sd.batch import cluster, in_process, job
@@ -39,9 +39,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         engine = in_process.started(options)
     done = job.run(args.prompts, rows, args.output, args.batch_size, engine)
-    print(f"{done.drawn} drawn in {done.seconds:.1f} s, {done.earlier} already there, {done.failed} failed.")
+    print(f"{done.generated} generated in {done.seconds:.1f} s, {done.earlier} already there, {done.failed} failed.")
     if done.failed:
         raise OneDiffError(
             f"{done.failed} of {len(rows)} rows failed; {args.output / MANIFEST} says why. "
-            "Mend them and run this again to draw just those."
+            "Mend them and run this again to generate just those."
         )

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", nargs="+", default=ARCHITECTURES, help=models)
     add("--also", nargs="+", choices=(*EXTRAS, "sizes"), default=(), help="more to measure; sizes is for transformers")
     add("--skip", nargs="+", choices=(*OPTIONAL, "warm"), default=(), help="to leave out; warm is for transformers")
-    steps = "of a picture, and of a round of timing a UNet (default: 30)"
+    steps = "of an image, and of a round of timing a UNet (default: 30)"
     add("--steps", type=values.at_least(1), default=30, help=steps)
     add("--output", type=Path, metavar="FILE", help="also write the figures here, as JSON")
 

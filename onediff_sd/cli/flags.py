@@ -44,11 +44,11 @@ def add_size(add: Add) -> None:
         add(side, type=values.pixels, help="a multiple of 8 (default: the model's own)")
 
 
-def add_drawing(add: Add) -> None:
-    add("--negative_prompt", type=values.text, help="what a picture should not show")
+def add_generating(add: Add) -> None:
+    add("--negative_prompt", type=values.text, help="what an image should not show")
     add_size(add)
     add("--steps", type=values.at_least(1), default=30, help="default: 30")
-    add("--seed", type=values.seed, default=1, help="of the first picture; the others count up from it (default: 1)")
+    add("--seed", type=values.seed, default=1, help="of the first image; the others count up from it (default: 1)")
     add("--guidance_scale", type=values.number, help="1 or less turns guidance off (default: the pipeline's own)")
     add("--scheduler", choices=SCHEDULERS, help="default: the model's own")
 
@@ -59,12 +59,12 @@ def add_compiling(add: Add) -> None:
     add("--compile_text_encoder", **switch, default=False, help="default: false")
     add("--backend", choices=BACKENDS, default="fused", help="default: fused")
     add("--graph", **switch, default=True, help="replay the kernels as CUDA graphs (default: true)")
-    add("--save_graph", action="store_true", help="save the compiled graphs after drawing")
+    add("--save_graph", action="store_true", help="save the compiled graphs after generating")
     add("--load_graph", action="store_true", help="load saved graphs instead of compiling")
     add("--graph_dir", type=Path, default=Path("graphs"), metavar="DIR", help="default: graphs")
 
 
-def check_drawing(args: argparse.Namespace) -> None:
+def check_generating(args: argparse.Namespace) -> None:
     """Refuse flags that contradict each other."""
     if (args.save_graph or args.load_graph) and not (args.compile or args.compile_text_encoder):
         raise OneDiffError("With --compile false there are no graphs to save or load: leave out one of those flags.")

@@ -1,4 +1,4 @@
-"""Draw a picture from a prompt, with an 8-bit, compiled model."""
+"""Generate an image from a prompt, with an 8-bit, compiled model."""
 
 import argparse
 from pathlib import Path
@@ -15,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(add)
     flags.add_weights(add)
 
-    add = parser.add_argument_group("picture").add_argument
+    add = parser.add_argument_group("image").add_argument
     add("--saved_image", type=Path, required=True, metavar="FILE", help=", ".join(image_files.FORMATS))
     add("--prompt", type=values.text, default="a photo of an astronaut riding a horse on mars")
-    flags.add_drawing(add)
-    add("--num_images", type=values.at_least(1), default=1, help="drawn as one batch, with consecutive seeds")
+    flags.add_generating(add)
+    add("--num_images", type=values.at_least(1), default=1, help="generated as one batch, with consecutive seeds")
 
     add = parser.add_argument_group("compiling").add_argument
     flags.add_compiling(add)
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    flags.check_drawing(args)
+    flags.check_generating(args)
     paths = image_files.paths(args.saved_image, args.num_images)
     for path in paths:
         check_writable(path)
@@ -64,16 +64,16 @@ def run(args: argparse.Namespace) -> None:
     pipe.set_progress_bar_config(desc="Warming up")
     with profiling.timed(pipe.device) as timing:
         for _ in range(args.warmup):
-            sampling.draw(pipe, seeds, **request)
+            sampling.generate(pipe, seeds, **request)
     _report("warmup with run", timing.seconds)
 
-    pipe.set_progress_bar_config(desc="Drawing")
+    pipe.set_progress_bar_config(desc="Generating")
     with profiling.profiled(pipe.device), profiling.timed(pipe.device) as timing:
-        pictures = sampling.draw(pipe, seeds, **request)
+        images = sampling.generate(pipe, seeds, **request)
     _report(f"e2e ({args.steps} steps)", timing.seconds)
 
-    for picture, path, seed in zip(pictures, paths, seeds):
-        image_files.save(picture, path, request | {"seed": seed} | settings)
+    for image, path, seed in zip(images, paths, seeds):
+        image_files.save(image, path, request | {"seed": seed} | settings)
         log.info("Saved %s", path)
 
     if args.save_graph:

@@ -1,4 +1,4 @@
-"""Calibrate a model for 8 bits, check its pictures, and report what that cost."""
+"""Calibrate a model for 8 bits, check its images, and report what that cost."""
 
 import argparse
 from pathlib import Path

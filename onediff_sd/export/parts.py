@@ -86,7 +86,7 @@ def _text_encoder(encoder: Any, outputs: dict[str, Axes], dtype: torch.dtype) ->
 def _unet(pipe: Any) -> Part:
     unet, config = traceable_copy(pipe.unet), pipe.unet.config
     if unet.class_embedding or unet.encoder_hid_proj or config.addition_embed_type not in (None, "text_time"):
-        raise OneDiffError(f"This UNet takes class labels or picture embeddings. {SUPPORTED}")
+        raise OneDiffError(f"This UNet takes class labels or image embeddings. {SUPPORTED}")
     unet.num_upsamplers = 30  # it upsamples to its skip connections' sizes, unless they are multiples of 2 to this
     if config.upcast_attention:  # SD 2.1's scores overflow float16, and only this processor widens them
         unet.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())

@@ -1,4 +1,4 @@
-"""Photographs to calibrate on, for a model that starts from a picture: an inpainting model, or a refiner."""
+"""Photographs to calibrate on, for a model that starts from an image: an inpainting model, or a refiner."""
 
 import inspect
 import itertools
@@ -19,12 +19,12 @@ MASKS = ((0.25, 0.25, 0.75, 0.75), (0, 0, 1, 0.5), (0, 0, 1, 1), (0.6, 0.5, 0.9,
 
 
 def takes_a_photograph(pipe: Any) -> bool:
-    """A ControlNet or an upscaler wants a picture of another kind."""
+    """A ControlNet or an upscaler wants an image of another kind."""
     return accepts(pipe, "strength") and hasattr(pipe, "unet") and not hasattr(pipe, "controlnet")
 
 
 def with_photographs(pipe: Any, calls: list[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:
-    """A call that lacks its picture gets one for each prompt, and a mask if the pipeline takes one."""
+    """A call that lacks its image gets one for each prompt, and a mask if the pipeline takes one."""
     if not takes_a_photograph(pipe) or calls[0].get("image") is not None:
         return calls
     first = calls[0]

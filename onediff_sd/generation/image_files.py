@@ -1,4 +1,4 @@
-"""Names and writes the files that pictures go to."""
+"""Names and writes the files that images go to."""
 
 import io
 import json
@@ -16,21 +16,21 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bm
 def paths(first: Path, count: int) -> list[Path]:
     """a.png, a_2.png, a_3.png and so on."""
     if first.suffix.lower() not in FORMATS:
-        raise OneDiffError(f"Cannot tell what kind of picture {first} is: end its name in one of {', '.join(FORMATS)}.")
+        raise OneDiffError(f"Cannot tell what kind of image {first} is: end its name in one of {', '.join(FORMATS)}.")
     return [first, *(first.with_stem(f"{first.stem}_{number}") for number in range(2, count + 1))]
 
 
-def encoded(picture: Image.Image, settings: dict[str, Any], suffix: str = ".png") -> bytes:
+def encoded(image: Image.Image, settings: dict[str, Any], suffix: str = ".png") -> bytes:
     """A PNG gets the text fields `prompt` and `settings`, the latter as JSON."""
     fields, file = PngImagePlugin.PngInfo(), io.BytesIO()
     fields.add_text("prompt", settings["prompt"])
     fields.add_text("settings", json.dumps(settings, default=str))
-    picture.save(file, FORMATS[suffix.lower()], pnginfo=fields)
+    image.save(file, FORMATS[suffix.lower()], pnginfo=fields)
     return file.getvalue()
 
 
-def save(picture: Image.Image, path: Path, settings: dict[str, Any]) -> None:
+def save(image: Image.Image, path: Path, settings: dict[str, Any]) -> None:
     try:
-        write_atomically(path, encoded(picture, settings, path.suffix))
+        write_atomically(path, encoded(image, settings, path.suffix))
     except OSError as error:
         raise OneDiffError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,4 +1,4 @@
-"""Which model `generate` and `batch` draw with, and how they load and compile it."""
+"""Which model `generate` and `batch` generate with, and how they load and compile it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from onediff_sd.generation import lora_files, sampling
 from onediff_sd.generation.schedulers import set_scheduler, without_waits
 from onediff_sd.pipeline import graph_folder, loading, models
 
-# Written into each PNG. The options left out say how fast a picture is drawn, not what it shows.
+# Written into each PNG. The options left out say how fast an image is generated, not what it shows.
 RECORDED = ("model", "config", "bits", "format", "lora", "scheduler", "compile", "compile_text_encoder", "backend")
 
 
@@ -49,7 +49,7 @@ class ModelOptions:
         models.check_model(self.model, config=self.config)
 
     def load(self) -> tuple[Any, dict[str, Any]]:
-        """The pipeline, not yet compiled, and what its pictures should record of it."""
+        """The pipeline, not yet compiled, and what its images should record of it."""
         if self._parts():
             backend_class(self.backend)(OneflowCompileOptions())  # refuses one that cannot work here
         calibration = self.calibration or (models.find_calibration(self.model) if self.bits == 8 else None)

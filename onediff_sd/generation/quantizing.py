@@ -43,7 +43,7 @@ def calibrate_and_check(
     seed: int = 0,
     **call_kwargs: Any,
 ) -> Verdict:
-    """`calibrate`, then keep at 8 bits what draws within `min_psnr` of the float model, or raise `CalibrationError`.
+    """`calibrate`, then keep at 8 bits what stays within `min_psnr` of the float model, or raise `CalibrationError`.
 
     The verdict holds the calibration and its figures. The HTML `report` is written on failure too. The pipeline is left
     as it was.
@@ -89,9 +89,9 @@ def _checked(
     if report:
         write_report(verdict, name, Path(report))
     if not verdict.passed:
-        see = f"The pictures are in {report}. " if report else ""
+        see = f"The images are in {report}. " if report else ""
         raise CalibrationError(
-            f"{name} came no closer to its float pictures than {verdict.psnr:.1f} dB, with {len(verdict.returned)} of "
+            f"{name} came no closer to its float images than {verdict.psnr:.1f} dB, with {len(verdict.returned)} of "
             f"{len(calibration.layers)} layers returned to 16 bits; --min_psnr asks for {min_psnr:g}.\n"
             f"{see}Lower --min_psnr, or calibrate on more prompts."
         )

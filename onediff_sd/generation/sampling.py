@@ -28,8 +28,8 @@ def native_size(pipe: Any) -> dict[str, int]:
     return {"height": height * pipe.vae_scale_factor, "width": width * pipe.vae_scale_factor}
 
 
-def draw(pipe: Any, seeds: Sequence[int], **call_kwargs: Any) -> list[Image.Image]:
-    """One picture for each seed, in one batch. Each starts from the noise that `torch.manual_seed` would give it.
+def generate(pipe: Any, seeds: Sequence[int], **call_kwargs: Any) -> list[Image.Image]:
+    """One image for each seed, in one batch. Each starts from the noise that `torch.manual_seed` would give it.
 
     `prompt` is one for all, or a list with one for each seed.
     """
@@ -38,11 +38,11 @@ def draw(pipe: Any, seeds: Sequence[int], **call_kwargs: Any) -> list[Image.Imag
     try:
         output = pipe(**call_kwargs, num_images_per_prompt=copies, generator=generators, output_type="pt")
     except torch.OutOfMemoryError as error:
-        raise OneDiffError("The GPU ran out of memory. Ask for fewer or smaller pictures.") from error
-    return to_pictures(output.images, pipe.unet.dtype)
+        raise OneDiffError("The GPU ran out of memory. Ask for fewer or smaller images.") from error
+    return to_images(output.images, pipe.unet.dtype)
 
 
-def to_pictures(images: torch.Tensor, model_dtype: torch.dtype) -> list[Image.Image]:
+def to_images(images: torch.Tensor, model_dtype: torch.dtype) -> list[Image.Image]:
     """`images` is [N, 3, H, W] in [0, 1]. It is rounded as diffusers rounds, but on its own device."""
     pixels = (images.float() * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
     if images.isnan().any():
@@ -51,5 +51,5 @@ def to_pictures(images: torch.Tensor, model_dtype: torch.dtype) -> list[Image.Im
             if model_dtype == torch.float16
             else "The likely cause is a damaged checkpoint or LoRA, or an extreme LoRA weight, guidance or step count."
         )
-        raise OneDiffError(f"The picture came out as NaNs. {cause}")
-    return [Image.fromarray(picture) for picture in pixels.cpu().numpy()]
+        raise OneDiffError(f"The image came out as NaNs. {cause}")
+    return [Image.fromarray(image) for image in pixels.cpu().numpy()]

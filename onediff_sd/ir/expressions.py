@@ -53,7 +53,7 @@ def to_tree(expression: Any) -> Tree:
 
 
 def function_of(trees: list[Tree]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-    """The trees' values for the symbols' values. It remembers the last ones, as a picture's steps repeat them."""
+    """The trees' values for the symbols' values. It remembers the last ones, as an image's steps repeat them."""
 
     @functools.lru_cache(16)
     def values(*symbols: tuple[str, Any]) -> tuple[Any, ...]:

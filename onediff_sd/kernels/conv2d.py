@@ -56,7 +56,7 @@ def convolve(
     shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
     product = tiles.Product(shape, outputs, channels * size, tall * wide, splittable=out.is_contiguous())
     tile = tiles.choose(gpu_of(a.device), product)
-    if channels * size <= 32:  # a latent or a picture: most of a longer step would be padding
+    if channels * size <= 32:  # a latent or an image: most of a longer step would be padding
         tile = tile._replace(k=32, splits=1)
     patch = tiles.block(tile.m, shape) if patches else (1, 1, 1)
     launch_product(
@@ -82,7 +82,7 @@ def conv2d_tiles(
     TALL: tl.constexpr, WIDE: tl.constexpr, PATCHES: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile's rows are a patch of the pictures, which the bulk copy engine pads, or else a run of pixels."""
+    """A tile's rows are a patch of the images, which the bulk copy engine pads, or else a run of pixels."""
     SUM: tl.constexpr = tl.int32 if INT8 else tl.float32
     across = tl.cdiv(N, BN + EXTRA)
     tile, left, i = tl.program_id(0) // across, tl.program_id(0) % across * (BN + EXTRA), tl.arange(0, BM)

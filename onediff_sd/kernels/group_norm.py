@@ -233,7 +233,7 @@ def group_norm_whole(
     x: Value, skip: Value, joined: Value, weight: Value, bias: Value, gain: Value, out: Value, eps: Value,
     pixels: Value, first: Value, C: Value, silu: Value, WIDTH: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a small picture, one program holds a whole group, and no other kernel is needed."""
+    """For a small image, one program holds a whole group, and no other kernel is needed."""
     sample, group = tl.program_id(0) // (C // WIDTH), tl.program_id(0) % (C // WIDTH)
     r, within = tl.arange(0, BR)[:, None], tl.arange(0, BC)[None, :]
     row, c, live = sample.to(tl.int64) * pixels + r, group * WIDTH + within, (r < pixels) & (within < WIDTH)

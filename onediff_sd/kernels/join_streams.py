@@ -1,4 +1,4 @@
-"""Joins the text's and the picture's heads for attention. PyTorch is slow to join slices of merged projections."""
+"""Joins the text's and the image's heads for attention. PyTorch is slow to join slices of merged projections."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

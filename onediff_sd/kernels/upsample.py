@@ -1,4 +1,4 @@
-"""Nearest-neighbour upsampling of a channels-last picture."""
+"""Nearest-neighbour upsampling of a channels-last image."""
 
 import torch.nn.functional as F
 import triton

@@ -1,7 +1,7 @@
 """Nearest-neighbour upsampling and the 3x3 convolution after it.
 
-When a picture is doubled, the nine taps of each output pixel fall on four input pixels. So each of the four phases of
-the output is a 2x2 convolution of the small picture with sums of the weights, which takes 4/9 of the arithmetic.
+When an image is doubled, the nine taps of each output pixel fall on four input pixels. So each of the four phases of
+the output is a 2x2 convolution of the small image with sums of the weights, which takes 4/9 of the arithmetic.
 """
 
 import itertools

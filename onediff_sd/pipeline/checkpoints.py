@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from onediff_sd.errors import OneDiffError
 
 FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"  # as such a file names `conv_in`
-# Trainers add these empty tensors to say how the model was trained. diffusers ignores them, and would draw noise.
+# Trainers add these empty tensors to say how the model was trained. diffusers ignores them, and would generate noise.
 MARKERS: dict[str, dict[str, Any]] = {
     "v_pred": {"prediction_type": "v_prediction"},
     "ztsnr": {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"},

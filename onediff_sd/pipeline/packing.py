@@ -130,7 +130,7 @@ def _write(pipe: Any, calibration: Calibration, folder: Path, format: str) -> No
 
 
 def _weights(manifest: dict[str, Any]) -> str:
-    """A variant of its own, so that plain `from_pretrained` fails instead of drawing noise."""
+    """A variant of its own, so that plain `from_pretrained` fails instead of generating noise."""
     return f"{manifest['denoiser']}/diffusion_pytorch_model.{manifest['format']}.safetensors"
 
 

@@ -13,7 +13,7 @@ def manifest(folder="out"):
     return [json.loads(line) for line in Path(folder, "manifest.jsonl").read_text().splitlines()]
 
 
-def pictures(folder="out"):
+def images(folder="out"):
     """Each one's name, and what would change if it were written again."""
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in Path(folder).glob("*.png")}
 
@@ -24,10 +24,10 @@ def assert_complete(count, folder="out"):
     left = sorted(path.name for path in Path(folder).iterdir())
     assert left == [".batch.json", ".batch.lock", *names, "manifest.jsonl"]
     for line in manifest(folder):
-        with Image.open(Path(folder, line["file"])) as picture:
-            picture.load()
-            assert picture.size == (line["width"], line["height"])
-            assert (picture.text["prompt"], json.loads(picture.text["settings"])["seed"]) == (
+        with Image.open(Path(folder, line["file"])) as image:
+            image.load()
+            assert image.size == (line["width"], line["height"])
+            assert (image.text["prompt"], json.loads(image.text["settings"])["seed"]) == (
                 line["prompt"],
                 line["seed"],
             )

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import onediff_sd as od
 from onediff_sd.generation import image_files, sampling
 from tests import models
-from tests.batch.common import assert_complete, manifest, pictures, write_rows
+from tests.batch.common import assert_complete, images, manifest, write_rows
 from tests.cli.common import assert_red_shape_on_snow, pixels
 
 SMALL = ["--bits", 16, "--compile", "false", "--device", "cpu", "--steps", 2]
@@ -36,9 +36,11 @@ def batch(command, model):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The seeds of each batch that is drawn."""
-    seen, draw = [], sampling.draw
-    monkeypatch.setattr(sampling, "draw", lambda pipe, seeds, **rest: seen.append(seeds) or draw(pipe, seeds, **rest))
+    """The seeds of each batch that is generated."""
+    seen, generate = [], sampling.generate
+    monkeypatch.setattr(
+        sampling, "generate", lambda pipe, seeds, **rest: seen.append(seeds) or generate(pipe, seeds, **rest)
+    )
     return seen
 
 
@@ -46,7 +48,7 @@ def save_lora(path, seed=0, **config):
     save_file(models.lora(models.unet(**config), ("attn1.to_v",), size=3, seed=seed), path)
 
 
-def assert_as_generate_draws(command, line, *flags):
+def assert_as_generate_generates(command, line, *flags):
     loras = [f"--lora={path}:{weight}" for path, weight in line["lora"]]
     own = [
         f"--{name}={line[name]}"
@@ -57,7 +59,7 @@ def assert_as_generate_draws(command, line, *flags):
     assert abs(pixels("a.bmp") - pixels(f"out/{line['file']}")).max() <= 1
 
 
-def test_the_demo_at_8_bits_draws_each_prompt_and_saves_graphs_for_the_next_job(command, device):
+def test_the_demo_at_8_bits_generates_each_prompt_and_saves_graphs_for_the_next_job(command, device):
     Path("prompts.txt").write_text("a blue ring on mars\n\na red circle on snow\n")
     job = [
         "batch",
@@ -84,7 +86,7 @@ def test_the_demo_at_8_bits_draws_each_prompt_and_saves_graphs_for_the_next_job(
     assert np.array_equal(pixels("out/000001.png"), pixels("again/000001.png"))
 
 
-def test_like_rows_are_drawn_together_and_each_as_it_would_be_alone(batch, command, model, calls):
+def test_like_rows_are_generated_together_and_each_as_it_would_be_alone(batch, command, model, calls):
     save_lora("all.safetensors", seed=1)
     save_lora("a.safetensors")
     hostile, lora = '../../x"; $(ls)\n雪', "a.safetensors:0.5"
@@ -98,7 +100,7 @@ def test_like_rows_are_drawn_together_and_each_as_it_would_be_alone(batch, comma
     assert_complete(6)
     assert manifest()[2]["prompt"] == hostile
     for line in manifest()[3:5]:
-        assert_as_generate_draws(command, line, "--model", model, *flags)
+        assert_as_generate_generates(command, line, "--model", model, *flags)
 
 
 def test_sdxl_rows_with_and_without_a_negative_prompt(batch, command):
@@ -106,22 +108,22 @@ def test_sdxl_rows_with_and_without_a_negative_prompt(batch, command):
     write_rows({"negative_prompt": "blue"}, {}, {"negative_prompt": "green sand"})
     batch("--model", "xl")
     for line in manifest()[1:]:
-        assert_as_generate_draws(command, line, "--model", "xl")
+        assert_as_generate_generates(command, line, "--model", "xl")
 
 
-def test_a_batch_is_written_while_the_next_is_drawn(batch, monkeypatch):
-    second_began, draw, encoded = threading.Event(), sampling.draw, image_files.encoded
+def test_a_batch_is_written_while_the_next_is_generated(batch, monkeypatch):
+    second_began, generate, encoded = threading.Event(), sampling.generate, image_files.encoded
 
-    def drawing_marked(pipe, seeds, **rest):
+    def generating_marked(pipe, seeds, **rest):
         if seeds == [2]:
             second_began.set()
-        return draw(pipe, seeds, **rest)
+        return generate(pipe, seeds, **rest)
 
     def encoded_late(*arguments):
         assert second_began.wait(20)
         return encoded(*arguments)
 
-    monkeypatch.setattr(sampling, "draw", drawing_marked)
+    monkeypatch.setattr(sampling, "generate", generating_marked)
     monkeypatch.setattr(image_files, "encoded", encoded_late)
     write_rows({}, {})
     batch("--batch_size", 1)
@@ -131,14 +133,14 @@ def test_a_batch_is_written_while_the_next_is_drawn(batch, monkeypatch):
 def test_failing_rows_stop_no_other_and_can_be_mended(batch, monkeypatch):
     save_lora("a.safetensors")
     save_lora("misfit.safetensors", block_out_channels=(16, 48))
-    draw = sampling.draw
+    generate = sampling.generate
 
-    def draw_but_seed_2(pipe, seeds, **rest):
+    def generate_but_seed_2(pipe, seeds, **rest):
         if 2 in seeds:
-            raise od.OneDiffError("The picture came out as NaNs.")
-        return draw(pipe, seeds, **rest)
+            raise od.OneDiffError("The image came out as NaNs.")
+        return generate(pipe, seeds, **rest)
 
-    monkeypatch.setattr(sampling, "draw", draw_but_seed_2)
+    monkeypatch.setattr(sampling, "generate", generate_but_seed_2)
     shutil.copy("a.safetensors", "z.safetensors")
     rows = [
         {},
@@ -150,16 +152,16 @@ def test_failing_rows_stop_no_other_and_can_be_mended(batch, monkeypatch):
     write_rows(*rows)
     done = batch(status=1)
 
-    assert "prompts.jsonl, line 2: The picture came out as NaNs" in done.stderr
+    assert "prompts.jsonl, line 2: The image came out as NaNs" in done.stderr
     assert "2 of 5 rows failed" in done.stderr
     assert [line["file"] for line in manifest()] == ["000001.png", None, "000003.png", None, "000005.png"]
     assert "does not fit" in manifest()[3]["error"]
     assert np.array_equal(pixels("out/000003.png"), pixels("out/000005.png"))
 
-    before = pictures()
+    before = images()
     write_rows(rows[0], {"seed": 20}, rows[2], {}, rows[4], {})
-    assert "3 drawn" in batch().stdout
-    assert pictures().items() > before.items()
+    assert "3 generated" in batch().stdout
+    assert images().items() > before.items()
     assert_complete(6)
 
 
@@ -169,15 +171,15 @@ def test_changed_settings_are_refused_and_the_rest_may_change(batch, model, call
     save_lora("a.safetensors")
     write_rows({"lora": "a.safetensors"})
     batch()
-    before = pictures(), manifest()
+    before = images(), manifest()
 
     assert "1 already there" in batch("--model", "copy", "--batch_size", 2, "--height", 32).stdout
     assert "another model" in batch("--model", "other", status=1).stderr
     assert "guidance_scale 7.5, not 3.0" in batch("--guidance_scale", 3, status=1).stderr
-    assert "000001.png, for line 1, was drawn with seed 1, not 5" in batch("--seed", 5, status=1).stderr
+    assert "000001.png, for line 1, was generated with seed 1, not 5" in batch("--seed", 5, status=1).stderr
     save_lora("a.safetensors", seed=1)
     assert "another lora" in batch(status=1).stderr
-    assert (pictures(), manifest()) == before
+    assert (images(), manifest()) == before
     assert len(calls) == 1
 
 
@@ -185,7 +187,7 @@ def test_changed_settings_are_refused_and_the_rest_may_change(batch, model, call
     ("row", "cause"),
     [({"lora": "nowhere"}, "There is no LoRA file nowhere"), ({"steps": 1000}, "The model knows 1000")],
 )
-def test_a_bad_row_is_found_before_any_is_drawn(batch, calls, row, cause):
+def test_a_bad_row_is_found_before_any_is_generated(batch, calls, row, cause):
     write_rows({}, row)
     assert f"prompts.jsonl, line 2: {cause}" in batch(status=1).stderr
     assert not calls

@@ -13,7 +13,7 @@ from onediff_sd.batch import fingerprints
 from onediff_sd.batch.folder import claimed
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.pipeline.models import DEMO
-from tests.batch.common import manifest, pictures
+from tests.batch.common import images, manifest
 from tests.cli.common import ROOT
 
 ROWS = [Row(number, number, f"prompt {number}", number, 2, None, 8, 8) for number in (1, 2, 3)]
@@ -57,15 +57,15 @@ def test_killed_at_any_moment_it_finishes_the_rest():
     finish()
     whole, counts = {path.name: path.read_bytes() for path in Path("out").iterdir()}, set()
     for folder in Path("killed").iterdir():
-        before = pictures(folder)
+        before = images(folder)
         counts.add(len(before))
         finish(path=folder)
-        assert pictures(folder).items() >= before.items()
+        assert images(folder).items() >= before.items()
         assert {path.name: path.read_bytes() for path in folder.iterdir()} == whole
     assert counts == {0, 1, 2, 3}
 
 
-def test_a_deleted_picture_and_a_torn_manifest_are_made_again():
+def test_a_deleted_image_and_a_torn_manifest_are_made_again():
     finish()
     lines = manifest()
     Path("out/000002.png").unlink()
@@ -78,18 +78,18 @@ def test_a_deleted_picture_and_a_torn_manifest_are_made_again():
     ("rows", "cause"),
     [
         (ROWS[:2], "no longer a prompt for out/000003.png"),
-        ([ROWS[0], ROWS[1]._replace(prompt="new"), ROWS[2]], "line 2, was drawn with prompt 'prompt 2', not 'new'"),
+        ([ROWS[0], ROWS[1]._replace(prompt="new"), ROWS[2]], "line 2, was generated with prompt 'prompt 2', not 'new'"),
         ([row._replace(width=16) for row in ROWS], "width 8, not 16"),
     ],
 )
-def test_the_row_of_a_finished_picture_cannot_change(rows, cause):
+def test_the_row_of_a_finished_image_cannot_change(rows, cause):
     finish()
     with pytest.raises(OneDiffError, match=cause):
         finish(rows)
     finish()
 
 
-def test_settings_may_change_until_there_is_a_picture():
+def test_settings_may_change_until_there_is_an_image():
     finish([], {"bits": 8})
     finish(ROWS, {"bits": 16})
     with pytest.raises(OneDiffError, match="bits 16, not 8"):

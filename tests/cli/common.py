@@ -1,4 +1,4 @@
-"""Running the script in a new process, and judging the demo's pictures."""
+"""Running the script in a new process, and judging the demo's images."""
 
 import os
 import subprocess
@@ -23,8 +23,8 @@ def python(*arguments):
 
 
 def pixels(path):
-    with Image.open(path) as picture:
-        return np.asarray(picture).astype(int)
+    with Image.open(path) as image:
+        return np.asarray(image).astype(int)
 
 
 def assert_red_shape_on_snow(image):

@@ -49,8 +49,8 @@ def refusal(command):
 
 
 def settings(path):
-    with Image.open(path) as picture:
-        return json.loads(picture.text["settings"])
+    with Image.open(path) as image:
+        return json.loads(image.text["settings"])
 
 
 def save_lora(path, layout, channels=64, layer=LAYER):
@@ -114,7 +114,7 @@ def test_more_steps_than_the_scheduler_takes(refusal, flags):
     assert "steps" in refusal(*PLAIN, *flags)
 
 
-def test_it_draws_what_diffusers_draws_and_records_how(generate):
+def test_it_generates_what_diffusers_generates_and_records_how(generate):
     prompt = 'a red "star" on snow; $(ls) 雪'
     generate(*PLAIN, "--prompt", prompt, "--negative_prompt", "blue", "--guidance_scale", 3, "--width", 72, "--seed", 5)
 
@@ -122,19 +122,19 @@ def test_it_draws_what_diffusers_draws_and_records_how(generate):
     torch.manual_seed(5)
     expected = pipe(prompt, negative_prompt="blue", guidance_scale=3, height=128, width=72, num_inference_steps=2)
     assert np.array_equal(pixels("a.png"), expected.images[0])
-    with Image.open("a.png") as picture:
-        assert picture.text["prompt"] == prompt
+    with Image.open("a.png") as image:
+        assert image.text["prompt"] == prompt
     wanted = {"negative_prompt": "blue", "guidance_scale": 3, "height": 128, "width": 72, "seed": 5, "bits": 16}
     assert settings("a.png").items() >= wanted.items()
 
 
-def test_the_picture_does_not_depend_on_warming_up(generate):
+def test_the_image_does_not_depend_on_warming_up(generate):
     generate(*PLAIN, "--scheduler", "euler_a")
     generate(*PLAIN, "--scheduler", "euler_a", "--warmup", 2, "--saved_image", "new folder/b.png")
     assert Path("a.png").read_bytes() == Path("new folder/b.png").read_bytes()
 
 
-def test_each_picture_of_a_batch_can_be_drawn_alone_from_its_seed(generate):
+def test_each_image_of_a_batch_can_be_generated_alone_from_its_seed(generate):
     generate(*PLAIN, "--num_images", 2)
     generate(*PLAIN, "--seed", settings("a_2.png")["seed"], "--saved_image", "alone.bmp")
     assert abs(pixels("a_2.png") - pixels("alone.bmp")).max() <= 1
@@ -142,17 +142,19 @@ def test_each_picture_of_a_batch_can_be_drawn_alone_from_its_seed(generate):
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-def test_each_scheduler_draws_the_prompt(generate, name):
+def test_each_scheduler_generates_the_prompt(generate, name):
     generate(*PLAIN, "--scheduler", name, "--steps", 8, "--prompt", "a red circle on snow", "--guidance_scale", 2)
     assert_red_shape_on_snow(pixels("a.png"))
 
 
 def test_the_profiler_sees_the_timed_run_alone(generate, monkeypatch):
-    events, draw, profiled = [], sampling.draw, profiling.profiled
-    monkeypatch.setattr(sampling, "draw", lambda *args, **kwargs: events.append("draw") or draw(*args, **kwargs))
+    events, sample, profiled = [], sampling.generate, profiling.profiled
+    monkeypatch.setattr(
+        sampling, "generate", lambda *args, **kwargs: events.append("generate") or sample(*args, **kwargs)
+    )
     monkeypatch.setattr(profiling, "profiled", lambda device: events.append("profile") or profiled(device))
     generate(*PLAIN, "--warmup", 2)
-    assert events == ["draw", "draw", "profile", "draw"]
+    assert events == ["generate", "generate", "profile", "generate"]
 
 
 @pytest.mark.gpu
@@ -168,7 +170,7 @@ def test_nsight_is_given_the_stages_and_the_layers_by_name(generate, monkeypatch
     assert recorded.index("conv_in") < recorded.index("decoding")
 
 
-def test_nans_are_an_error_and_the_old_picture_stays(refusal):
+def test_nans_are_an_error_and_the_old_image_stays(refusal):
     pipe = models.sd_pipeline()
     pipe.vae.decoder.conv_out.bias.data[0] = torch.nan
     pipe.save_pretrained("model")
@@ -181,14 +183,14 @@ def test_loras_in_both_layouts_are_weighted_and_add_up(generate):
     save_lora("kohya.safetensors", "kohya")
     save_lora("peft.safetensors", "peft")
 
-    def picture(*loras):
+    def image(*loras):
         generate(*PLAIN, *(f"--lora={lora}" for lora in loras))
         return pixels("a.png")
 
-    whole, without = picture("kohya.safetensors"), picture()
+    whole, without = image("kohya.safetensors"), image()
     assert abs(whole - without).max() > 20
-    assert abs(picture("kohya.safetensors:0.25", "peft.safetensors:0.75") - whole).max() <= 1
-    assert np.array_equal(picture("peft.safetensors:0"), without)
+    assert abs(image("kohya.safetensors:0.25", "peft.safetensors:0.75") - whole).max() <= 1
+    assert np.array_equal(image("peft.safetensors:0"), without)
 
 
 @pytest.mark.parametrize("saved", ["model/adapter_model.safetensors", "unet/pytorch_lora_weights.safetensors"])
@@ -201,7 +203,7 @@ def test_a_unet_lora_saved_by_peft_keeps_its_alpha(generate, saved):
         pipe.unet.add_adapter(config)
         pipe.unet.save_lora_adapter("unet")
     generate(*PLAIN, "--lora", saved, "--prompt", "a star")
-    assert np.array_equal(pixels("a.png"), sampling.draw(pipe, [1], prompt="a star", num_inference_steps=2)[0])
+    assert np.array_equal(pixels("a.png"), sampling.generate(pipe, [1], prompt="a star", num_inference_steps=2)[0])
 
 
 @pytest.mark.parametrize("fault", [{"channels": 48}, {"layer": "mid_block.attentions.7.proj_in"}])
@@ -254,4 +256,4 @@ def test_sd21_at_8_bits_with_a_given_calibration_and_a_lora(generate, device):
 
     assert "sd21.txt" in done.stderr
     assert "uncompiled" not in done.stderr
-    assert 0 < abs(pixels("a.png") - pixels("plain.png")).mean() < 10  # seeds give 4 to 6; unrelated pictures, 45
+    assert 0 < abs(pixels("a.png") - pixels("plain.png")).mean() < 10  # seeds give 4 to 6; unrelated images, 45

@@ -44,7 +44,7 @@ def script(device, load):
     return np.asarray(image).astype(int)
 
 
-def test_it_draws_the_prompt_and_the_same_again_from_its_graphs(device):
+def test_it_generates_the_prompt_and_the_same_again_from_its_graphs(device):
     first = script(device, load=False)
     assert_red_shape_on_snow(first)
     assert np.array_equal(script(device, load=True), first)

@@ -86,14 +86,14 @@ def test_errors_come_before_the_work(command, flags, cause):
 
 
 @pytest.mark.parametrize("build", [models.inpainting_pipeline, models.refiner_pipeline])
-def test_a_model_that_starts_from_a_picture_gets_photographs(command, build):
+def test_a_model_that_starts_from_an_image_gets_photographs(command, build):
     build().save_pretrained("model")
     done = command("quantize", "--model", "model", "--quantized_model", "packed", *QUICK[:2], *QUICK[6:])
     assert done.returncode == 0, done.stderr
     assert CONV in int8_layers(od.load_pipeline("packed").unet)
 
 
-def test_a_pipeline_that_needs_another_kind_of_picture(command):
+def test_a_pipeline_that_needs_another_kind_of_image(command):
     pipe = diffusers.StableDiffusionControlNetPipeline.from_pipe(models.sd_pipeline(), controlnet=models.controlnet())
     pipe.save_pretrained("model")
     assert "calibrate(pipe, image=...)" in command("quantize", "--model", "model").stderr

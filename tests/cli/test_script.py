@@ -10,7 +10,7 @@ def lines(done):
     return re.sub(r"\d+\.\d+ s", "T s", done.stdout).splitlines()
 
 
-def test_saved_graphs_draw_the_same_picture_in_a_new_process_without_tracing(device):
+def test_saved_graphs_generate_the_same_image_in_a_new_process_without_tracing(device):
     job = [SCRIPT, "--model", "demo", "--prompt", "a red star on snow", "--steps", 12, "--device", device]
     saving = python(*job, "--saved_image", "a.png", "--save_graph")
     loading = python(*job, "--saved_image", "b.png", "--load_graph", "--warmup", 0)

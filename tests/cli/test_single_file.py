@@ -13,7 +13,7 @@ import onediff_sd as od
 from onediff_sd.pipeline.models import DEMO, OWN_CALIBRATION
 from tests.cli.common import assert_red_shape_on_snow, pixels
 
-DRAW = ("generate", "--prompt", "a red star on snow", "--steps", 8, "--warmup", 0, "--compile", "false")
+GENERATE = ("generate", "--prompt", "a red star on snow", "--steps", 8, "--warmup", 0, "--compile", "false")
 # Patterns and their replacements, in order. The demo's UNet has one layer to a block, and its VAE four blocks.
 UNET_NAMES = {
     r"(resnets\.\d)\.norm1": r"\1.in_layers.0",
@@ -95,21 +95,21 @@ def test_every_weight_arrives(demo, dtype):
         torch.testing.assert_close(getattr(loaded, part).state_dict(), expected, rtol=0, atol=0)
 
 
-def test_it_draws_the_folders_picture_at_8_bits(demo, command):
-    for model, picture in (("demo", "folder.png"), ("one.safetensors", "file.png")):
-        done = command(*DRAW, "--model", model, "--calibration", DEMO / OWN_CALIBRATION, "--saved_image", picture)
+def test_it_generates_the_folders_image_at_8_bits(demo, command):
+    for model, image in (("demo", "folder.png"), ("one.safetensors", "file.png")):
+        done = command(*GENERATE, "--model", model, "--calibration", DEMO / OWN_CALIBRATION, "--saved_image", image)
         assert done.returncode == 0, done.stderr
     assert_red_shape_on_snow(pixels("file.png"))
     assert (pixels("file.png") == pixels("folder.png")).all()
 
 
-def test_offline_it_is_quantized_and_drawn_with_a_config(offline, command):
+def test_offline_it_is_quantized_and_generated_with_a_config(offline, command):
     model = ("--model", "one.safetensors", "--config", "configs")
     Path("prompts.txt").write_text("a red star on snow")
     prompts = ("--prompts", "prompts.txt")
     for job in (
         ("quantize", *prompts, "--check_prompts", "prompts.txt", "--steps", 4, "--min_psnr", 10),
-        (*DRAW, "--saved_image", "a.png"),
+        (*GENERATE, "--saved_image", "a.png"),
         ("batch", *prompts, "--steps", 8, "--compile", "false", "--output", "batch"),
     ):
         done = command(*job, *model)
@@ -140,7 +140,7 @@ def test_a_batch_knows_its_config_by_its_contents(offline, command):
     ],
 )
 def test_a_missing_or_needless_config(offline, command, flags, cause):
-    done = command(*DRAW, "--model", "one.safetensors", "--bits", 16, "--saved_image", "a.png", *flags)
+    done = command(*GENERATE, "--model", "one.safetensors", "--bits", 16, "--saved_image", "a.png", *flags)
     assert done.returncode == 1
     assert cause in done.stderr
 

@@ -17,7 +17,7 @@ from tests.batch.common import assert_complete
 from tests.cli.common import ROOT, assert_red_shape_on_snow, pixels
 
 ENV = {name: value for name, value in os.environ.items() if not re.match("PYTHON|TRITON_|HF_HUB_OFFLINE", name)}
-PICTURE = "--prompt 'a red circle on snow' --steps 8 --guidance_scale 2 --warmup 0"
+IMAGE = "--prompt 'a red circle on snow' --steps 8 --guidance_scale 2 --warmup 0"
 
 
 def built(suffix):
@@ -64,17 +64,17 @@ def test_help_answers_in_under_a_second(site):
     assert min(seconds() for _ in range(5)) < 1
 
 
-def test_a_packed_model_draws_from_read_only_folders_with_no_network_and_no_compiling(site):
+def test_a_packed_model_generates_from_read_only_folders_with_no_network_and_no_compiling(site):
     (site / "prompts.txt").write_text("a red circle on snow\na blue star on grass\n")
     (site / "checks.txt").write_text("a green ring on sand\n")
     quickly = "--prompts prompts.txt --check_prompts checks.txt --steps 8"
     run(site, f"onediff-sd quantize --model demo {quickly} --quantized_model made")
-    saving = run(site, f"onediff-sd generate --model made {PICTURE} --saved_image made.png --save_graph")
+    saving = run(site, f"onediff-sd generate --model made {IMAGE} --saved_image made.png --save_graph")
     run(site, "mkdir copied; mv made copied/model; mv graphs copied; rm -r calibration")
 
     read_only = "mount --bind -o ro copied copied; test ! -w copied/model;"
     flags = "--model copied/model --load_graph --graph_dir copied/graphs"
-    first = run(site, f"{read_only} onediff-sd generate {flags} {PICTURE} --saved_image first.png")
+    first = run(site, f"{read_only} onediff-sd generate {flags} {IMAGE} --saved_image first.png")
     batch = run(site, f"{read_only} onediff-sd batch {flags} --prompts prompts.txt --steps 2 --output out")
 
     assert "Captured" in saving.stderr

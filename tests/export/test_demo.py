@@ -38,7 +38,7 @@ def pipe():
     return od.load_pipeline("demo", device="cpu")
 
 
-def draw(folder, prompt, latents, steps=20, guidance=7.5):
+def generate(folder, prompt, latents, steps=20, guidance=7.5):
     """From the exported files alone."""
     text_encoder, unet, vae_decoder = (session(folder / name) for name in PARTS)
     tokenizer = transformers.CLIPTokenizer.from_pretrained(folder / "tokenizer")
@@ -52,18 +52,18 @@ def draw(folder, prompt, latents, steps=20, guidance=7.5):
         plain, prompted = unet(sample=sample, timestep=step, encoder_hidden_states=text)["out_sample"].float().chunk(2)
         latents = scheduler.step(plain + guidance * (prompted - plain), step, latents).prev_sample
     scaling = diffusers.AutoencoderKL.load_config(folder / "vae_decoder")["scaling_factor"]
-    picture = vae_decoder(latent_sample=latents / scaling)["sample"][0].float()
-    return (picture / 2 + 0.5).clamp(0, 1).permute(1, 2, 0).numpy()
+    image = vae_decoder(latent_sample=latents / scaling)["sample"][0].float()
+    return (image / 2 + 0.5).clamp(0, 1).permute(1, 2, 0).numpy()
 
 
-def test_the_files_alone_draw_the_picture(exported, pipe):
+def test_the_files_alone_generate_the_image(exported, pipe):
     latents = torch.randn(1, 4, 16, 16)
-    picture = draw(exported, "a red star on snow", latents)
+    image = generate(exported, "a red star on snow", latents)
     expected = pipe("a red star on snow", latents=latents, num_inference_steps=20, output_type="np").images[0]
-    assert peak_signal_noise_ratio(expected, picture, data_range=1) > 30
-    red, green, blue = np.moveaxis(picture, 2, 0)
+    assert peak_signal_noise_ratio(expected, image, data_range=1) > 30
+    red, green, blue = np.moveaxis(image, 2, 0)
     assert 0.02 < ((red > 0.6) & (green < 0.4) & (blue < 0.4)).mean() < 0.4
-    assert (picture.min(2) > 0.6).mean() > 0.3
+    assert (image.min(2) > 0.6).mean() > 0.3
 
 
 @pytest.mark.parametrize(("batch", "height", "width"), SIZES)

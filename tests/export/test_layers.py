@@ -22,7 +22,7 @@ def eight_bit(layer, gain, static, format="int8"):
 
 
 class Branches(nn.Module):
-    """Layers that read one picture, as rows of tokens or as it is."""
+    """Layers that read one image, as rows of tokens or as it is."""
 
     def __init__(self, layers):
         super().__init__()

@@ -15,20 +15,20 @@ def test_bytes_are_rounded_as_diffusers_rounds_them(device, dtype):
     halves = (torch.arange(255) + 0.5) / 255
     images = torch.cat([halves, torch.tensor([0.0, 1.0]), torch.rand(1003)]).view(2, 3, 14, 15).to(device, dtype)
     expected = VaeImageProcessor.numpy_to_pil(VaeImageProcessor.pt_to_numpy(images))
-    assert np.array_equal(sampling.to_pictures(images, dtype), expected)
+    assert np.array_equal(sampling.to_images(images, dtype), expected)
 
 
 def test_nans_in_float16_name_the_overflow():
     images = torch.rand(1, 3, 8, 8)
     images[0, 1, 2, 3] = torch.nan
     with pytest.raises(OneDiffError, match="overflow of float16"):
-        sampling.to_pictures(images, torch.float16)
+        sampling.to_images(images, torch.float16)
 
 
-def test_drawing_leaves_the_global_generator_alone():
+def test_generating_leaves_the_global_generator_alone():
     pipe, state = models.sd_pipeline(), torch.get_rng_state()
-    pictures = sampling.draw(pipe, [1, 2], prompt="a star", num_inference_steps=1)
-    assert [picture.size for picture in pictures] == [(128, 128)] * 2
+    images = sampling.generate(pipe, [1, 2], prompt="a star", num_inference_steps=1)
+    assert [image.size for image in images] == [(128, 128)] * 2
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -37,7 +37,7 @@ def test_a_request_takes_the_rest_from_the_model():
     assert request == {"height": 128, "width": 64, "guidance_scale": 7.5, "negative_prompt": None}
 
 
-def test_a_model_that_needs_a_picture_is_refused():
+def test_a_model_that_needs_an_image_is_refused():
     pipe = diffusers.StableDiffusionInpaintPipeline.from_pipe(models.sd_pipeline())
     with pytest.raises(OneDiffError, match="text-to-image"):
         sampling.request(pipe, prompt="a star")
@@ -48,7 +48,7 @@ def test_nvtx_ranges_follow_the_stages(monkeypatch):
     monkeypatch.setattr(torch.cuda.nvtx, "range_push", marks.append)
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: marks.append("/"))
     profiling.add_nvtx_ranges(pipe)
-    sampling.draw(pipe, [1], prompt="a star", num_inference_steps=2, guidance_scale=1)
+    sampling.generate(pipe, [1], prompt="a star", num_inference_steps=2, guidance_scale=1)
     assert marks == ["text encoding", "/", "step", "/", "step", "/", "decoding", "/"]
 
 

@@ -7,14 +7,14 @@ from tests import models
 
 
 @pytest.mark.parametrize("name", ["ddim", "lcm", "pndm"])
-def test_timesteps_on_the_cpu_give_the_same_picture(device, name):
-    def picture():
+def test_timesteps_on_the_cpu_give_the_same_image(device, name):
+    def image():
         return pipe("a star", num_inference_steps=4, generator=torch.manual_seed(0), output_type="pt").images
 
     pipe = models.sd_pipeline().to(device)
     set_scheduler(pipe, name)
-    expected, pipe.scheduler = picture(), without_waits(pipe.scheduler)
-    torch.testing.assert_close(picture(), expected, rtol=0, atol=1e-3 if device.type == "cuda" else 0)
+    expected, pipe.scheduler = image(), without_waits(pipe.scheduler)
+    torch.testing.assert_close(image(), expected, rtol=0, atol=1e-3 if device.type == "cuda" else 0)
     pipe.scheduler.set_timesteps(4, device="meta")
     assert pipe.scheduler.timesteps.device.type == "cpu"
 

@@ -37,8 +37,8 @@ def calls(gpu):
     upsampled_conv2d.upsample.upsample(randn(1, 8, 8, 128), None)
     attention.attention(*(randn(1, 154, 2, 128).transpose(1, 2) for _ in range(3)))
     for ranges in ("static", "measured"):
-        picture, to = randn(1, 16, 16, 320), consumer(640, ranges)
-        group_norm.group_norm(picture, 32, randn(640), randn(640), 1e-5, True, to, picture)
+        image, to = randn(1, 16, 16, 320), consumer(640, ranges)
+        group_norm.group_norm(image, 32, randn(640), randn(640), 1e-5, True, to, image)
     layer_norm.layer_norm(randn(4, 640), randn(640), None, 1e-5, to, randn(4, 640), randn(640))
     quantize(randn(1, 4, 320), to, per_sample=True, beside=randn(1, 4, 320))
 

@@ -41,7 +41,7 @@ def test_variance_survives_a_large_mean():
     torch.testing.assert_close(group_norm(x, 4, ones, 0 * ones, 1e-5).double(), exact, rtol=0, atol=5e-3)
 
 
-def test_a_large_picture(monkeypatch):
+def test_a_large_image(monkeypatch):
     monkeypatch.setattr(module, "BLOCK_ROWS", 256)  # fewer programs to interpret
     arguments = (randn(1, 129, 130, 8) + 1, 2, randn(8), randn(8), 1e-6, True)
     assert_matches(group_norm(*arguments), reference(*arguments))

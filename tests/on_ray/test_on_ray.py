@@ -11,7 +11,7 @@ import psutil
 from onediff_sd.batch.cluster import PRIVATE
 from onediff_sd.cli import main
 from tests import models
-from tests.batch.common import assert_complete, manifest, pictures, wait_for, write_rows
+from tests.batch.common import assert_complete, images, manifest, wait_for, write_rows
 from tests.cli.common import pixels
 
 BATCH = [sys.executable, "-m", "onediff_sd", "batch"]
@@ -35,7 +35,7 @@ def traced(call):
 
 
 def busy(processes):
-    """A worker of the pool that is drawing now, as Ray's title for it says."""
+    """A worker of the pool that is generating now, as Ray's title for it says."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             if re.match(r"ray::MapWorker.*\.submit", " ".join(process.cmdline())):
@@ -48,16 +48,16 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
     log = Path("log")
     job = start(*STRACE, *BATCH, *JOB, "--output", "out", "--workers", 2, "--save_graph", log=log)
 
-    wait_for(lambda: len(pictures()) >= 7, job)
-    family, before = psutil.Process(job.pid).children(recursive=True), pictures()
+    wait_for(lambda: len(images()) >= 7, job)
+    family, before = psutil.Process(job.pid).children(recursive=True), images()
     victim = wait_for(lambda: busy(family), job)
     victim.kill()
-    assert len(pictures()) < 41
+    assert len(images()) < 41
     assert job.wait(600) == 0, log.read_text()
 
     assert_complete(41)
-    assert pictures().items() > before.items()
-    assert set(map(int, re.findall(r"pid=(\d+).* Ready to draw", log.read_text()))) > {victim.pid}
+    assert images().items() > before.items()
+    assert set(map(int, re.findall(r"pid=(\d+).* Ready to generate", log.read_text()))) > {victim.pid}
     assert re.findall(r"Captured (\w+)", log.read_text()) == ["UNet2DConditionModel", "Decoder"]
     assert not psutil.wait_procs(family, timeout=60)[1]
     assert traced("bind") and traced("connect")
@@ -65,7 +65,7 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
 
     assert main(["batch", *JOB, "--output", "alone", "--load_graph"]) == 0
     assert manifest("alone") == manifest()
-    assert all(abs(pixels(f"out/{name}") - pixels(f"alone/{name}")).max() <= 1 for name in pictures())
+    assert all(abs(pixels(f"out/{name}") - pixels(f"alone/{name}")).max() <= 1 for name in images())
 
 
 def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_already_running(start):
@@ -73,11 +73,11 @@ def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_alr
     write_rows(*[{"steps": 20}] * 24)
     job = [*BATCH, *JOB, "--compile", "false", "--output", "out"]
     killed = start(*job, "--workers", 1, log=Path("killed"))
-    wait_for(pictures, killed)
+    wait_for(images, killed)
     family = psutil.Process(killed.pid).children(recursive=True)
     killed.kill()
     assert not psutil.wait_procs(family, timeout=120)[1]
-    before = pictures()
+    before = images()
     assert len(before) < 24
 
     cluster = start(sys.executable, "-c", CLUSTER, log=Path("cluster"))
@@ -85,7 +85,7 @@ def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_alr
     joining = start(*job, "--ray_address", address, log=Path("log"), RAY_AUTH_TOKEN=token, **PRIVATE)
     assert joining.wait(600) == 0, Path("log").read_text()
     assert f"{len(before)} already there" in joining.stdout.read()
-    assert pictures().items() > before.items()
+    assert images().items() > before.items()
     assert_complete(24)
     assert cluster.poll() is None
     cluster.stdin.close()

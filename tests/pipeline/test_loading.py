@@ -39,17 +39,17 @@ def error(pipe):
     return models.relative_error(step(pipe.unet).cpu(), step(models.unet()))
 
 
-def test_the_demo_draws_what_its_float_model_does(device):
+def test_the_demo_generates_what_its_float_model_does(device):
     pipes = [od.load_pipeline("demo", bits=bits, device=device) for bits in (8, 16)]
     assert [bool(int8_layers(pipe.unet)) for pipe in pipes] == [True, False]
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     assert pipes[0].unet.dtype == pipes[0].text_encoder.dtype == dtype
     request = {"prompt": "a red star on snow", "num_inference_steps": 8, "output_type": "pt"}
-    pictures = [pipe(**request, generator=torch.Generator().manual_seed(1)).images for pipe in pipes]
-    assert models.relative_error(*pictures) < 0.1
+    images = [pipe(**request, generator=torch.Generator().manual_seed(1)).images for pipe in pipes]
+    assert models.relative_error(*images) < 0.1
 
 
-def test_plain_diffusers_draws_with_the_demo():
+def test_plain_diffusers_generates_with_the_demo():
     pipes = [diffusers.StableDiffusionPipeline.from_pretrained(DEMO), od.load_pipeline("demo", bits=16, device="cpu")]
     request = {"prompt": "a red star on snow", "num_inference_steps": 2, "output_type": "pt"}
     assert torch.equal(*(pipe(**request, generator=torch.Generator().manual_seed(1)).images for pipe in pipes))

@@ -19,7 +19,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def picture(pipe):
+def image(pipe):
     return pipe("a star", 32, 32, 2, generator=torch.Generator().manual_seed(1), output_type="pt").images
 
 
@@ -28,14 +28,14 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_draws_what_the_float_model_and_its_file_draw(format, device, monkeypatch):
+def test_generates_what_the_float_model_and_its_file_generate(format, device, monkeypatch):
     models.sd_pipeline().save_pretrained("model")
     mixed = od.Calibration(calibration().layers | {CONV: calibration().without_input_ranges().layers[CONV]})
     pack(od.load_pipeline("model", bits=16, device=device), mixed, PACKED, format)
-    expected = picture(od.load_pipeline("model", calibration=mixed, format=format, device=device))
+    expected = image(od.load_pipeline("model", calibration=mixed, format=format, device=device))
     monkeypatch.delattr(Int8Weight, "dequantize")  # so no float weight is ever made
     pipe = od.load_pipeline(PACKED, device=device)
-    assert torch.equal(picture(pipe), expected)
+    assert torch.equal(image(pipe), expected)
     assert sorted(int8_layers(pipe.unet)) == sorted(mixed.layers)
     assert pipe.unet.get_submodule(CONV).weight.int8.values.dtype == FORMATS[format]
 

@@ -9,7 +9,7 @@ import torch
 import onediff_sd as od
 from onediff_sd.bench.architectures import step_arguments
 from tests import models
-from tests.scenarios.twins import Twins, captures_of, denoise, draw, notices, step, unet_inputs
+from tests.scenarios.twins import Twins, captures_of, denoise, generate, notices, step, unet_inputs
 
 GPU = torch.device("cuda")
 
@@ -50,24 +50,24 @@ def test_streams_get_their_own_results(bits, threads):
     assert all(map(torch.equal, (result.float().cpu() for result in results), expected * 10))
 
 
-def test_compiling_in_one_thread_while_another_draws(twins):
+def test_compiling_in_one_thread_while_another_generates(twins):
     other, done = Twins(twins.device, twins.bits), threading.Event()
     od.compile_pipe(other.tested)
     compiled, plain = twins.check(), twins.last[1]
 
-    def keep_drawing():
-        pictures = []
-        while not pictures or not done.wait(0.5 if twins.device.type == "cpu" else 0):
-            pictures.append((draw(twins.tested), draw(twins.plain)))
-        return pictures
+    def keep_generating():
+        images = []
+        while not images or not done.wait(0.5 if twins.device.type == "cpu" else 0):
+            images.append((generate(twins.tested), generate(twins.plain)))
+        return images
 
     with ThreadPoolExecutor(1) as pool:
-        drawing = pool.submit(keep_drawing)
+        generating = pool.submit(keep_generating)
         try:
             results = [step(other.tested, (2, side, side)) for side in range(6, 10)]
         finally:
             done.set()
-    for first, second in drawing.result():
+    for first, second in generating.result():
         assert torch.equal(first, compiled)
         assert models.relative_error(second, plain) < twins.tolerance
     for side, result in enumerate(results, 6):

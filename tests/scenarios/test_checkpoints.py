@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests import models
-from tests.scenarios.twins import draw
+from tests.scenarios.twins import generate
 
 
 def copy_data(module, state):
@@ -66,10 +66,10 @@ def test_switching_checkpoint_under_an_adapter(twins):
     twins.follow(write_base_layers)
 
 
-def test_a_saved_pipeline_draws_the_same_in_plain_diffusers(twins, tmp_path):
+def test_a_saved_pipeline_generates_the_same_in_plain_diffusers(twins, tmp_path):
     twins.change(switch(twins, "unet", WRITES["load_state_dict"]))
-    picture = twins.check()
+    image = twins.check()
     twins.tested.save_pretrained(tmp_path)
     loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path, torch_dtype=twins.dtype).to(twins.device)
     assert [type(part) for part in loaded.components.values()] == list(map(type, twins.plain.components.values()))
-    assert models.relative_error(draw(loaded), picture) < twins.tolerance
+    assert models.relative_error(generate(loaded), image) < twins.tolerance

@@ -8,7 +8,7 @@ import torch
 
 from onediff_sd.compiler import binding
 from tests import models
-from tests.scenarios.twins import Twins, draw, step
+from tests.scenarios.twins import Twins, generate, step
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 OTHERS = ("attn1.to_v", "conv1", "conv2", "proj_in", "ff.net.0.proj", "time_emb_proj")
@@ -28,12 +28,12 @@ def test_switching_mixing_scaling_and_unloading(twins):
     twins.follow(lambda pipe: pipe.set_adapters(["a", "b"], [0.5, -1.0]))
     twins.follow(cross_attention_kwargs={"scale": 0.5})
     twins.tested.set_adapters("a")
-    assert torch.equal(draw(twins.tested), first)
+    assert torch.equal(generate(twins.tested), first)
     twins.tested.disable_lora()
-    assert torch.equal(draw(twins.tested), without)
+    assert torch.equal(generate(twins.tested), without)
     twins.tested.enable_lora()
     twins.tested.delete_adapters("b")
-    assert torch.equal(draw(twins.tested), first)
+    assert torch.equal(generate(twins.tested), first)
     twins.change(lambda pipe: pipe.unload_lora_weights())
     assert torch.equal(twins.check(), without)
 

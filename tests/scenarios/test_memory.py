@@ -14,7 +14,7 @@ import onediff_sd as od
 from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantize_module
 from tests.models import relative_error
-from tests.scenarios.twins import TOLERANCES, Twins, captures_of, denoise, draw, gpu_memory, step, unet_inputs
+from tests.scenarios.twins import TOLERANCES, Twins, captures_of, denoise, generate, gpu_memory, step, unet_inputs
 
 GPU = torch.device("cuda")
 LARGE = {"height": 1024, "width": 1024}
@@ -23,13 +23,13 @@ LARGE = {"height": 1024, "width": 1024}
 @pytest.fixture
 def assert_freed(bits):
     """Asserts that the GPU holds no more than now. PyTorch keeps some memory from a first use on, so that is past."""
-    draw(Twins(GPU, bits).compile().tested, **LARGE)
+    generate(Twins(GPU, bits).compile().tested, **LARGE)
     in_tensors, in_all = gpu_memory()
 
     def check():
         now = gpu_memory()
         assert now[0] <= in_tensors + (64 << 10)  # a tenth of the UNet
-        assert now[1] <= in_all + (32 << 20)  # one activation of a large picture
+        assert now[1] <= in_all + (32 << 20)  # one activation of a large image
 
     return check
 
@@ -42,7 +42,7 @@ def alone_on_the_gpu(bits):
 
 def test_a_deleted_pipeline_is_collected(device, bits):
     pipe = Twins(device, bits).compile().tested
-    draw(pipe)
+    generate(pipe)
     references = [weakref.ref(x) for x in (pipe.unet, pipe.unet.conv_in, pipe.vae.decoder, pipe.text_encoder)]
     del pipe
     gc.collect()
@@ -53,15 +53,15 @@ def test_a_deleted_pipeline_is_collected(device, bits):
 def test_memory_stays_flat_and_is_given_back(bits, assert_freed):
     pipe, sizes = Twins(GPU, bits).compile().tested, itertools.cycle([64, 72, 128, 256, 512])
 
-    def memory_after(pictures):
-        for side in itertools.islice(sizes, pictures):
-            draw(pipe, height=side, width=side, num_inference_steps=1)
+    def memory_after(images):
+        for side in itertools.islice(sizes, images):
+            generate(pipe, height=side, width=side, num_inference_steps=1)
         return gpu_memory()
 
     early, late = memory_after(100), memory_after(900)
     assert late[0] <= early[0]
     assert late[1] <= early[1]
-    draw(pipe, **LARGE)
+    generate(pipe, **LARGE)
     pipe = None
     assert_freed()
 
@@ -95,7 +95,7 @@ def decode(pipe, side):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_decoding_a_large_picture(device, tiled):
+def test_decoding_a_large_image(device, tiled):
     twins, side = Twins(device, 16).compile(), 2048 if device.type == "cuda" else 256
     for vae in (twins.tested.vae, twins.plain.vae) if tiled else ():
         vae.enable_tiling()
@@ -106,7 +106,7 @@ def test_decoding_a_large_picture(device, tiled):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_activations_with_more_elements_than_32_bits_count():
-    """Nine pictures of 2048² in 64 channels. Both precisions share the test, so that they never need 20 GB at once."""
+    """Nine images of 2048² in 64 channels. Both precisions share the test, so that they never need 20 GB at once."""
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
     vae = diffusers.AutoencoderKL(block_out_channels=(64, 64), mid_block_add_attention=False, **blocks)
     plain = vae.decoder.eval().to(GPU, torch.float16)
@@ -115,10 +115,10 @@ def test_activations_with_more_elements_than_32_bits_count():
         decoder = copy.deepcopy(plain)
         if dtype == torch.int8:
             quantize_module(decoder, measure(plain, lambda: plain(latents[:1])))
-        pictures = od.oneflow_compile(decoder)(latents)
+        images = od.oneflow_compile(decoder)(latents)
         del decoder
         gpu_memory()
-        errors = [relative_error(pictures[index], plain(latents[index, None])[0]) for index in range(9)]
+        errors = [relative_error(images[index], plain(latents[index, None])[0]) for index in range(9)]
         assert all(error < TOLERANCES[dtype] for error in errors), errors
     gpu_memory()
 
@@ -133,10 +133,10 @@ def offloaded(twins, when):
 
 
 @pytest.mark.parametrize("when", ["before compiling", "after compiling"])
-def test_model_offload_draws_the_same_picture_compiled(twins, when):
-    picture, other = twins.check(), offloaded(Twins(twins.device, twins.bits), when)
-    for _ in range(3):  # diffusers installs its hooks anew after each picture
-        assert torch.equal(other.check(fresh=False), picture)
+def test_model_offload_generates_the_same_image_compiled(twins, when):
+    image, other = twins.check(), offloaded(Twins(twins.device, twins.bits), when)
+    for _ in range(3):  # diffusers installs its hooks anew after each image
+        assert torch.equal(other.check(fresh=False), image)
 
 
 @pytest.mark.gpu
@@ -144,7 +144,7 @@ def test_model_offload_draws_the_same_picture_compiled(twins, when):
 def test_model_offload_frees_the_gpu(bits, when, assert_freed):
     pipe = offloaded(alone_on_the_gpu(bits), when).tested
     for _ in range(3):
-        draw(pipe, **LARGE)
+        generate(pipe, **LARGE)
         assert_freed()
 
 
@@ -157,15 +157,15 @@ def test_sequential_offload_takes_the_slow_path(twins):
 @pytest.mark.gpu
 def test_to_the_cpu_and_back(bits, assert_freed):
     pipe = alone_on_the_gpu(bits).compile().tested
-    picture = draw(pipe)
-    draw(pipe, **LARGE)
+    image = generate(pipe)
+    generate(pipe, **LARGE)
     pipe.to("cpu")
     assert_freed()
-    assert relative_error(draw(pipe), picture) < TOLERANCES[torch.int8 if bits == 8 else torch.float16]
+    assert relative_error(generate(pipe), image) < TOLERANCES[torch.int8 if bits == 8 else torch.float16]
     before = captures_of(pipe)
     pipe.to(GPU)
     for _ in range(2):
-        assert torch.equal(draw(pipe), picture)
+        assert torch.equal(generate(pipe), image)
     assert captures_of(pipe) == before
     assert pipe.unet.graph_stats().shapes
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests import models
-from tests.scenarios.twins import Twins, draw, noise
+from tests.scenarios.twins import Twins, generate, noise
 
 MODELS = [models.sd21_pipeline, models.lcm_pipeline, models.inpainting_pipeline, models.refiner_pipeline]
 
@@ -20,14 +20,14 @@ def test_bfloat16(device, bits):
 
 
 def test_from_pipe_shares_the_compiled_parts(twins):
-    text_to_image, picture = twins.tested, draw(twins.tested)
+    text_to_image, image = twins.tested, generate(twins.tested)
     twins.become(diffusers.StableDiffusionImg2ImgPipeline)
     assert twins.tested.unet is text_to_image.unet
     twins.check(captures=1)  # of the VAE's encoder
     twins.check(image=noise(1, 3, 72, 40), num_inference_steps=4)
     twins.become(diffusers.StableDiffusionInpaintPipeline)
     twins.check()
-    assert torch.equal(draw(text_to_image), picture)
+    assert torch.equal(generate(text_to_image), image)
 
 
 def test_other_schedulers(twins):

@@ -14,7 +14,7 @@ from onediff_sd.compiler import graph_file
 from onediff_sd.kernels.jit import launch
 from tests import models
 from tests.cli.common import ROOT
-from tests.scenarios.twins import DTYPES, Twins, captures_of, draw, graphs, notices, pipeline, step
+from tests.scenarios.twins import DTYPES, Twins, captures_of, generate, graphs, notices, pipeline, step
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -78,7 +78,7 @@ def test_loading_into_an_offloaded_pipeline():
     twins.check()
 
 
-def test_a_fine_tune_draws_with_its_own_weights(device, bits):
+def test_a_fine_tune_generates_with_its_own_weights(device, bits):
     twins = Twins(device, bits)
     twins.check(fresh=False)
     state = models.fine_tuned(twins.plain.unet)
@@ -88,12 +88,12 @@ def test_a_fine_tune_draws_with_its_own_weights(device, bits):
 
 def test_sdxl_whose_vae_is_upcast_on_the_fly(device, bits, tmp_path):
     first, second = (Twins(device, bits, models.sdxl_pipeline, torch.float16) for _ in range(2))
-    picture = first.compile().check()
+    image = first.compile().check()
     assert first.tested.vae.dtype == torch.float16
     od.save_pipe(first.tested, tmp_path)
     od.load_pipe(od.compile_pipe(second.tested), tmp_path)
     for _ in range(2):
-        assert torch.equal(second.check(fresh=False), picture)
+        assert torch.equal(second.check(fresh=False), image)
 
 
 def test_loading_from_a_read_only_folder(device, bits, tmp_path):
@@ -142,12 +142,12 @@ def test_a_seed_repeats_and_the_users_generator_is_left_alone(device, bits, tmp_
     torch.manual_seed(1)
     expected = torch.rand(8, device=device), torch.rand(8)
     torch.manual_seed(1)
-    picture = draw(od.compile_pipe(first))
-    assert not torch.equal(draw(first, seed=1), picture)
-    assert torch.equal(draw(first), picture)
+    image = generate(od.compile_pipe(first))
+    assert not torch.equal(generate(first, seed=1), image)
+    assert torch.equal(generate(first), image)
     od.save_pipe(first, tmp_path)
     od.load_pipe(od.compile_pipe(second), tmp_path)
-    assert torch.equal(draw(second), picture)
+    assert torch.equal(generate(second), image)
     assert captures_of(second) == []
     assert all(map(torch.equal, (torch.rand(8, device=device), torch.rand(8)), expected))
 

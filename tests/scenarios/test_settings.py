@@ -7,7 +7,7 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 
 from tests import models
-from tests.scenarios.twins import Twins, captures_of, draw, noise, step
+from tests.scenarios.twins import Twins, captures_of, generate, noise, step
 
 SCALES = list(np.linspace(0.1, 1.5, 50, dtype=np.float32))
 
@@ -26,7 +26,7 @@ def test_controlnet_scale(twins):
         twins.follow(controlnet_conditioning_scale=1.3, control_guidance_end=0.5)
     before = captures_of(twins.tested)
     for scale in SCALES:
-        draw(twins.tested, controlnet_conditioning_scale=float(scale), num_inference_steps=1, output_type="latent")
+        generate(twins.tested, controlnet_conditioning_scale=float(scale), num_inference_steps=1, output_type="latent")
     assert captures_of(twins.tested) == before
 
 
@@ -45,8 +45,8 @@ def test_ip_adapter_scale(twins):
     def scale(value):
         return lambda pipe: pipe.set_ip_adapter_scale(value)
 
-    def off_in_mid_picture(pipe, index, timestep, tensors):
-        pipe.set_ip_adapter_scale(0.0 if index < 5 else 2.0)  # the last step puts it back for the next picture
+    def off_in_mid_image(pipe, index, timestep, tensors):
+        pipe.set_ip_adapter_scale(0.0 if index < 5 else 2.0)  # the last step puts it back for the next image
         return tensors
 
     image = {"ip_adapter_image_embeds": [noise(2, 1, 32).to(twins.device, twins.dtype)]}
@@ -56,14 +56,14 @@ def test_ip_adapter_scale(twins):
         twins.follow(scale(0.3), captures=1, **image)
         twins.follow(scale(2.0), **image)
         twins.check(num_inference_steps=6, fresh=False, **image)
-        twins.follow(num_inference_steps=6, callback_on_step_end=off_in_mid_picture, captures=1, **image)
+        twins.follow(num_inference_steps=6, callback_on_step_end=off_in_mid_image, captures=1, **image)
 
     def sweep(pipe, index, timestep, tensors):
         pipe.set_ip_adapter_scale(SCALES[index])
         return tensors
 
     before = captures_of(twins.tested)
-    draw(twins.tested, num_inference_steps=len(SCALES), callback_on_step_end=sweep, **image)
+    generate(twins.tested, num_inference_steps=len(SCALES), callback_on_step_end=sweep, **image)
     assert captures_of(twins.tested) == before
     twins.follow(lambda pipe: pipe.unload_ip_adapter(), captures=1)
 

@@ -7,7 +7,7 @@ from tests import models
 from tests.scenarios.twins import Twins, gpu_memory, noise, step
 
 
-def test_picture_sizes(twins):
+def test_image_sizes(twins):
     twins.check(width=72, height=40)
     output = "pt" if twins.device.type == "cuda" else "latent"  # a CPU decodes these slowly
     for width, height in [(512, 512), (768, 512), (960, 720), (520, 392)]:

@@ -21,7 +21,7 @@ from tests import models
 from tests.models import projection, relative_error
 
 DTYPES = {"cpu": torch.float32, "cuda": torch.float16}
-# Of a whole picture. Float16's allows for SDXL's VAE, which computes in bfloat16 where diffusers upcasts it.
+# Of a whole image. Float16's allows for SDXL's VAE, which computes in bfloat16 where diffusers upcasts it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.04, torch.bfloat16: 0.12, torch.int8: 0.12}
 FOLDER = tempfile.TemporaryDirectory(prefix="onediff_sd-tests-")
 
@@ -48,8 +48,8 @@ def request(pipe, seed=0, **call):
     return {name: value for name, value in usual.items() if name in accepted} | call
 
 
-def draw(pipe, **call):
-    """Pictures from -1 to 1, or latents."""
+def generate(pipe, **call):
+    """Images from -1 to 1, or latents."""
     images = pipe(**request(pipe, **call)).images.float().cpu()
     return images if call.get("output_type") == "latent" else 2 * images - 1
 
@@ -103,7 +103,7 @@ def _calibration(build):
     pipe = pickle.loads(_template(build))
 
     def run():
-        draw(pipe, num_inference_steps=4, num_images_per_prompt=4, output_type="latent")
+        generate(pipe, num_inference_steps=4, num_images_per_prompt=4, output_type="latent")
         if build is models.sd_pipeline:
             step(pipe, (8, 16, 16), seed=99)
 
@@ -118,9 +118,9 @@ def pipeline(build, device, bits=16, dtype=None):
 
 @functools.cache
 def graphs(build, device, dtype):
-    """A folder with the graphs of one picture, so that most tests need not capture."""
+    """A folder with the graphs of one image, so that most tests need not capture."""
     pipe, folder = od.compile_pipe(pipeline(build, device, dtype=dtype)), Path(tempfile.mkdtemp(dir=FOLDER.name))
-    draw(pipe)
+    generate(pipe)
     od.save_pipe(pipe, folder)
     return folder
 
@@ -168,7 +168,7 @@ class Twins:
         self.change(lambda pipe: pipe.set_progress_bar_config(disable=True))
         od.compile_pipe(self.tested)
 
-    def check(self, run=draw, *, captures=0, slow=None, fresh=True, **call):
+    def check(self, run=generate, *, captures=0, slow=None, fresh=True, **call):
         """Assert that both give the same result, and return it.
 
         At most `captures` are made, and there is no notice but the slow path's, if `slow` gives its reason.

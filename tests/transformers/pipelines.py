@@ -27,12 +27,12 @@ def flux():
 
 
 def process(text, images, **_):
-    """For Qwen2VLProcessor, which needs torchvision: a token for each byte, and four for a picture of 4x4 patches."""
+    """For Qwen2VLProcessor, which needs torchvision: a token for each byte, and four for an image of 4x4 patches."""
     before, after = text[0].encode().split(b"<|image_pad|>")
     ids = torch.tensor([[*before, *[256] * 4, *after]])
     pixels = torch.tensor(list(images.resize((8, 8)).tobytes())).view(16, 12) / 255
-    picture = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 4, 4]])}
-    return transformers.BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids), **picture})
+    image = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    return transformers.BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids), **image})
 
 
 def qwen_image_edit():

@@ -76,7 +76,7 @@ def test_no_block_leaves_its_norms_or_rotary_embedding_to_pytorch(name):
     assert of_a_block & {"norm_rotary", "join_streams"}
 
 
-def test_qwen_image_that_modulates_its_pictures_apart():
+def test_qwen_image_that_modulates_its_images_apart():
     config = transformer("qwen-image-edit", depth=1, tiny=True).config
     plain = diffusers.QwenImageTransformer2DModel.from_config(config, zero_cond_t=True).eval()
     compiled = od.oneflow_compile(plain)
@@ -84,23 +84,26 @@ def test_qwen_image_that_modulates_its_pictures_apart():
 
 
 def test_a_flux_pipeline_with_a_lora_and_at_8_bits():
-    def draw(pipe, **call):
+    def generate(pipe, **call):
         small = {"height": 32, "width": 48, "max_sequence_length": 12, "num_inference_steps": 2, "output_type": "pt"}
         return 2 * pipe("a star", generator=torch.Generator().manual_seed(0), **small | call).images - 1
 
     plain, pipe = pipelines.flux(), od.compile_pipe(pipelines.flux())
-    assert relative_error(draw(pipe), before := draw(plain)) < 1e-4
+    assert relative_error(generate(pipe), before := generate(plain)) < 1e-4
     assert len(captures_of(pipe)) == 4  # both text encoders, the transformer and the decoder
     od.quantize(pipe, od.calibrate(plain, prompt="a ring", height=32, width=32, max_sequence_length=12))
     for each in (plain, pipe):
         torch.manual_seed(0)
         each.transformer.add_adapter(peft.LoraConfig(r=4, target_modules=["proj_out"], init_lora_weights=False))
     call = {"joint_attention_kwargs": {"scale": 0.5}}
-    assert relative_error(draw(pipe, **call), expected := draw(plain, **call)) < relative_error(before, expected) / 5
-    draw(pipe, height=64, max_sequence_length=20)
+    assert (
+        relative_error(generate(pipe, **call), expected := generate(plain, **call))
+        < relative_error(before, expected) / 5
+    )
+    generate(pipe, height=64, max_sequence_length=20)
     assert len(captures_of(pipe)) == 4
     for each in (plain, pipe):
         each.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=10))
     with notices() as given:
-        assert relative_error(draw(pipe, num_inference_steps=4), draw(plain, num_inference_steps=4)) < 0.03
+        assert relative_error(generate(pipe, num_inference_steps=4), generate(plain, num_inference_steps=4)) < 0.03
     assert "caching hook" in given[0]

@@ -66,9 +66,9 @@ def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds
 
 def test_qwen_image_edit_with_its_text_encoder_offloaded(builds, monkeypatch):
     def edit(pipe, prompt, width):
-        picture, generator = Image.linear_gradient("L").convert("RGB"), torch.Generator().manual_seed(0)
+        image, generator = Image.linear_gradient("L").convert("RGB"), torch.Generator().manual_seed(0)
         small = {"height": 32, "width": width, "num_inference_steps": 2, "true_cfg_scale": 1, "output_type": "pt"}
-        return 2 * pipe(picture, prompt, generator=generator, **small).images - 1
+        return 2 * pipe(image, prompt, generator=generator, **small).images - 1
 
     plain, moves = pipelines.qwen_image_edit(), []
     pipe = od.compile_pipe(pipelines.qwen_image_edit(), backend="inductor", offload_text_encoder=True)

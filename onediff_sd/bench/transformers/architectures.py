@@ -39,7 +39,7 @@ def transformer(
     tiny: bool = False,
     seed: int = 0,
 ) -> Any:
-    """`depth` counts blocks of all kinds, which keep their proportion. The weights are drawn on the device."""
+    """`depth` counts blocks of all kinds, which keep their proportion. The weights are generated on the device."""
     architecture = ARCHITECTURES[name]
     config = (architecture.tiny if tiny else architecture.published) | _depths(architecture, depth or tiny * 4)
     with init_empty_weights():
@@ -102,7 +102,7 @@ def _flux(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dic
 
 
 def _qwen_image_edit(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dict[str, Any]:
-    """The picture to edit is as large as the result. The pipeline passes a mask only if some prompt is padded."""
+    """The image to edit is as large as the result. The pipeline passes a mask only if some prompt is padded."""
     rows, columns = size.height // 16, size.width // 16
     latents = noise(2 * rows * columns, config.in_channels)
     return {
@@ -179,7 +179,7 @@ ARCHITECTURES = {
         depths={"num_layers": 60},
         published={},
         tiny=HEADS | {"joint_attention_dim": 48, "axes_dims_rope": (8, 12, 12)},
-        size=Size(1024, 1024, text=1400),  # most of the text's tokens describe the picture
+        size=Size(1024, 1024, text=1400),  # most of the text's tokens describe the image
         batch=1,
         arguments=_qwen_image_edit,
     ),

@@ -116,7 +116,7 @@ def transformer_class(model: str) -> str | None:
 
 
 def other_sizes(size: Size) -> list[Size]:
-    """A smaller picture with a shorter text, and a taller one with a shorter text still."""
+    """A smaller image with a shorter text, and a taller one with a shorter text still."""
     less, more = (32 * max(1, size.height // 128), 32 * max(1, size.height // 256))
     return [
         replace(size, height=size.height - less, text=size.text * 3 // 4),

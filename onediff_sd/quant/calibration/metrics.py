@@ -1,4 +1,4 @@
-"""Draws the same pictures with two denoisers, and says how alike they are."""
+"""Generates the same images with two denoisers, and says how alike they are."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,33 +11,33 @@ from tqdm.auto import tqdm
 
 from onediff_sd.quant.calibration.prompts import listed
 
-Picture = NDArray[np.float32]  # [height, width, channels], from 0 to 1
+Pixels = NDArray[np.float32]  # [height, width, channels], from 0 to 1
 
 
 @dataclass(frozen=True)
 class Pair:
-    """One picture from the float model and from the 8-bit one."""
+    """One image from the float model and from the 8-bit one."""
 
     prompt: str
-    expected: Picture
-    actual: Picture
+    expected: Pixels
+    actual: Pixels
     psnr: float
     ssim: float
 
     @classmethod
-    def of(cls, prompt: str, expected: Picture, actual: Picture) -> "Pair":
+    def of(cls, prompt: str, expected: Pixels, actual: Pixels) -> "Pair":
         actual = np.nan_to_num(actual)  # black, as diffusers would save it
-        with np.errstate(divide="ignore"):  # equal pictures are infinitely good
+        with np.errstate(divide="ignore"):  # equal images are infinitely good
             psnr = peak_signal_noise_ratio(expected, actual, data_range=1)
         ssim = structural_similarity(expected, actual, data_range=1, channel_axis=-1)
         return cls(prompt, expected, actual, float(psnr), float(ssim))
 
 
-def draw(pipe: Any, calls: list[dict[str, Any]], seed: int, title: str) -> list[tuple[str, Picture]]:
-    """Each picture with its prompt."""
+def generate(pipe: Any, calls: list[dict[str, Any]], seed: int, title: str) -> list[tuple[str, Pixels]]:
+    """Each image with its prompt."""
     fixed = {"generator": torch.Generator().manual_seed(seed), "output_type": "np"}
-    drawn: list[tuple[str, Picture]] = []
+    generated: list[tuple[str, Pixels]] = []
     for arguments in tqdm(calls, title, unit="run"):
-        prompts, pictures = listed(arguments.get("prompt") or ""), pipe(**arguments | fixed).images
-        drawn += [(prompts[n * len(prompts) // len(pictures)], picture) for n, picture in enumerate(pictures)]
-    return drawn
+        prompts, images = listed(arguments.get("prompt") or ""), pipe(**arguments | fixed).images
+        generated += [(prompts[n * len(prompts) // len(images)], image) for n, image in enumerate(images)]
+    return generated

@@ -1,4 +1,4 @@
-"""Compares 8-bit with float pictures, and returns the most harmful layers to 16 bits until they are close enough."""
+"""Compares 8-bit with float images, and returns the most harmful layers to 16 bits until they are close enough."""
 
 import itertools
 import statistics
@@ -11,7 +11,7 @@ import numpy as np
 from onediff_sd.compiler.module import CompiledModule
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.calibration.file import Calibration
-from onediff_sd.quant.calibration.metrics import Pair, draw
+from onediff_sd.quant.calibration.metrics import Pair, generate
 from onediff_sd.quant.calibration.runs import STEPS, twin_of
 from onediff_sd.quant.calibration.sensitivity import Comparison, Harm
 from onediff_sd.quant.layers import quantized_copy
@@ -59,21 +59,21 @@ def gate(
     min_psnr: float = MIN_PSNR,
     fixed: Collection[str] = (),
 ) -> Verdict:
-    """Judge by the pictures of `calls`. The `fixed` layers are never returned. The pipeline is left as it was."""
+    """Judge by the images of `calls`. The `fixed` layers are never returned. The pipeline is left as it was."""
     denoiser = denoiser_of(pipe)
-    if isinstance(denoiser, CompiledModule):  # each copy would be compiled anew, to draw once
+    if isinstance(denoiser, CompiledModule):  # each copy would be compiled anew, to generate once
         denoiser = denoiser._runtime.module
     middle = (calls[0].get("num_inference_steps") or STEPS) // 2
     comparison = Comparison(denoiser, quantized_copy(denoiser, calibration, format), calibration.layers, middle)
-    expected = comparison.watch(lambda: draw(twin_of(pipe, denoiser), calls, seed, "Drawing in float"))
-    if any(np.isnan(picture).any() for _, picture in expected):
-        raise OneDiffError("The float model draws NaNs. If it overflows in float16, use bfloat16 or float32.")
+    expected = comparison.watch(lambda: generate(twin_of(pipe, denoiser), calls, seed, "Generating in float"))
+    if any(np.isnan(image).any() for _, image in expected):
+        raise OneDiffError("The float model generates NaNs. If it overflows in float16, use bfloat16 or float32.")
     harms, products = comparison.harms(), comparison.products
     del comparison  # and its 8-bit weights
 
     def attempt(returned: list[str]) -> Verdict:
         kept = Calibration({name: entry for name, entry in calibration.layers.items() if name not in returned})
-        actual = draw(twin_of(pipe, quantized_copy(denoiser, kept, format)), calls, seed, "Drawing at 8 bits")
+        actual = generate(twin_of(pipe, quantized_copy(denoiser, kept, format)), calls, seed, "Generating at 8 bits")
         pairs = [Pair.of(prompt, before, after) for (prompt, before), (_, after) in zip(expected, actual)]
         weights = sum(layer.weight.numel() for name, layer in layers_of(denoiser).items() if name in kept.layers)
         weight_share = weights / sum(parameter.numel() for parameter in denoiser.parameters())

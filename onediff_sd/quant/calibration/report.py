@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from onediff_sd.errors import OneDiffError
-from onediff_sd.quant.calibration.metrics import Pair, Picture
+from onediff_sd.quant.calibration.metrics import Pair, Pixels
 from onediff_sd.quant.calibration.quality_gate import Verdict
 from onediff_sd.utils.files import write_atomically
 
@@ -29,11 +29,11 @@ def write_report(verdict: Verdict, model: str, path: Path) -> None:
         raise OneDiffError(f"Cannot write the report {path}: {error.strerror}.") from error
 
 
-def _difference(pair: Pair) -> Picture:
+def _difference(pair: Pair) -> Pixels:
     return np.abs(pair.actual - pair.expected) * MAGNIFIED
 
 
-def _png(picture: Picture) -> str:
-    pixels = (picture.clip(0, 1) * 255).round().astype(np.uint8).squeeze()
+def _png(image: Pixels) -> str:
+    pixels = (image.clip(0, 1) * 255).round().astype(np.uint8).squeeze()
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

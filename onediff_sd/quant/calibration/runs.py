@@ -12,7 +12,7 @@ from onediff_sd.quant.calibration.prompts import SHIPPED_PROMPTS, listed, read_p
 from onediff_sd.quant.selection import denoiser_name
 
 STEPS = 20
-PROMPTS_A_CALL = 4  # with fewer, a GPU waits for Python; these still take less memory than decoding one picture
+PROMPTS_A_CALL = 4  # with fewer, a GPU waits for Python; these still take less memory than decoding one image
 UNPROMPTED_BATCH = 16
 
 
@@ -58,6 +58,6 @@ def calls_for(pipe: Any, given: dict[str, Any], instead: list[str] | None = None
     elif isinstance(own, list) and any(isinstance(value, list) and len(value) == len(own) for value in others):
         endless = itertools.cycle(prompts)  # that list has an entry for each prompt, so every call needs as many
         batches = [list(itertools.islice(endless, len(own))) for _ in range(0, len(prompts), len(own))]
-    else:  # a picture, a negative prompt or latents may fit only one
+    else:  # an image, a negative prompt or latents may fit only one
         batches = prompts
     return [arguments | {"prompt": batch} for batch in batches]

@@ -36,7 +36,7 @@ class Comparison:
     """Gives each 8-bit layer of `rounded` the inputs that the same layer of `floats` gets."""
 
     def __init__(self, floats: nn.Module, rounded: nn.Module, names: Iterable[str], step: int) -> None:
-        """Layers are ranked by that `step` of the first picture, or by the last if there are not so many."""
+        """Layers are ranked by that `step` of the first image, or by the last if there are not so many."""
         self.products: Counter[str] = Counter()  # multiply-adds, of every Linear and Conv2d
         self._floats, self._rounded, self._layers = floats, rounded, layers_of(floats)
         twins = layers_of(rounded)

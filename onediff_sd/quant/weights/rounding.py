@@ -26,7 +26,7 @@ def laid_out(int8: Int8Weight) -> Int8Weight:
 def _keeping_sums(nearest: Tensor, exact: Tensor) -> Tensor:
     """Rounds the taps that came closest the other way, until each filter's errors cancel. Both are [out, in, taps].
 
-    Neighbouring pixels are alike, so what a filter's sum is off by shifts the whole picture, the same way at each step.
+    Neighbouring pixels are alike, so what a filter's sum is off by shifts the whole image, the same way at each step.
     """
     errors, values = (exact - nearest).contiguous(), nearest.contiguous()
     missing = errors.sum(2, keepdim=True).round()

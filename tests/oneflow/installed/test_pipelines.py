@@ -13,12 +13,12 @@ from tests.quant.common import step
 PROMPT = "a red star on snow"
 
 
-def draw(pipe, **arguments):
+def generate(pipe, **arguments):
     arguments = {"num_inference_steps": 2, "height": 40, "width": 56, "output_type": "pt"} | arguments
     return pipe(PROMPT, generator=torch.Generator().manual_seed(1), **arguments).images
 
 
-def test_the_script_draws_the_demo_as_eager_does_and_again_from_saved_graphs(tmp_path):
+def test_the_script_generates_the_demo_as_eager_does_and_again_from_saved_graphs(tmp_path):
     def script(name, *flags):
         path, fixed = tmp_path / name, ("--model", "demo", "--device", "cpu", "--bits", 16, "--steps", 8, "--warmup", 0)
         python(SCRIPT, *fixed, "--prompt", PROMPT, "--saved_image", path, "--graph_dir", tmp_path, *flags)
@@ -31,19 +31,19 @@ def test_the_script_draws_the_demo_as_eager_does_and_again_from_saved_graphs(tmp
     assert (script("second.png", *flags, "--load_graph") == first).all()
 
 
-def test_the_calibrated_demo_is_drawn_in_oneflow_graphs():
+def test_the_calibrated_demo_is_generated_in_oneflow_graphs():
     pipe = od.compile_pipe(od.load_pipeline("demo", device="cpu"), backend="oneflow")
-    picture = draw(pipe, num_inference_steps=8, height=128, width=128, output_type="np")[0]
-    assert_red_shape_on_snow(picture * 255)
+    image = generate(pipe, num_inference_steps=8, height=128, width=128, output_type="np")[0]
+    assert_red_shape_on_snow(image * 255)
     for part in (pipe.unet, pipe.vae.decoder, pipe.text_encoder):
         assert [isinstance(graph, oneflow.nn.Graph) for graph in graphs_of(part)] == [True]
 
 
 @pytest.mark.parametrize("make", [models.sdxl_pipeline, models.sd21_pipeline, models.lcm_pipeline])
-def test_other_pipelines_draw_what_they_did(make):
+def test_other_pipelines_generate_what_they_did(make):
     pipe = make()
-    expected = draw(pipe)
-    assert models.relative_error(draw(od.compile_pipe(pipe, backend="oneflow")), expected) < 1e-4
+    expected = generate(pipe)
+    assert models.relative_error(generate(od.compile_pipe(pipe, backend="oneflow")), expected) < 1e-4
 
 
 def test_a_controlnet_and_the_encoder_run():
@@ -52,8 +52,8 @@ def test_a_controlnet_and_the_encoder_run():
     )
     image = torch.rand(1, 3, 40, 56)
     arguments = {"image": image, "control_image": image, "controlnet_conditioning_scale": 0.7}
-    expected = draw(pipe, **arguments)
-    assert models.relative_error(draw(od.compile_pipe(pipe, backend="oneflow"), **arguments), expected) < 1e-4
+    expected = generate(pipe, **arguments)
+    assert models.relative_error(generate(od.compile_pipe(pipe, backend="oneflow"), **arguments), expected) < 1e-4
 
 
 @torch.no_grad()

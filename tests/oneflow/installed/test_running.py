@@ -24,7 +24,7 @@ def small():
     return module
 
 
-def picture(side=6):
+def image(side=6):
     return torch.randn(2, 2, side, side)
 
 
@@ -52,14 +52,14 @@ REPLACEMENTS = {
 @pytest.mark.parametrize("use_graph", [True, False], ids=["graph", "eager"])
 def test_no_change_of_a_weight_leaves_it_stale(use_graph):
     compiled, plain = pair(small(), use_graph=use_graph)
-    agree(compiled, plain, picture())
+    agree(compiled, plain, image())
     for replace in REPLACEMENTS.values():
         replace(compiled), replace(plain)
-        agree(compiled, plain, picture())
+        agree(compiled, plain, image())
         built = graphs_of(compiled)
         for write in WRITES.values():
             write(compiled), write(plain)
-            agree(compiled, plain, picture())
+            agree(compiled, plain, image())
         assert graphs_of(compiled) == built
         assert [isinstance(graph, oneflow.nn.Graph) and graph.is_compiled for graph in built] == [use_graph]
 
@@ -73,19 +73,19 @@ def test_a_graph_without_inputs_follows_its_weight():
 
 def test_replaced_weights_are_let_go():
     compiled, _ = pair(small())
-    compiled(picture(5)), compiled(picture(6))
+    compiled(image(5)), compiled(image(6))
     old = StorageWeakRef(compiled.conv.weight.untyped_storage())
     compiled.load_state_dict(negated(compiled), assign=True)
-    compiled(picture(6)), compiled(picture(6))
+    compiled(image(6)), compiled(image(6))
     assert old.expired()
 
 
 def test_one_capture_serves_all_sizes_and_the_least_recently_used_graph_goes():
     compiled, plain = pair(small(), max_cached_graph_size=2)
-    agree(compiled, plain, picture(6))
+    agree(compiled, plain, image(6))
     (first,) = graphs_of(compiled)
     for side in (7, 6, 8):
-        agree(compiled, plain, picture(side))
+        agree(compiled, plain, image(side))
     assert len(graphs_of(compiled)) == 2
     assert graphs_of(compiled)[0] is first
     assert len(captures(compiled)) == 1
@@ -94,7 +94,7 @@ def test_one_capture_serves_all_sizes_and_the_least_recently_used_graph_goes():
 def test_a_float_is_an_input_of_the_graph():
     compiled, plain = pair(Function(lambda _, x, scale: x * scale))
     for scale in (0.3, 0.7, 1.9):
-        agree(compiled, plain, picture(), scale)
+        agree(compiled, plain, image(), scale)
     assert len(graphs_of(compiled)) == 1
 
 
@@ -108,24 +108,24 @@ def test_a_built_graph_reports_an_index_out_of_range_and_goes_on():
 
 def test_the_caller_owns_the_outputs():
     compiled, _ = pair(small())
-    first = compiled(picture())
+    first = compiled(image())
     kept = copy.deepcopy(first)
     for _ in range(3):
-        compiled(picture())[1].zero_()
+        compiled(image())[1].zero_()
     torch.testing.assert_close((first, compiled.conv.bias), (kept, kept[1]))
 
 
 def test_threads_build_and_run_side_by_side():
     pairs = [pair(small()) for _ in range(2)]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda i: agree(*pairs[i % 2], picture(5 + i % 3)), range(18)))
+        list(pool.map(lambda i: agree(*pairs[i % 2], image(5 + i % 3)), range(18)))
 
 
 def test_a_graphs_threads_cannot_preempt_the_one_that_starts_a_run():
     compiled, _ = pair(small())
-    compiled(picture(5))
+    compiled(image(5))
     before, policy = set(Path("/proc/self/task").iterdir()), os.sched_getscheduler(0)
-    compiled(picture(6))
+    compiled(image(6))
     started = set(Path("/proc/self/task").iterdir()) - before
     assert {os.sched_getscheduler(int(thread.name)) for thread in started} == {os.SCHED_BATCH}
     assert os.sched_getscheduler(0) == policy

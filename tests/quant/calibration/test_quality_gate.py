@@ -69,7 +69,7 @@ def test_layers_ranked_in_one_step_do_not_disturb_each_other(build, monkeypatch)
     assert [harm.size for harm in together.values()] == pytest.approx([harm.size for harm in alone.values()], rel=0.1)
 
 
-def test_pictures_are_drawn_together_and_decoded_alone(pipe):
+def test_images_are_generated_together_and_decoded_alone(pipe):
     decoded = []
     pipe.vae.decoder.register_forward_pre_hook(lambda _, args: decoded.append(len(args[0])))
     verdict = od.calibrate_and_check(pipe, prompt="a", check_prompts=["b", "c"], num_images_per_prompt=2, **QUICK)
@@ -95,7 +95,7 @@ def test_a_compiled_pipeline_is_checked_without_compiling(pipe):
     assert ([pair.prompt for pair in verdict.pairs], pipe.unet.graph_stats().captures) == (["a ring"], [])
 
 
-def test_layers_return_until_the_pictures_are_close_enough(pipe):
+def test_layers_return_until_the_images_are_close_enough(pipe):
     calibration = spoiled(pipe)
     first = gate(pipe, calibration, CHECKS, seed=1, fixed=[CONV])
     second = gate(pipe, calibration, CHECKS, seed=1, min_psnr=first.psnr + 2, fixed=[CONV])
@@ -125,10 +125,10 @@ def test_a_failure_says_how_close_it_came_and_shows_it(pipe, tmp_path):
     assert page.count("<rect") == len(spoiled(pipe).layers)
 
 
-def test_a_float_model_that_draws_nans(pipe):
+def test_a_float_model_that_generates_nans(pipe):
     calibration = spoiled(pipe)
     pipe.vae.decoder.conv_out.bias.data.fill_(torch.nan)
-    with pytest.raises(od.OneDiffError, match="float model draws NaNs"):
+    with pytest.raises(od.OneDiffError, match="float model generates NaNs"):
         gate(pipe, calibration, CHECKS, seed=1)
 
 

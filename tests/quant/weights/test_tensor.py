@@ -165,7 +165,7 @@ def test_deltas_that_are_never_subtracted_take_bounded_memory():
 
 
 def test_a_small_delta_is_not_rounded_away(device):
-    torch.manual_seed(1)  # seed 0 would draw the weights from the same numbers as the rounding noise
+    torch.manual_seed(1)  # seed 0 would generate the weights from the same numbers as the rounding noise
     layer, floats, _ = prepared(device=device)
     before, delta = layer.weight.floats(), torch.randn_like(floats.weight) * floats.weight.std() * 0.003
     layer.weight.data += delta
