@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from onediff_sd.compiler.adapters import LowRank
 from onediff_sd.compiler.guards.state import Survey
-from onediff_sd.compiler.hints import LowRank
 from onediff_sd.compiler.weights import int8_of, stacked, storage_of, watch
 from onediff_sd.ir.graph import Slot
 from onediff_sd.kernels.int8 import Int8Weight

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.hints import Hints, Size, SlowPath, Unwrapped
+from onediff_sd.compiler.adapters import Unwrapped
+from onediff_sd.compiler.hints import Hints, Size, SlowPath
 from onediff_sd.pipeline import peft_layers
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")

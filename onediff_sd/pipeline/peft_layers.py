@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from onediff_sd.compiler.hints import LowRank, SlowPath, Unwrapped
+from onediff_sd.compiler.adapters import LowRank, Unwrapped
+from onediff_sd.compiler.hints import SlowPath
 
 
 def unwrap(module: Any) -> Unwrapped | None:

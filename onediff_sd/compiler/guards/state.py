@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.hints import Hints, LowRank, Size, SlowPath, Unwrapped
+from onediff_sd.compiler.adapters import LowRank, Unwrapped
+from onediff_sd.compiler.hints import Hints, Size, SlowPath
 from onediff_sd.errors import CaptureError
 
 Facts = dict[str, str | float]
