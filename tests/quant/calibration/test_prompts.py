@@ -15,3 +15,26 @@ def test_unusable_files(tmp_path, contents, cause):
         (tmp_path / "prompts").write_bytes(contents)
     with pytest.raises(OneDiffError, match=cause):
         read_prompts(tmp_path / "prompts")
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("p.txt", "prompt,seed\na star,7", "line 1: .*header"),
+        ("p.txt", "a star\t7\na ring\t8", "line 1: .*row"),
+        ("p.txt", "\nprompts:\n  - a star", "line 2: .*YAML"),
+        ("p.txt", '[\n"a star"\n]', "line 1: .*JSON"),
+        ("p.csv", '"a star, red"', "not read from .csv"),
+    ],
+)
+def test_another_format_is_not_taken_for_prompts(tmp_path, name, contents, cause):
+    (tmp_path / name).write_text(contents)
+    with pytest.raises(OneDiffError, match=f"{cause}.*one prompt on each line"):
+        read_prompts(tmp_path / name)
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with (tmp_path / "prompts").open("wb") as file:
+        file.truncate(100_000_001)
+    with pytest.raises(OneDiffError, match="limit of 100 MB"):
+        read_prompts(tmp_path / "prompts")
