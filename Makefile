@@ -21,7 +21,8 @@ test: .venv/test.installed
 	$(BIN)/python -m pytest -n 2
 
 test-transformers: .venv/test.installed .venv/torchao
-	PYTHONPATH=.venv/torchao $(BIN)/python -m pytest -n 2 tests/transformers
+	PYTHONPATH=.venv/torchao $(BIN)/python -m pytest -n 2 tests/regional tests/backends/inductor \
+		tests/backends/test_fused_transformers.py tests/bench/test_transformers.py
 
 test-onnx: .venv/test.installed .venv/onnx.installed
 	$(BIN)/python -m pytest -n 2 tests/export
@@ -33,7 +34,7 @@ test-dist: .venv/test.installed dist
 	$(BIN)/python -m pytest tests/dist
 
 test-oneflow: .venv-oneflow/installed
-	.venv-oneflow/bin/python -m pytest tests/oneflow/installed
+	.venv-oneflow/bin/python -m pytest tests/backends/oneflow/installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

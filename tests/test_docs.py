@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 import onediff_sd as od
 from onediff_sd import backends, cli
-from onediff_sd.bench.transformers.architectures import transformer
+from onediff_sd.bench.transformer_architectures import transformer
 from onediff_sd.compiler import graph_file
 from onediff_sd.errors import notice_once
 from onediff_sd.pipeline import packing

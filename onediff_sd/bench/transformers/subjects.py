@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from onediff_sd.bench.contenders import PROMPT
+from onediff_sd.bench.transformer_architectures import ARCHITECTURES, Size, name_of, step_arguments, transformer
 from onediff_sd.bench.transformers import gguf_weights
-from onediff_sd.bench.transformers.architectures import ARCHITECTURES, Size, name_of, step_arguments, transformer
 from onediff_sd.bench.transformers.plan import GGUF_AURAFLOW, Plan
 from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.loading import load_as_stored, load_pipeline

@@ -5,9 +5,9 @@ import torch
 
 import onediff_sd as od
 from tests import models
+from tests.backends.oneflow.installed.common import graphs_of, on_oneflow
 from tests.cli.common import SCRIPT, assert_red_shape_on_snow, pixels, python
 from tests.compiler.common import captures
-from tests.oneflow.installed.common import graphs_of, on_oneflow
 from tests.quant.common import step
 
 PROMPT = "a red star on snow"

@@ -10,8 +10,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import onediff_sd as od
+from tests.backends.oneflow.installed.common import graphs_of, pair
 from tests.compiler.common import Function, agree, captures
-from tests.oneflow.installed.common import graphs_of, pair
 
 
 def small():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from onediff_sd.bench.transformers.architectures import Size
+from onediff_sd.bench.transformer_architectures import Size
 
 SIZES = [Size(64, 96, 7, frames=9), Size(96, 128, 11, frames=9), Size(160, 160, 13, frames=9)]
 

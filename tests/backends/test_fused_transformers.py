@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import onediff_sd as od
-from onediff_sd.bench.transformers.architectures import ARCHITECTURES, Size, step_arguments, transformer
+from onediff_sd.bench.transformer_architectures import ARCHITECTURES, Size, step_arguments, transformer
 from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantize_module
+from tests import transformer_pipelines as pipelines
 from tests.compiler.common import graph_of, ops_of
 from tests.models import relative_error
 from tests.scenarios.twins import captures_of, notices
-from tests.transformers import pipelines
 
 SIZES = [Size(128, 192, text=12, frames=9), Size(256, 160, text=7, frames=25)]
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.regional.trainer_flags import add_compile_arguments, apply_compile_arguments
-from tests.transformers.compiling import Stack, fresh_dynamo, gradients  # noqa: F401
+from tests.regional.common import Stack, fresh_dynamo, gradients  # noqa: F401
 
 
 def parse(flags):

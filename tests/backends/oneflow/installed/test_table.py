@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import onediff_sd as od
 from onediff_sd.backends.oneflow.table import TABLE, translation_of
 from onediff_sd.kernels.int8 import FP8
+from tests.backends.oneflow.installed.common import pair
 from tests.compiler.common import Function, agree, graph_of
 from tests.compiler.passes.test_simulate import LAYERS, quantized
-from tests.oneflow.installed.common import pair
 
 attend = F.scaled_dot_product_attention
 

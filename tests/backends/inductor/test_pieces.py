@@ -15,10 +15,10 @@ import onediff_sd as od
 from onediff_sd.backends.inductor import building
 from onediff_sd.backends.inductor.package import Package
 from onediff_sd.backends.inductor.pieces import MIN_REPEATS
-from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
+from onediff_sd.bench.transformer_architectures import ARCHITECTURES, step_arguments, transformer
+from tests.backends.test_fused_transformers import no_gradients  # noqa: F401
+from tests.regional.common import SIZES, Block, Stack
 from tests.scenarios.twins import notices
-from tests.transformers.compiling import SIZES, Block, Stack
-from tests.transformers.test_default_backend import no_gradients  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

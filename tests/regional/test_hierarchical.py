@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
+from onediff_sd.bench.transformer_architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.errors import OneDiffError
 from onediff_sd.regional.blocks import compile_blocks
-from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
+from tests.regional.common import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

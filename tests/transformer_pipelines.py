@@ -4,7 +4,7 @@ import diffusers
 import torch
 import transformers
 
-from onediff_sd.bench.transformers.architectures import transformer
+from onediff_sd.bench.transformer_architectures import transformer
 from tests import models
 
 

@@ -11,16 +11,16 @@ import transformers
 from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
 import onediff_sd as od
+from onediff_sd.bench.transformer_architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.bench.transformers import gguf_weights, plan, run, strategies, subjects
-from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.bench.transformers.tables import tables
 from onediff_sd.cli import main
 from onediff_sd.errors import CaptureError
 from onediff_sd.pipeline.models import DEMO
 from onediff_sd.quant.layers import integer_layers
 from onediff_sd.regional.blocks import compile_blocks
-from tests.transformers import pipelines
-from tests.transformers.compiling import SIZES, Recorder, fresh_dynamo  # noqa: F401
+from tests import transformer_pipelines as pipelines
+from tests.regional.common import SIZES, Recorder, fresh_dynamo  # noqa: F401
 
 
 @pytest.fixture

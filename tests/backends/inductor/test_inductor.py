@@ -13,13 +13,13 @@ from torch._inductor.exc import InductorError, InvalidCxxCompiler
 
 import onediff_sd as od
 from onediff_sd.backends.inductor import building
-from onediff_sd.bench.transformers.architectures import Size, step_arguments, transformer
+from onediff_sd.bench.transformer_architectures import Size, step_arguments, transformer
 from onediff_sd.compiler import graph_file
+from tests import transformer_pipelines as pipelines
+from tests.backends.test_fused_transformers import DTYPES, SIZES, TOLERANCES, error, no_gradients  # noqa: F401
 from tests.compiler.common import Function
 from tests.models import relative_error
 from tests.scenarios.twins import notices
-from tests.transformers import pipelines
-from tests.transformers.test_default_backend import DTYPES, SIZES, TOLERANCES, error, no_gradients  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 

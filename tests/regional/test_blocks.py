@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import onediff_sd as od
-from onediff_sd.bench.transformers.architectures import ARCHITECTURES, step_arguments, transformer
+from onediff_sd.bench.transformer_architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.regional.blocks import compile_blocks
 from onediff_sd.regional.repeated_blocks import find_blocks
-from tests.transformers.compiling import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
+from tests.regional.common import SIZES, Block, Recorder, Stack, fresh_dynamo, gradients  # noqa: F401
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
