@@ -1,35 +1,84 @@
+import diffusers
 import pytest
 import torch
 
-from onediff_sd.generation.model_options import ModelOptions
-from onediff_sd.generation.schedulers import set_scheduler, without_waits
+from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.schedulers import EDM_SCHEDULERS, SCHEDULERS, ZERO_SNR_SCHEDULERS, scheduler_for
 from tests import models
 
 
-@pytest.mark.parametrize("name", ["ddim", "lcm", "pndm"])
-def test_timesteps_on_the_cpu_give_the_same_image(device, name):
-    def image():
-        return pipe("a star", num_inference_steps=4, generator=torch.manual_seed(0), output_type="pt").images
-
-    pipe = models.sd_pipeline().to(device)
-    set_scheduler(pipe, name)
-    expected, pipe.scheduler = image(), without_waits(pipe.scheduler)
-    torch.testing.assert_close(image(), expected, rtol=0, atol=1e-3 if device.type == "cuda" else 0)
-    pipe.scheduler.set_timesteps(4, device="meta")
-    assert pipe.scheduler.timesteps.device.type == "cpu"
+@pytest.fixture(scope="module")
+def own():
+    return diffusers.EulerDiscreteScheduler.from_pretrained(str(models.DEMO / "scheduler"))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["ddim", "dpm++", "euler", "euler_a", "lcm", "pndm"])
-def test_nothing_between_two_steps_waits_for_the_gpu(name):
-    def forbid_waits(pipe, index, timestep, tensors):
-        torch.cuda.set_sync_debug_mode("error" if index in (1, 2) else "default")
-        return tensors
+def timesteps(own, name, steps, spacing=None):
+    scheduler = scheduler_for(own, name, steps, spacing)
+    scheduler.set_timesteps(steps)
+    return scheduler.timesteps.tolist()
 
-    options = ModelOptions("demo", scheduler=name)
-    pipe, _ = options.load()
-    options.compile_parts(pipe)
-    try:
-        assert pipe("a star", num_inference_steps=5, callback_on_step_end=forbid_waits).images
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+
+@pytest.mark.parametrize("name", [None, *SCHEDULERS])
+@pytest.mark.parametrize("steps", [1, 4, 8])
+def test_few_steps_start_at_full_noise(own, name, steps):
+    assert timesteps(own, name, steps)[0] == 999
+
+
+def test_spacing(own):
+    assert timesteps(own, None, 4) == [999, 749, 499, 249]
+    assert timesteps(own, None, 4, "leading") == [751, 501, 251, 1]
+    assert timesteps(own, None, 10)[0] == 901
+    assert timesteps(own, "ddim", 10, "trailing")[0] == 999
+    assert own.config.timestep_spacing == "leading"
+
+
+def test_each_call_gives_a_scheduler_of_its_own(own):
+    scheduler_for(own, "pndm", 4).ets.append("state")
+    assert scheduler_for(own, "pndm", 4).ets == []
+
+
+def test_a_noise_schedule_left_at_its_class_default_is_kept():
+    own = diffusers.LCMScheduler()
+    assert torch.equal(scheduler_for(own, "euler", 4).betas, own.betas)
+
+
+@pytest.mark.parametrize("name", ZERO_SNR_SCHEDULERS)
+def test_zero_snr_is_kept(own, name):
+    own = type(own).from_config(own.config, rescale_betas_zero_snr=True, prediction_type="v_prediction")
+    scheduler = scheduler_for(own, name, 20)
+    assert scheduler.alphas_cumprod[-1] < 1e-7
+    assert scheduler.config.prediction_type == "v_prediction"
+
+
+@pytest.mark.parametrize("name", EDM_SCHEDULERS)
+def test_an_edm_schedule_is_kept(name):
+    own = diffusers.EDMEulerScheduler(sigma_max=120, sigma_data=1, prediction_type="v_prediction")
+    scheduler = scheduler_for(own, name, 4)
+    scheduler.set_timesteps(4)
+    assert scheduler.sigmas[0] == pytest.approx(120)
+    assert (scheduler.config.sigma_data, scheduler.config.prediction_type) == (1, "v_prediction")
+
+
+def test_flow_matching_is_kept():
+    own = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_shift=0.9)
+    assert scheduler_for(own, "euler", 4).config.max_shift == 0.9
+
+
+@pytest.mark.parametrize(
+    ("own", "arguments", "message"),
+    [
+        (diffusers.DDIMScheduler(rescale_betas_zero_snr=True), ("heun", 20), "zero terminal SNR"),
+        (diffusers.DDIMScheduler(rescale_betas_zero_snr=True), ("pndm", 20), "zero terminal SNR"),
+        (diffusers.EDMEulerScheduler(), ("ddim", 20), "EDM.*choose dpm"),
+        (diffusers.FlowMatchEulerDiscreteScheduler(), ("lcm", 4), "flow matching"),
+        (diffusers.EDMEulerScheduler(), (None, 4, "trailing"), "its own way"),
+        (diffusers.DDIMScheduler(), ("lcm", 4, "leading"), "its own way"),
+        (diffusers.DDIMScheduler(), ("lcm", 51), "cannot take 51 steps"),
+        (diffusers.DDIMScheduler(), (None, 1000), "1000 levels of noise"),
+        (diffusers.DDIMScheduler(), ("Euler", 4), "no scheduler 'Euler'"),
+        (diffusers.DDIMScheduler(), (None, 4, "even"), "no timestep spacing"),
+    ],
+)
+def test_refusals(own, arguments, message):
+    with pytest.raises(OneDiffError, match=message):
+        scheduler_for(own, *arguments)
