@@ -1,8 +1,12 @@
+import json
+import os
+import shutil
 from pathlib import Path
 
 import diffusers
 import pytest
 import torch
+import transformers
 
 import onediff_sd as od
 from onediff_sd.kernels.int8 import Int8Weight
@@ -68,6 +72,33 @@ def test_replaces_only_a_packed_model_and_only_whole(monkeypatch):
     for folder, cause in ((PACKED, "holds unet/notes.txt"), (PACKED / "vae", "holds config"), (Path(), "working")):
         with pytest.raises(od.OneDiffError, match=cause):
             pack(pipe, calibration(), folder)
+
+
+def test_holds_no_local_path_and_has_the_modes_of_the_umask(tmp_path):
+    pipe = models.sd_pipeline()
+    text = pipe.text_encoder.config.to_dict()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision)
+    checker = diffusers.pipelines.stable_diffusion.StableDiffusionSafetyChecker(config)
+    pipe.register_modules(safety_checker=checker, feature_extractor=transformers.CLIPImageProcessor())
+    pipe.save_pretrained("model")
+    # Older transformers wrote such keys, and newer ones carry them along.
+    tokenizer_config = Path("model/tokenizer/tokenizer_config.json")
+    paths = dict.fromkeys(["name_or_path", "special_tokens_map_file"], str(tmp_path / "elsewhere"))
+    tokenizer_config.write_text(json.dumps(json.loads(tokenizer_config.read_text()) | paths))
+    pipe = od.load_pipeline(tmp_path / "model", bits=16, device="cpu")
+
+    umask = os.umask(0o027)
+    try:
+        pack(pipe, calibration(), PACKED)
+    finally:
+        os.umask(umask)
+    files = contents(PACKED)
+    assert [path for path, data in files.items() if bytes(tmp_path) in data or bytes(models.DEMO) in data] == []
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o640}
+    assert PACKED.stat().st_mode & 0o777 == 0o750
+    shutil.rmtree("model")
+    assert od.load_pipeline(PACKED, device="cpu").safety_checker is not None
 
 
 def test_what_cannot_be_loaded():
