@@ -24,7 +24,7 @@ test-transformers: .venv/test.installed .venv/torchao
 	PYTHONPATH=.venv/torchao $(BIN)/python -m pytest -n 2 tests/regional tests/backends/inductor \
 		tests/backends/test_fused_transformers.py tests/bench/test_transformers.py
 
-test-onnx: .venv/test.installed .venv/onnx.installed
+test-onnx: .venv/test.installed .venv/onnx.installed .venv/optimum
 	$(BIN)/python -m pytest -n 2 tests/export
 
 test-ray: .venv/test.installed .venv/ray.installed
@@ -50,6 +50,11 @@ $(BIN)/python:
 # Apart from the other packages, because it prints warnings whenever diffusers is imported.
 .venv/torchao: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --target $@ "torchao==0.17.*"
+
+# Optimum needs transformers 4. The tests put this folder first on the path of the process that runs it.
+.venv/optimum: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --no-compile --target $@ "optimum-onnx==0.1.*" "optimum==2.1.*" \
+		"transformers==4.57.*" "tokenizers==0.22.*" "huggingface_hub==0.36.*" "diffusers==0.35.*"
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[$*]"

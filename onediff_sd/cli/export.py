@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
+    missing = [name for name in NEEDED if importlib.util.find_spec(name) is None]
+    if missing:
         raise OneDiffError(f'Exporting needs {missing[0]}. In a clone: pip install ".[onnx]"')
 
     from onediff_sd.export import folder

@@ -1,7 +1,5 @@
 """Turns one part into an optimized ONNX graph."""
 
-from typing import Any
-
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
@@ -39,26 +37,30 @@ RULES = (
 class _Call(nn.Module):
     def __init__(self, part: Part) -> None:
         super().__init__()
-        self.model, self.call = part.module, part.call
+        self.model = part.module
+        self.call = part.call
 
-    def forward(self, inputs: dict[str, Tensor]) -> Any:
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return tuple(self.call(self.model, **inputs))
 
 
+# Both passes must choose the same attention kernel, whose strides the first one records. With
+# gradients on, T5's learned position bias would choose another.
+@torch.no_grad()
 def trace(name: str, part: Part) -> ir.Model:
     """The graph as PyTorch's exporter leaves it. It shares the part's weights."""
-    names = {
-        input: {index: axis for index, axis in enumerate(axes) if isinstance(axis, str)}
-        for input, axes in part.inputs.items()
+    axis_names = {
+        input_name: {index: axis for index, axis in enumerate(axes) if isinstance(axis, str)}
+        for input_name, axes in part.inputs.items()
     }
-    dynamic = {input: dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for input, axes in names.items()}
-    # Given the module, the ONNX exporter would turn `Upsample2D`'s tests of sizes into assertions, and fail on them.
-    with torch.no_grad():
-        captured = torch.export.export(_Call(part).eval(), (part.example(),), dynamic_shapes=(dynamic,))
+    dynamic = {input_name: dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for input_name, axes in axis_names.items()}
+    # Given the module, the ONNX exporter would turn `Upsample2D`'s tests of sizes into assertions,
+    # and fail on them.
+    captured = torch.export.export(_Call(part).eval(), (part.example(),), dynamic_shapes=(dynamic,))
     try:
         program = torch.onnx.export(
             captured,
-            dynamic_shapes=(names,),
+            dynamic_shapes=(axis_names,),
             input_names=list(part.inputs),
             output_names=list(part.outputs),
             opset_version=OPSET,

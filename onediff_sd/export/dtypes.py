@@ -3,16 +3,21 @@
 import numpy as np
 import onnx_ir as ir
 
-DOUBLE, FLOAT = ir.DataType.DOUBLE, ir.DataType.FLOAT
+DOUBLE = ir.DataType.DOUBLE
+FLOAT = ir.DataType.FLOAT
 
 
 def promote_concats(model: ir.Model) -> None:
     """Finds a Concat of mixed types, as of SDXL's text and time embeddings. Leaves a Cast before each odd input."""
     for node in model.graph:
-        for index, value in enumerate(node.inputs if node.op_type == "Concat" else ()):
-            if value and value.dtype and (dtype := node.outputs[0].dtype) and value.dtype != dtype:
+        dtype = node.outputs[0].dtype
+        if node.op_type != "Concat" or dtype is None:
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype not in (None, dtype):
                 cast = ir.node("Cast", [value], {"to": dtype})
-                cast.outputs[0].dtype, cast.outputs[0].shape = dtype, value.shape
+                cast.outputs[0].dtype = dtype
+                cast.outputs[0].shape = value.shape
                 node.prepend(cast)
                 node.replace_input_with(index, cast.outputs[0])
 
@@ -22,7 +27,8 @@ def narrow_doubles(model: ir.Model) -> None:
     graph = model.graph
     for value in graph.initializers.values():
         if value.const_value is not None and value.const_value.dtype == DOUBLE:
-            value.const_value, value.dtype = _narrowed(value.const_value), FLOAT
+            value.const_value = _narrowed(value.const_value)
+            value.dtype = FLOAT
     for node in graph:
         for name, attribute in list(node.attributes.items()):
             if name in ("to", "dtype") and attribute.value == DOUBLE:

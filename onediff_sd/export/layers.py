@@ -1,4 +1,4 @@
-"""An 8-bit layer as ONNX spells it: a float product of two DequantizeLinear nodes."""
+"""An 8-bit layer as ONNX spells it: a float GEMM or convolution of two DequantizeLinear nodes."""
 
 import copy
 from typing import Any
@@ -17,9 +17,9 @@ STEP = 2.0**-7  # of every 8-bit input. At our kernels' step of 1, the weights' 
 LEAST_SCALE = 2.0**-24  # float16's least positive number: TensorRT refuses a scale of 0
 
 
-def traceable_copy(module: nn.Module) -> Any:
+def traceable_copy(module: nn.Module) -> nn.Module:
     """It shares the module's weights, and has a `QuantizedLayer` for each 8-bit layer."""
-    memo: dict[int, Any] = {id(parameter): parameter for parameter in module.parameters()}
+    memo: dict[int, object] = {id(parameter): parameter for parameter in module.parameters()}
     for name, layer in layers_of(module).items():
         if isinstance(layer.weight, QuantizedWeight):
             memo[id(layer)] = QuantizedLayer(name, layer, layer.weight.int8)
@@ -29,8 +29,9 @@ def traceable_copy(module: nn.Module) -> Any:
 class QuantizedLayer(nn.Module):
     """Stands in for an 8-bit Linear or Conv2d while a model is traced.
 
-    TensorRT wants one constant scale for a whole input. So the smoothing is a multiplication before the pair, and a
-    range measured at run time divides the input there and multiplies the product afterwards.
+    TensorRT wants one constant scale for a whole input. So SmoothQuant is a multiplication
+    before the Q/DQ pair, and dynamic quantization divides the input by its range there and
+    multiplies the result by it afterwards.
     """
 
     def __init__(self, name: str, layer: Layer, int8: Int8Weight) -> None:
@@ -51,25 +52,24 @@ class QuantizedLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.gain
         if self.static:
-            return self._product(x, self.bias)
-        top = x.abs().amax(self._measured_together(), keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
-        y = self._product(x / top * (127 * STEP), None) * (top / 127)
+            return self._quantized_op(x, self.bias)
+        absmax = x.abs().amax(self._range_dims(), keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
+        y = self._quantized_op(x / absmax * (127 * STEP), None) * (absmax / 127)
         return y if self.bias is None else y + self._by_channel(self.bias)
 
-    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def _quantized_op(self, x: Tensor, bias: Tensor | None) -> Tensor:
         rounded = _node("QuantizeLinear", x, self.step, self.zero, dtype=self.zero.dtype)
         x = _node("DequantizeLinear", rounded, self.step, self.zero, dtype=x.dtype)
-        weight = _node(
-            "DequantizeLinear", self.values, self.scale, self.zeros, dtype=x.dtype, axis=int(not self.window)
-        )
+        axis = 0 if self.window else 1  # of the output channels
+        weight = _node("DequantizeLinear", self.values, self.scale, self.zeros, dtype=x.dtype, axis=axis)
         if self.window:
             return F.conv2d(x, weight, bias, *self.window)
         # ONNX Runtime would give a float32 MatMul to an int8 kernel, which takes no FP8 and saturates without VNNI.
         y = torch.einsum("...i,io->...o", x, weight) if x.dtype == torch.float32 else x @ weight
         return y if bias is None else y + bias
 
-    def _measured_together(self) -> tuple[int, ...]:
-        """As in `quant/functional.py`: a token's channels, or the whole sample where a convolution mixes pixels."""
+    def _range_dims(self) -> tuple[int, ...]:
+        """As in dynamic quantization: a token's channels, or the whole sample where a convolution mixes pixels."""
         if not self.window:
             return (-1,)
         stride, padding, _ = self.window
@@ -79,5 +79,5 @@ class QuantizedLayer(nn.Module):
         return along(vector, 1, self.values)
 
 
-def _node(op: str, x: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype, **attributes: Any) -> Tensor:
+def _node(op: str, x: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype, **attributes: int) -> Tensor:
     return torch.onnx.ops.symbolic(op, (x, scale, zero), attributes, dtype=dtype, shape=x.shape, version=OPSET)

@@ -3,18 +3,18 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import diffusers
 import torch
+from diffusers import AutoencoderKL, DiffusionPipeline, FluxTransformer2DModel, UNet2DConditionModel
+from diffusers.models.attention_processor import AttnProcessor
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.export import text_outputs
 from onediff_sd.export.layers import traceable_copy
+from onediff_sd.export.text_outputs import Axes
 from onediff_sd.quant.selection import denoiser_name
-
-Axes = tuple[int | str, ...]  # a name stands for any size
 
 # The sizes to trace at. They differ from each other and from 1, or the tracer would take that for a rule.
 EXAMPLE = {
@@ -41,7 +41,7 @@ SUPPORTED = "Only SD 1.x, SD 2.x, SDXL and Flux can be exported."
 class Part:
     """`call(module, **inputs)` gives the outputs in their order."""
 
-    module: Any
+    module: nn.Module
     call: Callable[..., Sequence[Tensor]]
     inputs: dict[str, Axes]
     outputs: dict[str, Axes]
@@ -59,37 +59,39 @@ class Part:
         }
 
 
-def parts_of(pipe: Any, chosen: Sequence[str] = ()) -> dict[str, Part]:
+def parts_of(pipe: DiffusionPipeline, chosen: Sequence[str] = ()) -> dict[str, Part]:
     """By folder. `chosen` names the text encoders' outputs. The pipeline is left as it was."""
     denoiser = denoiser_name(pipe)
-    encoders = {name: encoder for name in TEXT_ENCODERS if (encoder := getattr(pipe, name, None)) is not None}
+    encoders = {name: getattr(pipe, name) for name in TEXT_ENCODERS if getattr(pipe, name, None) is not None}
     for name in (denoiser, "vae", *encoders):
-        if (kind := type(getattr(pipe, name, None)).__name__) not in CLASSES[name]:
+        kind = type(getattr(pipe, name, None)).__name__
+        if kind not in CLASSES[name]:
             raise OneDiffError(f"This pipeline's {name} is a {kind}. {SUPPORTED}")
     is_xl = type(pipe).__name__.startswith("StableDiffusionXL")
     dtype = getattr(pipe, denoiser).dtype
     outputs = text_outputs.choose(encoders, chosen, with_hidden_states=is_xl)
-    return {name: _text_encoder(encoder, outputs[name], dtype) for name, encoder in encoders.items()} | {
-        denoiser: _unet(pipe) if denoiser == "unet" else _flux(pipe.transformer),
-        "vae_decoder": _vae_decoder(pipe.vae, widen=is_xl and pipe.vae.config.force_upcast),
-    }
+    parts = {name: _text_encoder(encoder, outputs[name], dtype) for name, encoder in encoders.items()}
+    parts[denoiser] = _unet(pipe) if denoiser == "unet" else _flux(pipe.transformer)
+    parts["vae_decoder"] = _vae_decoder(pipe.vae, upcast=is_xl and pipe.vae.config.force_upcast)
+    return parts
 
 
-def _text_encoder(encoder: Any, outputs: dict[str, Axes], dtype: torch.dtype) -> Part:
-    def call(encoder: Any, input_ids: Tensor) -> list[Tensor]:
+def _text_encoder(encoder: PreTrainedModel, outputs: dict[str, Axes], dtype: torch.dtype) -> Part:
+    def call(encoder: PreTrainedModel, input_ids: Tensor) -> list[Tensor]:
         return [output.to(dtype) for output in text_outputs.compute(encoder, input_ids, outputs)]
 
     inputs: dict[str, Axes] = {"input_ids": ("batch_size", "sequence_length")}
     return Part(traceable_copy(encoder), call, inputs, outputs, torch.int64)
 
 
-def _unet(pipe: Any) -> Part:
-    unet, config = traceable_copy(pipe.unet), pipe.unet.config
+def _unet(pipe: DiffusionPipeline) -> Part:
+    unet: UNet2DConditionModel = traceable_copy(pipe.unet)
+    config = unet.config
     if unet.class_embedding or unet.encoder_hid_proj or config.addition_embed_type not in (None, "text_time"):
         raise OneDiffError(f"This UNet takes class labels or image embeddings. {SUPPORTED}")
     unet.num_upsamplers = 30  # it upsamples to its skip connections' sizes, unless they are multiples of 2 to this
-    if config.upcast_attention:  # SD 2.1's scores overflow float16, and only this processor widens them
-        unet.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())
+    if config.upcast_attention:  # SD 2.1's scores overflow float16, and only this processor upcasts them
+        unet.set_attn_processor(AttnProcessor())
 
     inputs: dict[str, Axes] = {
         "sample": ("batch_size", config.in_channels, "height", "width"),
@@ -97,21 +99,22 @@ def _unet(pipe: Any) -> Part:
         "encoder_hidden_states": ("batch_size", "sequence_length", config.cross_attention_dim),
     }
     if config.addition_embed_type:
-        pooled = pipe.text_encoder_2.config.projection_dim
-        ids = (config.projection_class_embeddings_input_dim - pooled) // config.addition_time_embed_dim
-        inputs |= {"text_embeds": ("batch_size", pooled), "time_ids": ("batch_size", ids)}
+        pooled_width = pipe.text_encoder_2.config.projection_dim
+        id_count = (config.projection_class_embeddings_input_dim - pooled_width) // config.addition_time_embed_dim
+        inputs |= {"text_embeds": ("batch_size", pooled_width), "time_ids": ("batch_size", id_count)}
     if config.time_cond_proj_dim:
         inputs["timestep_cond"] = ("batch_size", config.time_cond_proj_dim)
 
-    def call(unet: Any, **inputs: Tensor) -> Any:
+    def call(unet: UNet2DConditionModel, **inputs: Tensor) -> tuple[Tensor]:
         added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
         return unet(**inputs, added_cond_kwargs=added, return_dict=False)
 
     outputs: dict[str, Axes] = {"out_sample": ("batch_size", config.out_channels, "height", "width")}
-    return Part(unet, call, inputs, outputs, pipe.unet.dtype, {"timestep": torch.float32})  # float16 has no 946.4
+    # float16 would round a timestep such as 946.4.
+    return Part(unet, call, inputs, outputs, pipe.unet.dtype, {"timestep": torch.float32})
 
 
-def _flux(transformer: Any) -> Part:
+def _flux(transformer: FluxTransformer2DModel) -> Part:
     config = transformer.config
     inputs: dict[str, Axes] = {
         "hidden_states": ("batch_size", "packed_height_width", config.in_channels),
@@ -124,7 +127,7 @@ def _flux(transformer: Any) -> Part:
     if config.guidance_embeds:
         inputs["guidance"] = ("batch_size",)
 
-    def call(transformer: Any, **inputs: Tensor) -> Any:
+    def call(transformer: FluxTransformer2DModel, **inputs: Tensor) -> tuple[Tensor]:
         return transformer(**inputs, return_dict=False)
 
     outputs: dict[str, Axes] = {
@@ -133,18 +136,19 @@ def _flux(transformer: Any) -> Part:
     return Part(traceable_copy(transformer), call, inputs, outputs, transformer.dtype)
 
 
-def _vae_decoder(vae: Any, widen: bool) -> Part:
+def _vae_decoder(vae: AutoencoderKL, upcast: bool) -> Part:
     """SDXL's VAE overflows float16, so its pipelines run it in float32."""
 
-    def call(vae: Any, latent_sample: Tensor) -> list[Tensor]:
+    def call(vae: AutoencoderKL, latent_sample: Tensor) -> list[Tensor]:
         return [vae.decode(latent_sample.to(vae.dtype), return_dict=False)[0].to(latent_sample.dtype)]
 
     config = vae.config
     factor = 2 ** (len(config.block_out_channels) - 1)
     inputs: dict[str, Axes] = {"latent_sample": ("batch_size", config.latent_channels, "latent_height", "latent_width")}
+    # Optimum works out an output's size from these names, which it splits at spaces.
     outputs: dict[str, Axes] = {
-        "sample": ("batch_size", config.out_channels, f"latent_height*{factor}", f"latent_width*{factor}")
+        "sample": ("batch_size", config.out_channels, f"latent_height * {factor}", f"latent_width * {factor}")
     }
-    module: Any = nn.Module.float(copy.deepcopy(vae)) if widen else traceable_copy(vae)
-    module.register_to_config(force_upcast=False)  # or Optimum's pipeline would try to widen the file
+    module: AutoencoderKL = nn.Module.float(copy.deepcopy(vae)) if upcast else traceable_copy(vae)
+    module.register_to_config(force_upcast=False)  # or Optimum's pipeline would try to upcast the file
     return Part(module, call, inputs, outputs, vae.dtype)

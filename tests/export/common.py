@@ -1,13 +1,22 @@
 """Runs exported files, and holds them against TensorRT's rules."""
 
+import diffusers
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
+import transformers
 
 from onediff_sd.export.folder import write_part
 from onediff_sd.export.parts import Part
+from tests import models
+
+ONE_LEVEL = {
+    "block_out_channels": (32,),
+    "down_block_types": ("DownBlock2D",),
+    "up_block_types": ("UpBlock2D",),
+}
 
 # Of those that the parser's table (onnx-tensorrt, docs/operators.md, 10.15) supports, the ones these models may need.
 TENSORRT_OPS = set(
@@ -19,6 +28,29 @@ TENSORRT_OPS = set(
 # A strongly typed network converts nothing by itself: so many inputs of these must have the output's type.
 SAME_TYPE = dict.fromkeys(["LayerNormalization", "InstanceNormalization", "Conv", "ConvTranspose", "Gemm"], 3)
 SAME_TYPE |= dict.fromkeys(["MatMul", "Add", "Sub", "Mul", "Div"], 2) | {"Resize": 1, "Softmax": 1}
+
+
+def flux_pipeline():
+    parts = models.sd_pipeline().components
+    t5 = transformers.T5Config(vocab_size=574, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=32,
+        pooled_projection_dim=32,
+        axes_dims_rope=(4, 6, 6),
+        guidance_embeds=True,
+    )
+    return diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        transformer=transformer.eval(),
+        text_encoder_2=transformers.T5EncoderModel(t5).eval(),
+        tokenizer_2=parts["tokenizer"],
+        **{name: parts[name] for name in ("vae", "text_encoder", "tokenizer")},
+    )
 
 
 def session(folder):

@@ -6,7 +6,6 @@ import diffusers
 import onnx_ir as ir
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import onediff_sd as od
@@ -14,14 +13,8 @@ from onediff_sd.export.folder import export, write_part
 from onediff_sd.export.parts import parts_of
 from onediff_sd.quant.calibration.file import LayerCalibration
 from tests import models
-from tests.export.common import assert_suits_tensorrt, nodes, session, signature, write_module
+from tests.export.common import ONE_LEVEL, assert_suits_tensorrt, flux_pipeline, nodes, session, signature, write_module
 from tests.models import relative_error
-
-ONE_LEVEL = {
-    "block_out_channels": (32,),
-    "down_block_types": ("DownBlock2D",),
-    "up_block_types": ("UpBlock2D",),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -118,29 +111,6 @@ def test_fp8_with_widened_attention_a_guidance_embedding_and_8_bit_keys(tmp_path
     assert all(error < min(1.2 * floor, 0.06) for error, floor in halves[:2])  # one input of each size
     # A file that rounded otherwise, or not at all, would pass the above. Where no rounding flips, float32 is exact.
     assert min(errors) < 1e-3
-
-
-def flux_pipeline():
-    parts = models.sd_pipeline().components
-    t5 = transformers.T5Config(vocab_size=574, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
-    transformer = diffusers.FluxTransformer2DModel(
-        in_channels=16,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=32,
-        pooled_projection_dim=32,
-        axes_dims_rope=(4, 6, 6),
-        guidance_embeds=True,
-    )
-    return diffusers.FluxPipeline(
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
-        transformer=transformer.eval(),
-        text_encoder_2=transformers.T5EncoderModel(t5).eval(),
-        tokenizer_2=parts["tokenizer"],
-        **{name: parts[name] for name in ("vae", "text_encoder", "tokenizer")},
-    )
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(16, 0.01), (8, 0.03)])
