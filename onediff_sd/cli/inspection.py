@@ -43,7 +43,8 @@ def describe_file(path: Path) -> Description:
 
 
 def _graph_file(path: Path) -> Description:
-    if (contents := graph_file.read(path)) is None:
+    contents = graph_file.read(path)
+    if contents is None:
         return {"kind": "graph file in another release's format; loading it rebuilds its graphs"}
     try:
         return _graphs(contents)
@@ -54,18 +55,20 @@ def _graph_file(path: Path) -> Description:
 def _graphs(contents: dict[str, Any]) -> Description:
     shapes = [shape.strip("[]") for name, shape in contents["architecture"].items() if name]
     values = sum(math.prod(int(size) for size in shape.split(",") if size) for shape in shapes)
-    saved_with, here = f"{contents['torch']}", _version("torch")
-    other = saved_with.partition("+")[0] != here.partition("+")[0]
+    saved_with = str(contents["torch"])
+    installed = _version("torch")
+    if saved_with.partition("+")[0] != installed.partition("+")[0]:
+        saved_with += f"; here it is {installed}, so loading it rebuilds its graphs"
     description = {
         "kind": f"graph file, format {graph_file.VERSION}",
-        "module": f"{contents['architecture']['']}",
+        "module": str(contents["architecture"][""]),
         "weights": f"none stored; it fits a module with {values:,} values in {len(shapes)} tensors",
-        "torch": saved_with + (f"; here it is {here}, so loading it rebuilds its graphs" if other else ""),
-        "backend": f"{contents['backend']}",
+        "torch": saved_with,
+        "backend": str(contents["backend"]),
         "kernels": _kernels(contents["backend"], contents["built"]),
     }
     for number, capture in enumerate(contents["captures"], 1):
-        inputs = [f"{node['args'][0]}: {capture['call'][node['args'][0]]}" for node in _inputs(capture)]
+        inputs = [f"{name}: {capture['call'][name]}" for name in _input_names(capture)]
         description[f"graph {number}"] = "\n".join([f"{len(capture['nodes'])} nodes", *inputs])
         description[f"graph {number} ran at"] = "\n".join(map(_example, capture["examples"]))
     return description
@@ -73,14 +76,15 @@ def _graphs(contents: dict[str, Any]) -> Description:
 
 def _kernels(backend: str, built: Any) -> str:
     if backend != "fused":
-        return "\n".join(f"packages for {m}" for m in dict.fromkeys(machine for machine, *_ in built or ())) or "none"
+        machines = dict.fromkeys(machine for machine, *_ in built or ())
+        return "\n".join(f"packages for {machine}" for machine in machines) or "none"
     counts = Counter(f"sm_{capability}" for (_, capability, *_), _ in built["kernels"])
     kernels = ", ".join(f"{count} for {gpu}" for gpu, count in counts.items())
     return f"{kernels} ({built['toolchain']})" if kernels else "none"
 
 
-def _inputs(capture: dict[str, Any]) -> list[dict[str, Any]]:
-    return [node for node in capture["nodes"] if node["op"] == "input"]
+def _input_names(capture: dict[str, Any]) -> list[str]:
+    return [node["args"][0] for node in capture["nodes"] if node["op"] == "input"]
 
 
 def _example(numbers: dict[str, Any]) -> str:
@@ -89,11 +93,12 @@ def _example(numbers: dict[str, Any]) -> str:
 
 def _calibration(calibration: Calibration) -> Description:
     layers = calibration.layers
-    static = sum(c.smoothing is not None and c.has_input_range for c in layers.values())
+    static = sum(layer.smoothing is not None and layer.has_input_range for layer in layers.values())
+    channels = sum(len(layer.weight_scales) for layer in layers.values())
     parts = Counter(name.partition(".")[0] for name in layers)
     return {
         "kind": "calibration file",
-        "8-bit layers": f"{len(layers)}, with {sum(len(c.weight_scales) for c in layers.values()):,} output channels",
+        "8-bit layers": f"{len(layers)}, with {channels:,} output channels",
         "input ranges": f"{static} static, {len(layers) - static} measured at run time",
         "by part": ", ".join(f"{count} in {part}" for part, count in parts.items()),
     }
@@ -138,7 +143,7 @@ def _check_backend(name: str, device: "torch.device") -> None:
     backend_class(name)(OneflowCompileOptions()).check_compiles_for(device)
 
 
-def _works(check: Callable[..., object], *arguments: Any) -> str:
+def _works(check: Callable[..., object], *arguments: object) -> str:
     try:
         check(*arguments)
     except (ImportError, OneDiffError) as error:
@@ -163,7 +168,8 @@ def _gpus() -> Description:
     description = {"CUDA": f"{torch.version.cuda}"}
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
-        gpu, capability = torch.cuda.get_device_properties(device), gpu_of(device).capability
+        gpu = torch.cuda.get_device_properties(device)
+        capability = gpu_of(device).capability
         description[f"{device}"] = f"{gpu.name}, sm_{capability}, {gpu.total_memory / 2**30:.0f} GiB"
         fused = f"yes ({toolchain()})" if has_kernels(device) else "no: they need Ampere (sm_80) or later"
         description[f"fused kernels on {device}"] = fused

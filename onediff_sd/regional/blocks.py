@@ -22,7 +22,8 @@ from onediff_sd.regional.repeated_blocks import Blocks, find_blocks
 
 Forward = Callable[..., Any]
 
-_plain: weakref.WeakKeyDictionary[Forward, Forward] = weakref.WeakKeyDictionary()  # what each of our wrappers wraps
+# What each of our wrappers wraps.
+_plain: weakref.WeakKeyDictionary[Forward, Forward] = weakref.WeakKeyDictionary()
 
 
 def compile_blocks(
@@ -59,20 +60,31 @@ def compile_blocks(
         for block in chosen:
             _check_mark(block)
     compiler = _compiler(
-        _settings(hierarchical, cache_size_limit),
-        backend=backend, mode=mode, options=options, dynamic=dynamic, fullgraph=fullgraph,
-    )  # fmt: skip
-    marked, uncompiled = functools.cache(_marked), functools.cache(_uncompiled)  # blocks must share their wrappers
+        _dynamo_settings(hierarchical, cache_size_limit),
+        backend=backend,
+        mode=mode,
+        options=options,
+        dynamic=dynamic,
+        fullgraph=fullgraph,
+    )
+    # Blocks must share their wrappers, to share their compiled code.
+    marked = functools.cache(_marked)
+    uncompiled = functools.cache(_uncompiled)
     _wrap(model, compiler if hierarchical else None)
     for block in chosen:
         for layer in block.modules():
-            if type(layer).__name__.endswith("Linear") or isinstance(layer, nn.Linear):  # adapters' and 8-bit ones too
+            if _is_linear(layer):
                 _wrap(layer, uncompiled if swapping else None)
         _wrap(block, marked if hierarchical else compiler)
     return model
 
 
-def _check_model(model: Any) -> None:
+def _is_linear(layer: nn.Module) -> bool:
+    """Adapters' and other libraries' 8-bit layers are known only by their names."""
+    return isinstance(layer, nn.Linear) or type(layer).__name__.endswith("Linear")
+
+
+def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise OneDiffError(f"compile_blocks takes a module, such as pipe.transformer, not a {type(model).__name__}.")
     if isinstance(model, CompiledModule):
@@ -88,19 +100,22 @@ def _check_mark(block: nn.Module) -> None:
         )
 
 
-def _settings(hierarchical: bool, cache_size_limit: int | None) -> dict[str, Any]:
-    """Dynamo's, which hold only while our compiled code is called."""
+def _dynamo_settings(hierarchical: bool, cache_size_limit: int | None) -> dict[str, Any]:
+    """They hold only while our compiled code is called."""
     settings: dict[str, Any] = {
-        "force_nn_module_property_static_shapes": False,  # or each new shape of a tensor attribute compiles again
-        "skip_nnmodule_hook_guards": False,  # or a layer's hooks would be those it had in the block compiled first
+        # Otherwise each new shape of a tensor attribute compiles again.
+        "force_nn_module_property_static_shapes": False,
+        # Otherwise a layer's hooks would be those that it had in the block compiled first.
+        "skip_nnmodule_hook_guards": False,
     }
     if hierarchical:
-        settings["specialize_float"] = True  # once sizes vary, a norm's epsilon would be a symbol, which regions refuse
+        # Once sizes vary, a norm's epsilon would be a symbol, which regions refuse.
+        settings["specialize_float"] = True
     if cache_size_limit is not None:
         if cache_size_limit < 1:
             raise OneDiffError(f"cache_size_limit must be at least 1, not {cache_size_limit}.")
-        in_all = max(cache_size_limit, torch._dynamo.config.accumulated_recompile_limit)
-        settings |= {"recompile_limit": cache_size_limit, "accumulated_recompile_limit": in_all}
+        total_limit = max(cache_size_limit, torch._dynamo.config.accumulated_recompile_limit)
+        settings |= {"recompile_limit": cache_size_limit, "accumulated_recompile_limit": total_limit}
     return settings
 
 
@@ -112,7 +127,8 @@ def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward],
     except (InvalidBackend, RuntimeError) as error:
         raise OneDiffError(f"torch.compile refuses these arguments: {error}") from error
     replays = arguments["backend"] == "cudagraphs" or inductor_options.get("triton.cudagraphs")
-    finish = _own_memory if replays else _usual_strides  # the next replay of a CUDA graph overwrites its results
+    # The next replay of a CUDA graph overwrites its results.
+    finish = _own_memory if replays else _usual_strides
     # Buffers are taken for weights whatever the settings say, unless they are named here.
     buffers = "" if arguments["dynamic"] is False else r".*\._buffers\["
     config: Any = torch.compiler.config
@@ -144,7 +160,8 @@ def _marked(forward: Forward) -> Forward:
     unmarked = getattr(forward, "__marked_compile_region_fn__", forward)  # its author may have marked it too
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():  # Inductor gets a region's gradients wrong, and complex tensors fail its backward
+        # Inductor gets a region's gradients wrong, and complex tensors fail its backward pass.
+        if torch.is_grad_enabled():
             return unmarked(*args, **kwargs)
         return _region(unmarked, *args, **kwargs)
 
@@ -158,7 +175,8 @@ def _region(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     Otherwise torch 2.13 skips the later blocks: it misses changes to them, and may give them the first one's weights.
     """
     results = forward(*args, **kwargs)
-    return tree_map_only(Tensor, _own_memory, results)  # a region's may not share memory, as Flux's two do
+    # A region's results may not share memory, as the two of a Flux block do.
+    return tree_map_only(Tensor, _own_memory, results)
 
 
 def _own_memory(result: Tensor) -> Tensor:
@@ -175,7 +193,7 @@ def _uncompiled(forward: Forward) -> Forward:
     return _as_wrapper(torch.compiler.disable(forward), forward)
 
 
-def _as_wrapper(wrapper: Any, forward: Forward) -> Forward:
+def _as_wrapper(wrapper: Forward, forward: Forward) -> Forward:
     _plain[wrapper] = forward
     return functools.update_wrapper(wrapper, forward, updated=())  # pipelines read the signature
 
@@ -192,5 +210,8 @@ def _wrap(module: nn.Module, wrapper: Callable[[Forward], Forward] | None) -> No
     if wrapper is None and function not in _plain:
         return
     function = _plain.get(function, function)
-    function = wrapper(function) if wrapper else function
-    setattr(module, name, types.MethodType(function, forward.__self__) if inspect.ismethod(forward) else function)
+    if wrapper is not None:
+        function = wrapper(function)
+    if inspect.ismethod(forward):
+        function = types.MethodType(function, forward.__self__)
+    setattr(module, name, function)

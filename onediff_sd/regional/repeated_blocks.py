@@ -17,8 +17,7 @@ def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> list[nn.Modul
     A choice is a block, a ModuleList of blocks, or a class or its name.
     """
     if blocks is None:
-        declared = {name for module in model.modules() for name in getattr(type(module), "_repeated_blocks", ())}
-        found = [module for module in model.modules() if type(module).__name__ in declared] or _repeated(model)
+        found = _declared(model) or _repeated(model)
     else:
         choices = blocks if isinstance(blocks, Iterable) and not isinstance(blocks, str) else [blocks]
         found = [block for choice in choices for block in _chosen(model, choice)]
@@ -34,15 +33,23 @@ def _chosen(model: nn.Module, choice: Choice) -> list[nn.Module]:
     if isinstance(choice, nn.ModuleList):
         return [block for member in choice for block in _chosen(model, member)]
     parts = (module for module in model.modules() if module is not model)
-    if found := [part for part in parts if choice in (part, type(part), type(part).__name__)]:
+    found = [part for part in parts if choice in (part, type(part), type(part).__name__)]
+    if found:
         return found
-    what = (
-        f"this {type(choice).__name__}" if isinstance(choice, nn.Module) else getattr(choice, "__name__", repr(choice))
-    )
+    if isinstance(choice, nn.Module):
+        what = f"this {type(choice).__name__}"
+    else:
+        what = getattr(choice, "__name__", repr(choice))
     raise OneDiffError(
         f"`blocks` names {what}, which is no part of the {type(model).__name__}. "
         "Give its own submodules, or their classes or class names."
     )
+
+
+def _declared(model: nn.Module) -> list[nn.Module]:
+    """diffusers' models name the classes of their blocks."""
+    names = {name for module in model.modules() for name in getattr(type(module), "_repeated_blocks", ())}
+    return [module for module in model.modules() if type(module).__name__ in names]
 
 
 def _repeated(model: nn.Module) -> list[nn.Module]:
@@ -57,5 +64,5 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
         listed = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
         if not listed:
             yield from _members(child)
-        elif any(True for _ in child.children()) and not hasattr(child, "base_layer"):
+        elif list(child.children()) and not hasattr(child, "base_layer"):
             yield child

@@ -41,7 +41,8 @@ def apply_compile_arguments(
             cache_size_limit=args.compile_cache_size_limit,
         )
     if args.cuda_allow_tf32:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cudnn.allow_tf32 = True
     if args.cuda_cudnn_benchmark:
         torch.backends.cudnn.benchmark = True
     return model

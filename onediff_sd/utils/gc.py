@@ -18,5 +18,6 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         with _lock:
-            if _pauses.pop() and not _pauses:
+            was_enabled = _pauses.pop()
+            if was_enabled and not _pauses:
                 gc.enable()
