@@ -8,7 +8,6 @@ import contextlib
 import os
 import re
 import shutil
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,6 @@ from pathlib import Path
 from filelock import FileLock
 
 NAME = re.compile(r"(\.[0-9a-f]{32}\.partial)(\.lock)?")
-LOCKING_SECONDS = 60  # far longer than a writer takes from making its lock file to holding it
 
 # In a partial folder: what is being written, and the folder that holds what it replaces.
 NEW = "new"
@@ -80,11 +78,10 @@ def remove_leftovers(folder: Path) -> None:
 
 def _remove_if_dead(partial: Path) -> None:
     lock = _lock_path(partial)
-    if not partial.exists() and time.time() - lock.stat().st_mtime < LOCKING_SECONDS:
-        return
     with FileLock(lock, timeout=0):
         _discard(partial)
-    lock.unlink(missing_ok=True)
+        # Under the lock, so that a writer who is just taking it finds the file gone and starts anew.
+        lock.unlink(missing_ok=True)
 
 
 def _discard(partial: Path) -> None:

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -118,10 +117,8 @@ def test_an_interruption_between_the_renames_puts_the_old_model_back(folder, mon
 
 
 def test_only_our_own_leftovers_are_removed(tmp_path):
-    kept = [".mine.partial", "download.partial", f".{'a' * 32}.partial.lock"]  # a lock about to be taken
-    stale_lock = tmp_path / f".{'b' * 32}.partial.lock"
-    for name in (*kept, stale_lock, f".{'c' * 32}.partial"):
+    kept = [".mine.partial", "download.partial"]
+    for name in (*kept, f".{'a' * 32}.partial.lock", f".{'b' * 32}.partial"):
         (tmp_path / name).touch()
-    os.utime(stale_lock, (0, 0))
     remove_leftovers(tmp_path)
     assert names(tmp_path) == sorted(kept)
