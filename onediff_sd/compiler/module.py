@@ -26,6 +26,7 @@ class GraphStats:
     captures: list[str]  # the reason for each capture made in this process
     rebinds: int  # how often a graph was given its weights, the first time included
     shapes: list[list[tuple[int, ...]]]  # the input shapes of each CUDA graph now held
+    builds: int  # the kernels or packages built or loaded
 
 
 class CompiledModule:
@@ -47,7 +48,9 @@ class CompiledModule:
         """What compiling has done so far."""
         with self._runtime.lock:
             shapes = [[tuple(shape) for shape in shapes] for _, (shapes, _) in self._runtime.replays.recordings]
-            return GraphStats(list(self._runtime.reasons), self._runtime.binds, shapes)
+            return GraphStats(
+                list(self._runtime.reasons), self._runtime.binds, shapes, len(self._runtime.backend.built)
+            )
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         runtime = self._runtime

@@ -9,6 +9,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from onediff_sd.kernels.int8 import Int8Weight
+from onediff_sd.kernels.layout import memory_format_of
 
 
 class WatchedParameter(nn.Parameter):
@@ -67,7 +68,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
     """One buffer with the tensors' rows in order and channels last. The tensors become views of it, if they are not."""
     first, rows = tensors[0].detach(), [len(tensor) for tensor in tensors]
     shape = (sum(rows), *first.shape[1:])
-    layout = torch.channels_last if first.ndim == 4 and first.shape[2:] != (1, 1) else torch.contiguous_format
+    layout = memory_format_of(first)
     if first.is_contiguous(memory_format=layout) and first.data_ptr() % 16 == 0:
         room = first.untyped_storage().nbytes() - first.storage_offset() * first.element_size()
         if room >= sum(tensor.nbytes for tensor in tensors):

@@ -4,7 +4,7 @@ PyTorch's own rules trace a decomposition or pick a library's algorithm, which i
 guards on sizes that make no difference to us.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,11 @@ def square(rank: int, stride: Any, padding: Any, dilation: Any, groups: int) -> 
         return None
     (down, across), (above, beside) = pair(stride), pair(padding)
     return (down, above) if (down, above) == (across, beside) else None
+
+
+def is_pointwise(weight_shape: Sequence[int], stride: int | Sequence[int], padding: int | Sequence[int]) -> bool:
+    """Whether a convolution reads each pixel alone, and so is a linear layer on its channels."""
+    return (list(weight_shape[2:]), pair(stride), pair(padding)) == ([1, 1], [1, 1], [0, 0])
 
 
 RULES: dict[Any, Callable[..., list[Any]]] = {

@@ -37,6 +37,15 @@ class Int8Weight:
         scale = (smoothed.abs().flatten(1).amax(1) / top).clamp_min(TINY.value)
         return cls(rounded(smoothed / along(scale, 0, weight), dtype), scale, gain, static)
 
+    def clone(self, device: torch.device | str | None = None) -> "Int8Weight":
+        values = self.values.to(device, copy=True)
+        return replace(self, values=values, scale=self.scale.to(device, copy=True), gain=self.gain.to(device))
+
+    def copy_(self, other: "Int8Weight") -> None:
+        """Take the values and scales of a weight with the same gain, in place. Write them in no other way."""
+        self.values.copy_(other.values)
+        self.scale.copy_(other.scale)
+
     def dequantize(self) -> Tensor:
         return self.values.float() * along(self.scale, 0, self.values) * along(self.gain, 1, self.values)
 

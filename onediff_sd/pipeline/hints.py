@@ -44,6 +44,14 @@ def _library_bases(kind: type) -> set[str]:
     return {base.__name__ for base in kind.__mro__ if base.__module__.startswith(("diffusers.", "transformers."))}
 
 
+def serve_any_size(unet: Any) -> None:
+    """Make a copy of a UNet always upsample to its skip connections' sizes, which is right at every size.
+
+    It leaves that out only where the input's sides are multiples of two to this power.
+    """
+    unet.num_upsamplers = 30
+
+
 class DiffusersHints(Hints):
     def ignored(self, owner: Any) -> frozenset[str]:
         kind: Any = type(owner)
@@ -94,9 +102,7 @@ class DiffusersHints(Hints):
 
     def generalize(self, copy: Any) -> bool:
         if _name(copy) == "UNet2DConditionModel":
-            # It upsamples to the skip connections' sizes, which is always right, unless the input is a multiple of
-            # two to this power.
-            copy.num_upsamplers = 30
+            serve_any_size(copy)
         if _name(copy) == "QwenImageTransformer2DModel":
             copy.pos_embed.forward = lambda positions, **_: positions.rotary
         return _name(copy) == "Upsample2D"  # it tests sizes to choose a memory layout

@@ -10,7 +10,7 @@ from torch import fx
 
 from onediff_sd.ir.graph import by_name
 from onediff_sd.ir.rewrite import aten, insert, names_of, permuted, shape_of, slot
-from onediff_sd.ir.shapes import square
+from onediff_sd.ir.shapes import is_pointwise, square
 from onediff_sd.kernels.attention import attention
 from onediff_sd.kernels.conv2d import conv2d
 from onediff_sd.kernels.group_norm import MAX_GROUP_WIDTH, group_norm
@@ -49,7 +49,7 @@ def _linear(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any) -> fx.Nod
 def _conv2d(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any, **geometry: Any) -> fx.Node | None:
     if (steps := square(len(shape_of(input)), **geometry)) is None:
         return None
-    if (*shape_of(weight)[2:], *steps) == (1, 1, 1, 0):
+    if is_pointwise(shape_of(weight), *steps):
         return _channels_last(node, linear, input, weight=_stored(weight), bias=bias)
     return _channels_last(node, conv2d, input, weight=_stored(weight), bias=bias, stride=steps[0], padding=steps[1])
 

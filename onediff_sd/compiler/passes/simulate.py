@@ -11,7 +11,7 @@ from torch import fx
 
 from onediff_sd.ir.graph import by_name
 from onediff_sd.ir.rewrite import aten, insert, names_of, placeholder, shape_of, source
-from onediff_sd.ir.shapes import square
+from onediff_sd.ir.shapes import is_pointwise, square
 from onediff_sd.kernels.int8 import FP8, TINY, Int8Weight
 
 
@@ -33,7 +33,7 @@ def _range_axes(layer: fx.Node) -> tuple[int, ...]:
     _, weight, _, *geometry = by_name(layer.target, layer.args, layer.kwargs).values()
     if (steps := square(len(shape_of(layer)), *geometry)) is None:
         return ()
-    return (-3,) if (*shape_of(weight)[2:], *steps) == (1, 1, 1, 0) else (-3, -2, -1)
+    return (-3,) if is_pointwise(shape_of(weight), *steps) else (-3, -2, -1)
 
 
 def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.Node:

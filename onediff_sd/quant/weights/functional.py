@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from onediff_sd.ir.shapes import square
+from onediff_sd.ir.shapes import is_pointwise, square
 from onediff_sd.kernels.conv2d import conv2d
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.kernels.linear import linear
@@ -28,6 +28,6 @@ def int8_conv2d(
     if (steps := square(x.ndim, stride, padding, dilation, groups)) is None:
         return None
     x = x.movedim(1, -1)
-    if (*weight.values.shape[2:], *steps) == (1, 1, 1, 0):
+    if is_pointwise(weight.values.shape, *steps):
         return int8_linear(x, weight, bias).movedim(-1, 1)
     return conv2d(quantize(x, weight, per_sample=True), weight, bias, *steps).movedim(-1, 1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from onediff_sd.kernels.int8 import Int8Weight, along
+from onediff_sd.kernels.layout import memory_format_of
 
 
 def round_weight(floats: Tensor, gain: Tensor, static: bool, dtype: torch.dtype) -> Int8Weight:
@@ -19,8 +20,7 @@ def round_weight(floats: Tensor, gain: Tensor, static: bool, dtype: torch.dtype)
 
 def laid_out(int8: Int8Weight) -> Int8Weight:
     """With the input channels last, as the kernels read them."""
-    layout = torch.channels_last if int8.values.ndim == 4 else torch.contiguous_format
-    return replace(int8, values=int8.values.contiguous(memory_format=layout))
+    return replace(int8, values=int8.values.contiguous(memory_format=memory_format_of(int8.values)))
 
 
 def _keeping_sums(nearest: Tensor, exact: Tensor) -> Tensor:

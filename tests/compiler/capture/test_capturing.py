@@ -170,7 +170,7 @@ def count_calls(module, x):
     [
         (
             Function(lambda _, x: x if x.sum() > 0 else -x),
-            r"(?s)at aten\.\w+.*tensor's values.*test_capture.py, line \d+",
+            r"(?s)at aten\.\w+.*tensor's values.*test_capturing.py, line \d+",
         ),
         (Function(lambda _, x: x.nonzero()), "at aten.nonzero.*tensor's values"),
         (Function(lambda _, x: x.add_(1)), r"writes into \*0"),
