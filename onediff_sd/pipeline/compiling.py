@@ -14,6 +14,7 @@ from onediff_sd.compiler.module import CompiledModule, Module, compile_module
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import OneDiffError, log, notice_once
 from onediff_sd.pipeline.hints import DiffusersHints, is_known
+from onediff_sd.pipeline.host import keep_host_ahead
 
 Pipeline = TypeVar("Pipeline")
 
@@ -58,6 +59,7 @@ def compile_pipe(
         setattr(owner, attribute, compiled := oneflow_compile(part, backend=backend, options=options))
         if offload_text_encoder and name in DENOISERS:
             compiled._runtime.backend.making_room = functools.partial(_text_encoders_on_the_cpu, weakref.ref(pipe))
+    keep_host_ahead(pipe)
     return pipe
 
 

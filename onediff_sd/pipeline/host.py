@@ -1,0 +1,88 @@
+"""Keeps the host ahead of the GPU, from the prompt to the PIL image, in a pipeline that is called as usual."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from onediff_sd.compiler.module import CompiledModule
+from onediff_sd.pipeline.host_scheduler import scheduler_members
+from onediff_sd.pipeline.overriding import override
+from onediff_sd.pipeline.pixels import image_processor_members, input_device
+from onediff_sd.pipeline.transfers import upload
+from onediff_sd.pipeline.vae_upcasting import vae_members
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+
+def keep_host_ahead(pipe: DiffusionPipeline) -> None:
+    """Changes this pipeline and its members only, and no result beyond rounding. It is cheap to repeat."""
+    if hasattr(type(pipe), "_execution_device"):  # `compile_pipe` takes any object that holds the parts
+        override(pipe, _pipeline_members)
+        _override_members(pipe)
+
+
+def _override_members(pipe: DiffusionPipeline) -> None:
+    from diffusers import SchedulerMixin
+    from diffusers.image_processor import VaeImageProcessor
+
+    members = vars(pipe)
+    # A UNet takes its timestep from the host. Transformers do not, and their schedulers seldom wait.
+    if isinstance(members.get("unet"), CompiledModule) and isinstance(members.get("scheduler"), SchedulerMixin):
+        override(pipe.scheduler, scheduler_members)
+    if isinstance(getattr(members.get("vae"), "decoder", None), CompiledModule):
+        override(pipe.vae, vae_members)
+    for member in members.values():
+        if type(member) is VaeImageProcessor:
+            override(member, image_processor_members)
+
+
+def _pipeline_members(kind: Any) -> dict[str, Any]:
+    # Another author's pipeline may count on its images being on the CPU.
+    uploads_images = kind.__module__.startswith("diffusers.pipelines.")
+
+    @functools.wraps(kind.__call__)
+    def call(pipe: DiffusionPipeline, *args: Any, **kwargs: Any) -> Any:
+        _override_members(pipe)  # any may have been replaced since
+        token = input_device.set(_common_gpu(pipe) if uploads_images and hasattr(pipe, "unet") else None)
+        try:
+            return kind.__call__(pipe, *args, **kwargs)
+        finally:
+            input_device.reset(token)
+
+    def execution_device(pipe: DiffusionPipeline) -> torch.device:
+        """diffusers searches every submodule for offloading hooks, which takes milliseconds."""
+        return _common_gpu(pipe) or kind._execution_device.fget(pipe)
+
+    members = {"__call__": call, "_execution_device": property(execution_device)}
+    if hasattr(kind, "_get_add_time_ids"):
+        members["_get_add_time_ids"] = _uploaded(kind._get_add_time_ids)
+    return members
+
+
+def _uploaded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """SDXL's own copy of its size conditioning would wait for the text encoders and the VAE's encoder."""
+
+    @functools.wraps(method)
+    def uploading(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        device = input_device.get()
+        return result if device is None else tree_map_only(Tensor, lambda x: upload(x, device), result)
+
+    return uploading
+
+
+def _common_gpu(pipe: DiffusionPipeline) -> torch.device | None:
+    """The GPU that holds all the parts, if one does. Then nothing is offloaded."""
+    parts = (member for member in vars(pipe).values() if isinstance(member, nn.Module))
+    weights = (next(part.parameters(), None) for part in parts)
+    devices = {weight.device for weight in weights if weight is not None}
+    if len(devices) == 1 and next(iter(devices)).type == "cuda":
+        return devices.pop()
+    return None

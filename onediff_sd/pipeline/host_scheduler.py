@@ -1,0 +1,99 @@
+"""Keeps any scheduler from waiting for the GPU.
+
+A scheduler works out a few coefficients from its timestep, and mixes samples with them. It waits
+whenever it reads a number from the GPU, or copies one there. So its timesteps and all that follows
+from them stay on the host, even where its code asks for the GPU, until they meet a sample.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from onediff_sd.pipeline.transfers import upload
+
+MIXING_METHODS = ("step", "add_noise", "scale_model_input")
+FACTORIES = {torch.tensor, torch.as_tensor, torch.ones, torch.zeros, torch.full, torch.arange}
+TAKE_HOST_SCALARS = {Tensor.add, Tensor.sub, Tensor.mul, Tensor.div}  # as a kernel's argument, with no copy
+COPY_BETWEEN_DEVICES = {Tensor.to, Tensor.copy_, Tensor.__setitem__}
+
+
+def scheduler_members(kind: Any) -> dict[str, Any]:
+    members = {name: _with_host_coefficients(getattr(kind, name)) for name in MIXING_METHODS if hasattr(kind, name)}
+    if hasattr(kind, "set_timesteps"):
+        members["set_timesteps"] = _with_host_timesteps(kind.set_timesteps)
+    return members
+
+
+def _with_host_timesteps(set_timesteps: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(set_timesteps)
+
+    @functools.wraps(set_timesteps)  # pipelines read its signature
+    def on_the_host(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor) and _is_coefficient(value):
+                setattr(self, name, value.cpu())  # `add_noise` may have moved a table before compiling
+        call = signature.bind(self, *args, **kwargs)
+        if "device" in call.arguments:
+            call.arguments["device"] = "cpu"
+        return set_timesteps(*call.args, **call.kwargs)
+
+    return on_the_host
+
+
+def _with_host_coefficients(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def mix(self: Any, *args: Any, **kwargs: Any) -> Any:
+        samples = (tensor for tensor in _tensors([*args, *kwargs.values()]) if not _is_coefficient(tensor))
+        if all(sample.is_cpu for sample in samples):
+            return method(self, *args, **kwargs)
+        with _CoefficientsOnTheHost():
+            return method(self, *args, **kwargs)
+
+    return mix
+
+
+class _CoefficientsOnTheHost(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.to and args[0].is_cpu:
+            target = args[0].new_empty(0).to(*args[1:], **kwargs)  # reads the arguments, and copies nothing
+            return _place(args[0].to(target.dtype), target.device)
+        if func in FACTORIES and kwargs.get("device") is not None:
+            return _place(func(*args, **kwargs | {"device": "cpu"}), torch.device(kwargs["device"]))
+        if func not in COPY_BETWEEN_DEVICES:
+            args, kwargs = _on_one_device(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _place(tensor: Tensor, device: torch.device) -> Tensor:
+    """A sample that was made on the host, such as noise from a CPU generator, does go to the GPU."""
+    return tensor if _is_coefficient(tensor) else upload(tensor, device)
+
+
+def _on_one_device(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    tensors = list(_tensors([*args, *kwargs.values()]))
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    if len(on_host) in (0, len(tensors)) or (func in TAKE_HOST_SCALARS and on_host[0].ndim == 0):
+        return args, kwargs
+    device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
+    return tree_map_only(Tensor, lambda tensor: upload(tensor, device), (args, kwargs))
+
+
+def _is_coefficient(tensor: Tensor) -> bool:
+    """A number, a table or a small matrix. A sample has a batch, channels and at least one more axis."""
+    return tensor.ndim <= 2
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Several times quicker than `tree_leaves`, and this runs for every operation of a step."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)

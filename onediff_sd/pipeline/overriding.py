@@ -1,0 +1,41 @@
+"""Overrides methods of one object, by giving it a subclass that passes for its own class.
+
+Unlike a wrapper kept in the object's attributes, this survives copying and pickling, and saves nothing new.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+Members = Callable[[Any], dict[str, Any]]  # from a class to what its subclass overrides
+
+
+class _Alike(type):
+    """`from_pipe` compares a component's exact class with the one it expects."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+def override(instance: object, members: Members) -> None:
+    """Does nothing the second time. `members` must be a module's function, so that it can be pickled."""
+    if not isinstance(type(instance), _Alike):
+        instance.__class__ = _subclass(type(instance), members)
+
+
+@functools.cache
+def _subclass(kind: type, members: Members) -> type:
+    def reduce(self: object, protocol: int) -> tuple[Any, ...]:
+        _, _, *state = object.__reduce_ex__(self, max(protocol, 2))
+        return _new, (kind, members), *state
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    metaclass = type("Alike", (_Alike, type(kind)), {})
+    return metaclass(kind.__name__, (kind,), names | members(kind) | {"__reduce_ex__": reduce})
+
+
+def _new(kind: type, members: Members) -> object:
+    return object.__new__(_subclass(kind, members))

@@ -1,0 +1,59 @@
+"""Images cross between host and GPU as bytes, and the GPU does the arithmetic, with diffusers' rounding."""
+
+import contextvars
+import copy
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from onediff_sd.pipeline.transfers import upload
+
+# Set while a pipeline runs. Whoever else calls `preprocess` gets a tensor on the CPU, as from diffusers.
+input_device: contextvars.ContextVar[torch.device | None] = contextvars.ContextVar("input_device", default=None)
+
+
+def to_pil(images: Tensor) -> list[Image.Image]:
+    """`images` is [N, 3, H, W], from 0 to 1."""
+    levels = images.float().mul(255).round().permute(0, 2, 3, 1)
+    pixels = levels.to(torch.uint8, memory_format=torch.contiguous_format)
+    return [Image.fromarray(image) for image in pixels.cpu().numpy()]
+
+
+def image_processor_members(kind: Any) -> dict[str, Any]:
+    @functools.wraps(kind.preprocess)
+    def preprocess(self: Any, image: Any, *args: Any, **kwargs: Any) -> Tensor:
+        device = input_device.get()
+        if device is None:
+            return kind.preprocess(self, image, *args, **kwargs)
+        if isinstance(image[0] if isinstance(image, list) and image else image, Image.Image):
+            self = copy.copy(self)
+            self.pil_to_numpy = np.stack
+            self.numpy_to_pt = functools.partial(_from_bytes, device=device)
+        # Tensors and arrays go too, since a pipeline multiplies its image by its mask.
+        return upload(kind.preprocess(self, image, *args, **kwargs), device)
+
+    @functools.wraps(kind.postprocess)
+    def postprocess(self: Any, image: Tensor, output_type: str = "pil", do_denormalize: Any = None) -> Any:
+        if output_type == "pil" and isinstance(image, Tensor) and image.ndim == 4 and image.shape[1] == 3:
+            images = kind.postprocess(self, image, "pt", do_denormalize)
+            has_nans = images.isnan().any()  # queued now, and read when the GPU is done in any case
+            result = to_pil(images)
+            if not has_nans:  # otherwise diffusers has its say, with a warning
+                return result
+        return kind.postprocess(self, image, output_type, do_denormalize)
+
+    return {"preprocess": preprocess, "postprocess": postprocess}
+
+
+def _from_bytes(pixels: np.ndarray, device: torch.device) -> Tensor:
+    """From [N, H, W] or [N, H, W, C] in levels of 255, to [N, C, H, W] from 0 to 1."""
+    if pixels.ndim == 3:
+        pixels = pixels[..., None]
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32)
+    levels = upload(torch.from_numpy(pixels), device).permute(0, 3, 1, 2).float()
+    return levels / levels.new_full((), 255)  # given a number, CUDA would multiply by its rounded inverse

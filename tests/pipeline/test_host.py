@@ -1,0 +1,113 @@
+import copy
+import inspect
+import pickle
+
+import diffusers
+import pytest
+import torch
+from PIL import Image
+
+import onediff_sd as od
+from onediff_sd.generation.schedulers import SCHEDULERS, scheduler_for
+from tests import models
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return od.compile_pipe(models.sdxl_pipeline())  # nothing is captured before a call
+
+
+def keeps_timesteps_on_the_host(pipe):
+    pipe.scheduler.set_timesteps(2, device="meta")
+    return pipe.scheduler.timesteps.is_cpu
+
+
+def test_other_pipelines_are_left_alone(compiled):
+    assert keeps_timesteps_on_the_host(compiled)
+    with pytest.raises(NotImplementedError, match="meta"):  # diffusers' own reads its sigmas back
+        keeps_timesteps_on_the_host(models.sd_pipeline())
+
+
+def test_it_saves_the_same_files(compiled, tmp_path):
+    def saved(pipe, folder):
+        pipe.save_pretrained(folder)
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+
+    assert saved(compiled, tmp_path / "compiled") == saved(models.sdxl_pipeline(), tmp_path / "plain")
+
+
+def test_it_passes_for_its_class(compiled):
+    kind = diffusers.StableDiffusionXLPipeline
+    assert isinstance(compiled, kind)
+    assert inspect.signature(type(compiled).__call__) == inspect.signature(kind.__call__)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        copy.copy,
+        copy.deepcopy,
+        lambda pipe: pickle.loads(pickle.dumps(pipe)),
+        diffusers.AutoPipelineForInpainting.from_pipe,
+        diffusers.StableDiffusionXLImg2ImgPipeline.from_pipe,
+        lambda pipe: type(pipe).from_pipe(pipe, scheduler=type(pipe.scheduler).from_config(pipe.scheduler.config)),
+    ],
+    ids=["copy", "deepcopy", "pickle", "auto", "from_pipe", "from_config"],
+)
+def test_copies_keep_the_speed(compiled, make):
+    other = make(compiled)
+    assert keeps_timesteps_on_the_host(other)
+    assert type(other.vae) is type(compiled.vae)
+
+
+def test_a_scheduler_assigned_later_is_taken_over_at_the_next_call(compiled):
+    pipe = copy.copy(compiled)
+    pipe.scheduler = diffusers.UniPCMultistepScheduler.from_config(pipe.scheduler.config)
+    with pytest.raises(ValueError, match="prompt"):
+        pipe()
+    assert keeps_timesteps_on_the_host(pipe)
+
+
+class Watermark:
+    """Like invisible-watermark's, which returns float32 on the CPU."""
+
+    def apply_watermark(self, images):
+        return images.cpu().float().flip(-1)
+
+
+def inpainting(device):
+    pipe = diffusers.AutoPipelineForInpainting.from_pipe(models.sdxl_pipeline()).to(device)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def inpaint(pipe, **options):
+    image = Image.radial_gradient("L").convert("RGB")
+    mask = torch.ones(1, 1, 64, 64).tril()
+    size = {"height": 64, "width": 64}
+    return pipe("a star", image=image, mask_image=mask, generator=torch.manual_seed(0), **size, **options).images
+
+
+def test_a_whole_call_gives_diffusers_image(device):
+    pipe = inpainting(device)
+    pipe.watermark = Watermark()
+    expected = inpaint(pipe, num_inference_steps=3)
+    od.compile_pipe(pipe, ignores=["text_encoder", "text_encoder_2", "unet", "vae"])
+    assert inpaint(pipe, num_inference_steps=3) == expected
+
+
+@pytest.mark.gpu
+def test_nothing_between_two_steps_waits_for_the_gpu():
+    def forbid_waits(pipe, index, timestep, tensors):
+        torch.cuda.set_sync_debug_mode("error" if index in (1, 2) else "default")
+        return tensors
+
+    pipe = od.compile_pipe(inpainting("cuda").to(dtype=torch.float16))
+    own = pipe.scheduler
+    try:
+        for name in SCHEDULERS:
+            pipe.scheduler = scheduler_for(own, name, 6)
+            assert inpaint(pipe, num_inference_steps=6, callback_on_step_end=forbid_waits)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [half.graph_stats().rebinds for half in (pipe.vae.encoder, pipe.vae.decoder)] == [1, 1]

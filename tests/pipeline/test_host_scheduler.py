@@ -1,0 +1,107 @@
+import contextlib
+import inspect
+
+import diffusers
+import pytest
+import torch
+
+from onediff_sd.generation.schedulers import SCHEDULERS, scheduler_for
+from onediff_sd.pipeline.host_scheduler import scheduler_members
+from onediff_sd.pipeline.overriding import override
+from tests import models
+from tests.pipeline.simulated_gpu import DEVICE, OnDevice, SimulatedGpu, Wait
+
+EDM = {"sigma_min": 0.002, "sigma_max": 80}
+OTHERS = {
+    "ddpm": (diffusers.DDPMScheduler, {}),
+    "deis": (diffusers.DEISMultistepScheduler, {}),
+    "dpm++_singlestep": (diffusers.DPMSolverSinglestepScheduler, {"lower_order_final": True}),
+    "dpm2": (diffusers.KDPM2DiscreteScheduler, {}),
+    "dpm2_a": (diffusers.KDPM2AncestralDiscreteScheduler, {}),
+    "edm_dpm++": (diffusers.EDMDPMSolverMultistepScheduler, EDM),
+    "edm_euler": (diffusers.EDMEulerScheduler, EDM),
+    "lms": (diffusers.LMSDiscreteScheduler, {}),
+    "sa_solver": (diffusers.SASolverScheduler, {}),
+    "unipc_3": (diffusers.UniPCMultistepScheduler, {"solver_order": 3, "prediction_type": "v_prediction"}),
+}
+STEPS = 6
+
+
+def build(name, on_the_host):
+    own = diffusers.EulerDiscreteScheduler.from_pretrained(str(models.DEMO / "scheduler"))
+    if name in SCHEDULERS:
+        scheduler = scheduler_for(own, name, STEPS)
+    else:
+        kind, settings = OTHERS[name]
+        scheduler = kind.from_config(own.config, **settings)
+    if on_the_host:
+        override(scheduler, scheduler_members)
+    return scheduler
+
+
+def inpaint(scheduler, image, noise):
+    """The calls that an inpainting pipeline makes, with a sine for its UNet."""
+    takes_generator = "generator" in inspect.signature(scheduler.step).parameters
+    options = {"generator": torch.Generator().manual_seed(0)} if takes_generator else {}
+    scheduler.set_timesteps(STEPS, device=image.device)
+    timesteps = scheduler.timesteps
+    latents = scheduler.add_noise(image, noise, timesteps[:1].repeat(len(image)))
+    for index, timestep in enumerate(timesteps):
+        prediction = scheduler.scale_model_input(latents, timestep).sin()
+        latents = scheduler.step(prediction, timestep, latents, **options, return_dict=False)[0]
+        if index + 1 < len(timesteps):
+            latents = (latents + scheduler.add_noise(image, noise, torch.tensor([timesteps[index + 1]]))) / 2
+    return latents
+
+
+def samples():
+    return torch.randn(2, 2, 4, 8, 8).unbind()
+
+
+@pytest.mark.parametrize("name", [*SCHEDULERS, *OTHERS])
+def test_no_step_waits_and_the_result_is_the_same(name):
+    inputs = samples()
+    expected = inpaint(build(name, on_the_host=False), *inputs)
+    scheduler = build(name, on_the_host=True)
+    with SimulatedGpu():
+        actual = inpaint(scheduler, *map(OnDevice, inputs))
+    assert torch.equal(actual.host, expected)
+
+
+@pytest.mark.parametrize("name", ["ddim", "euler", "unipc"])
+def test_the_simulation_catches_diffusers_own_waits(name):
+    scheduler = build(name, on_the_host=False)
+    inputs = samples()
+    with pytest.raises(Wait), SimulatedGpu():
+        inpaint(scheduler, *map(OnDevice, inputs))
+
+
+def test_unipc_leaves_its_coefficients_off_the_device():
+    scheduler = build("unipc", on_the_host=True)
+    sample = OnDevice(samples()[0])
+    scheduler.set_timesteps(20, DEVICE)
+    with SimulatedGpu() as gpu:
+        for timestep in scheduler.timesteps:
+            scheduler.step(sample, timestep, sample)
+    assert gpu.operations / 20 < 40
+
+
+@contextlib.contextmanager
+def waits_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*SCHEDULERS, *OTHERS])
+def test_no_step_waits_on_cuda(name):
+    inputs = samples()
+    expected = inpaint(build(name, on_the_host=False), *inputs)
+    scheduler = build(name, on_the_host=True)
+    inputs = [tensor.cuda() for tensor in inputs]
+    with waits_forbidden():
+        actual = inpaint(scheduler, *inputs)
+    assert models.relative_error(actual.cpu(), expected) < 1e-3

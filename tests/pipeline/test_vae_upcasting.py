@@ -1,0 +1,60 @@
+import copy
+
+import diffusers
+import pytest
+import torch
+
+import onediff_sd as od
+from onediff_sd.pipeline.overriding import override
+from onediff_sd.pipeline.vae_upcasting import vae_members
+from tests import models
+
+
+@pytest.fixture
+def vaes(device):
+    plain = diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=2).eval().to(device).half()
+    fast = copy.deepcopy(plain)
+    override(fast, vae_members)
+    return plain, fast
+
+
+def decode(vae, mode=torch.no_grad):
+    """As SDXL's pipelines do."""
+    latents = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0)).to(vae.device)
+    with mode():
+        image = vae.to(dtype=torch.float32).decode(latents).sample
+        vae.to(dtype=torch.float16)
+    return image
+
+
+def test_a_compiled_vae_is_bound_once_and_follows_its_weights(vaes):
+    plain, fast = vaes
+    fast.decoder = od.oneflow_compile(fast.decoder)
+    first = decode(fast)
+    assert torch.equal(decode(fast), first)
+    assert torch.equal(decode(fast), first)
+    assert fast.decoder.graph_stats().rebinds == 1
+    for vae in vaes:
+        for weight, changed in zip(vae.parameters(), models.fine_tuned(vae).values()):
+            weight.data.copy_(changed)
+    assert models.relative_error(first, decode(plain)) > 0.1
+    assert models.relative_error(decode(fast), decode(plain)) < 0.04
+
+
+def test_results_and_weights_are_diffusers_own_in_any_mode(vaes):
+    plain, fast = vaes
+    for mode in (torch.inference_mode, torch.no_grad, torch.inference_mode):
+        assert torch.equal(decode(fast, mode), decode(plain))
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_any_other_move_frees_the_float32_weights(vaes):
+    _, fast = vaes
+    with torch.no_grad():
+        memory = torch.multiprocessing.reductions.StorageWeakRef(
+            fast.to(torch.float32).decoder.conv_in.weight.untyped_storage()
+        )
+        fast.to(torch.float16)
+    assert not memory.expired()
+    fast.to("cpu")
+    assert memory.expired()
