@@ -1,11 +1,9 @@
 """Where a step's time goes, by kind of kernel."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.profiler import ProfilerActivity, profile
-
-from onediff_sd.bench.architectures import step_arguments
 
 KINDS = {
     "linear": ("linear", "gemm", "nvjet"),
@@ -15,16 +13,21 @@ KINDS = {
 }
 
 
-def by_kind(unet: Any) -> dict[str, float]:
+def by_kind(step: Callable[[], object]) -> dict[str, float]:
     """Milliseconds of one step."""
-    arguments = step_arguments(unet, 2, seed=0)
-    unet(**arguments)
+    step()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-        unet(**arguments)
+        step()
         torch.cuda.synchronize()
     times = dict.fromkeys([*KINDS, "other"], 0.0)
     for event in profiler.key_averages():
-        kind = next((kind for kind, words in KINDS.items() if any(word in event.key for word in words)), "other")
-        times[kind] += event.device_time_total / 1e3
+        times[_kind(event.key)] += event.device_time_total / 1e3
     return times
+
+
+def _kind(kernel: str) -> str:
+    for kind, words in KINDS.items():
+        if any(word in kernel for word in words):
+            return kind
+    return "other"

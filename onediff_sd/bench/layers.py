@@ -1,13 +1,15 @@
-"""The products that a step computes, each timed alone beside cuBLAS or cuDNN at 16 bits."""
+"""The GEMMs and convolutions that a step computes, each timed alone beside cuBLAS or cuDNN at 16 bits."""
 
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from diffusers import UNet2DConditionModel
+from torch import Tensor, nn
 
 from onediff_sd.backends.fused import Fused
 from onediff_sd.bench.architectures import step_arguments
@@ -27,7 +29,7 @@ CACHE_BYTES = 64 << 20  # more than the GPU's cache holds
 
 
 class Layer(NamedTuple):
-    """A product that a step computes, with Q, K and V merged as they run."""
+    """A GEMM or convolution that a step computes, with Q, K and V merged as they run."""
 
     x: tuple[int, ...]  # channels last
     weight: tuple[int, ...]
@@ -45,27 +47,37 @@ class Layer(NamedTuple):
     def operations(self) -> int:
         return 2 * math.prod(self.out) * math.prod(self.weight[1:])
 
-    def runs(self, ours: bool) -> list[Any]:
+    def runs(self, ours: bool) -> list[Callable[[], object]]:
         """Calls on random operands, each with a weight of its own, since a step finds none in the cache."""
-        int8, outputs = self.int8 and ours, self.weight[0]
-        x: Any = _random(self.x, int8)
-        weights = [
-            _random(self.weight, int8, weight=True) for _ in range(min(24, CACHE_BYTES // math.prod(self.weight) + 1))
-        ]
-        bias = _random((outputs,), False)
-        if not ours and self.stride:
-            planes, padding = x.movedim(-1, 1), self.weight[-1] // 2
-            return [functools.partial(F.conv2d, planes, w, None, self.stride, padding) for w in weights]
-        if not ours:
-            return [functools.partial(F.linear, x, w.flatten(1), bias) for w in weights]
-        options: dict[str, Any] = {"residual": _random(self.out, False) if self.residual else None}
-        options |= {"stride": self.stride, "padding": self.weight[-1] // 2} if self.stride else {"geglu": self.geglu}
-        if int8:
-            ones = torch.ones(outputs, device="cuda")
-            x, scale = Quantized(x, None, torch.float16), ones * 1e-5
-            weights = [Int8Weight(w, scale, ones, static=True) for w in weights]  # type: ignore[misc]
-            options |= {"to": weights[0]} if self.geglu else {}
-        return [functools.partial(conv2d if self.stride else linear, x, w, bias, **options) for w in weights]
+        int8 = self.int8 and ours
+        copies = min(24, CACHE_BYTES // math.prod(self.weight) + 1)
+        x = _random(self.x, int8)
+        weights = [_random(self.weight, int8, weight=True) for _ in range(copies)]
+        bias = _random(self.weight[:1], int8=False)
+        return self._our_runs(x, weights, bias) if ours else self._library_runs(x, weights, bias)
+
+    def _library_runs(self, x: Tensor, weights: list[Tensor], bias: Tensor) -> list[Callable[[], object]]:
+        if not self.stride:
+            return [functools.partial(F.linear, x, weight.flatten(1), bias) for weight in weights]
+        planes = x.movedim(-1, 1)
+        padding = self.weight[-1] // 2
+        return [functools.partial(F.conv2d, planes, weight, None, self.stride, padding) for weight in weights]
+
+    def _our_runs(self, x: Tensor, weights: list[Tensor], bias: Tensor) -> list[Callable[[], object]]:
+        op: Callable[..., object] = conv2d if self.stride else linear
+        options: dict[str, Any] = {"residual": _random(self.out, int8=False) if self.residual else None}
+        if self.stride:
+            options |= {"stride": self.stride, "padding": self.weight[-1] // 2}
+        else:
+            options["geglu"] = self.geglu
+        if not self.int8:
+            return [functools.partial(op, x, weight, bias, **options) for weight in weights]
+        ones = torch.ones(self.weight[0], device="cuda")
+        quantized = Quantized(x, None, torch.float16)
+        int8_weights = [Int8Weight(weight, ones * 1e-5, ones, static=True) for weight in weights]
+        if self.geglu:
+            options["to"] = int8_weights[0]
+        return [functools.partial(op, quantized, weight, bias, **options) for weight in int8_weights]
 
 
 def _random(shape: tuple[int, ...], int8: bool, weight: bool = False) -> Tensor:
@@ -74,29 +86,32 @@ def _random(shape: tuple[int, ...], int8: bool, weight: bool = False) -> Tensor:
     return (x * 30).clamp(-127, 127).to(torch.int8) if int8 else x / 8
 
 
-def layers_of(module: Any, arguments: dict[str, Any]) -> Counter[Layer]:
+def layers_of(module: nn.Module, arguments: dict[str, Any]) -> Counter[Layer]:
     """Read off the fused graph of one call."""
-    hints, device = DiffusersHints(), next(module.parameters()).device
+    hints = DiffusersHints()
+    device = next(module.parameters()).device
     survey = Survey(module, hints)
     captured = capture(survey, Call(module, (), arguments, hints, device), (), dynamic=False)
     int8 = {name: weight for name, tensor in survey.tensors.items() if (weight := int8_of(tensor))}
     found: Counter[Layer] = Counter()
     for node in Program(captured, int8, device, False, Fused(None)).graph.nodes:
         if node.target in (linear, conv2d):
-            weight, options = node.kwargs["weight"], node.kwargs
+            options = node.kwargs
+            weight = options["weight"]
             adds = "residual" in options or "shift" in options
             kind = (names_of(weight)[0] in int8, options.get("stride", 0), "geglu" in options, adds)
             found[Layer(shape_of(source(node)), shape_of(weight), *kind)] += 1
     return found
 
 
-def single_ops(unet: Any) -> list[dict[str, Any]]:
-    """The peak is that of a large cuBLAS product on this GPU, doubled for 8 bits."""
+def single_ops(unet: UNet2DConditionModel) -> list[dict[str, Any]]:
+    """The peak is that of a large cuBLAS GEMM on this GPU, doubled for 8 bits."""
     square = Layer((8192, 8192), (8192, 8192), int8=False)
     peak = square.operations / microseconds(square.runs(ours=False))
     rows = []
     for layer, count in layers_of(unet, step_arguments(unet, 2, seed=0)).items():
-        ours, library = microseconds(layer.runs(ours=True)), microseconds(layer.runs(ours=False))
+        ours = microseconds(layer.runs(ours=True))
+        library = microseconds(layer.runs(ours=False))
         share = layer.operations / ours / (2 * peak if layer.int8 else peak)
         rows.append(layer._asdict() | {"count": count, "us": ours, "library_us": library, "of_peak": share})
     return sorted(rows, key=lambda row: -row["us"] * row["count"])

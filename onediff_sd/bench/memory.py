@@ -1,13 +1,17 @@
-"""How much of the GPU's memory this process holds."""
+"""How much of the GPU's memory this process holds. Without a GPU, none."""
 
 import gc
 
 import torch
 
 
-def allocated_bytes(device: torch.device) -> int:
+def allocated_mb() -> float:
     gc.collect()
-    return torch.cuda.memory_allocated() if device.type == "cuda" else 0
+    return torch.cuda.memory_allocated() / 2**20
+
+
+def peak_mb() -> float:
+    return torch.cuda.max_memory_allocated() / 2**20
 
 
 def reserved_mb() -> float:

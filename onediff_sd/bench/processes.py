@@ -1,54 +1,151 @@
-"""New processes, each for one measurement."""
+"""Gives each job a new process. Jobs may prepare side by side, but are timed one at a time.
+
+A job is a set of tasks. A task is a generator that prepares, yields `TURN`, and then measures
+while all other processes are idle. It may yield figures at any time.
+"""
 
 import contextlib
-import importlib
+import gc
+import itertools
 import multiprocessing
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 
+import diffusers
 import torch
+import transformers
 from torch._dynamo.exc import TorchDynamoException
 
+from onediff_sd.bench.plan import Figures
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.utils.log_filters import hide_noise
 
+EXIT_SECONDS = 30  # for a process that has finished its job
 
-@contextlib.contextmanager
-def fresh_processes(count: int, *modules: str) -> Iterator[Callable[..., Future[Any]]]:
-    """Gives a function that runs a call in the next process, and waits for that process to end.
+TURN = None
+Task = Iterator[Figures | None]
+Result = tuple["Job", Figures]
 
-    All import `modules` side by side, before any clock runs.
-    """
-    spawn = multiprocessing.get_context("spawn")
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    variant: str
+    name: str
+    set_up: Callable[[], dict[str, Task]]  # gives the tasks by name; it is pickled
+
+    def __str__(self) -> str:
+        return f"{self.model}: {self.variant}, {self.name}"
+
+
+def run(jobs: Sequence[Job], parallel: int = 1, timeout: float | None = None) -> Iterator[Result]:
+    """Figures as they arrive. A job that is not prepared after `timeout` seconds is given up."""
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn, initializer=hide_noise)) for _ in range(count)]
-        for ready in [worker.submit(_import, modules) for worker in workers]:
-            ready.result()
-
-        def run_alone(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-            with workers.pop() as worker:
-                return worker.submit(_call, function, *arguments)
-
-        yield run_alone
-
-
-def figures_or_cause(outcome: Future[dict[str, Any]], contender: str, model: str) -> dict[str, Any]:
-    """A failure is reported, so that the other contenders can go on."""
-    if (error := outcome.exception()) is None:
-        return outcome.result()
-    expected = isinstance(error, OneDiffError)
-    log.warning("%s failed on %s: %s", contender, model, error, exc_info=None if expected else error)
-    return {"failed": str(error) if expected else repr(error)}
+        workers = [stack.enter_context(contextlib.closing(_Worker(job))) for job in jobs]
+        for worker in workers:  # all have done their imports before any clock runs
+            yield from worker.results()
+        for start in range(0, len(workers), parallel):
+            wave = workers[start : start + parallel]
+            deadline = None if timeout is None else time.monotonic() + timeout
+            for worker in wave:
+                worker.resume("Preparing")
+            for worker in wave:
+                yield from worker.results(deadline)
+            for worker in wave:
+                worker.resume("Timing")
+                yield from worker.results()
+                worker.process.join(EXIT_SECONDS)
+                worker.close()
 
 
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+def events(job: Job) -> Task:
+    """The job's tasks as one task: all prepare, then all measure. One that fails stops no other."""
+    tasks = []
     try:
-        return function(*arguments)
-    except (TorchDynamoException, torch.OutOfMemoryError) as error:  # as they are, not all survive pickling
-        raise OneDiffError(f"{type(error).__name__}: {error}") from error
+        tasks = [_guarded(job, name, task) for name, task in job.set_up().items()]
+    except Exception as error:  # noqa: BLE001
+        yield _failure(job, job.name, error)
+    for task in tasks:
+        yield from itertools.takewhile(lambda event: event is not TURN, task)
+    yield TURN
+    for task in tasks:
+        yield from task
 
 
-def _import(modules: tuple[str, ...]) -> None:
-    for module in modules:
-        importlib.import_module(module)
+def _guarded(job: Job, name: str, task: Task) -> Task:
+    try:
+        yield from task
+    except Exception as error:  # noqa: BLE001
+        yield _failure(job, name, error)
+
+
+def _failure(job: Job, name: str, error: Exception) -> Figures:
+    expected = isinstance(error, OneDiffError | TorchDynamoException | torch.OutOfMemoryError)
+    cause = str(error) if expected else repr(error)
+    traceback = None if expected else error
+    log.warning("%s failed on %s, at %s: %s", job.variant, job.model, name, cause, exc_info=traceback)
+    return {"failed": {name: cause}}
+
+
+class _Worker:
+    """A job's process, as the parent sees it. It pauses after importing, preparing and measuring."""
+
+    def __init__(self, job: Job) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self.job = job
+        self.connection, theirs = spawn.Pipe()
+        self.process = spawn.Process(target=_work, args=(theirs,))
+        self.process.start()
+        theirs.close()
+        self.connection.send(job)
+
+    def resume(self, activity: str) -> None:
+        if not self.connection.closed:
+            log.info("%s %s", activity, self.job)
+            with contextlib.suppress(ConnectionError):  # `results` reports a dead process
+                self.connection.send(TURN)
+
+    def results(self, deadline: float | None = None) -> Iterator[Result]:
+        """Until the process pauses."""
+        if self.connection.closed:
+            return
+        try:
+            while self.connection.poll(None if deadline is None else max(0, deadline - time.monotonic())):
+                figures = self.connection.recv()
+                if figures is TURN:
+                    return
+                yield self.job, figures
+            cause = "It was not prepared within --prepare_timeout."
+        except (EOFError, ConnectionError):
+            self.process.join()
+            cause = f"Its process ended with status {self.process.exitcode}."
+        self.close()
+        yield self.job, _failure(self.job, self.job.name, OneDiffError(cause))
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
+
+def _work(connection: Connection) -> None:
+    def pause() -> None:
+        gc.collect()
+        torch.cuda.empty_cache()  # the others need the memory
+        connection.send(TURN)
+        connection.recv()
+
+    hide_noise()
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt), torch.no_grad():
+        job = connection.recv()  # imports what the job needs
+        pause()
+        for event in events(job):
+            if event is TURN:
+                pause()
+            else:
+                connection.send(event)
+        connection.send(TURN)

@@ -20,15 +20,18 @@ def seconds(device: torch.device, run: Callable[[], object], times: int = 1) -> 
 
 def milliseconds(device: torch.device, run: Callable[[], object], times: int, rounds: int = 5) -> float:
     """For one run: the median of some rounds, after one that warms up."""
-    return statistics.median([seconds(device, run, times) for _ in range(rounds + 1)][1:]) / times * 1e3
+    seconds(device, run, times)
+    return statistics.median(seconds(device, run, times) for _ in range(rounds)) / times * 1e3
 
 
 @collector_paused()
 def microseconds(runs: Sequence[Callable[[], object]]) -> float:
     """The GPU's own time for one of these runs, from a CUDA graph of them all."""
-    # On the stream that recordings use, since cuBLAS keeps a workspace for each stream that it has seen.
-    graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
+    # On the stream that recordings use, since cuBLAS keeps a workspace for each stream that it has seen.
     with torch.cuda.stream(side_stream(torch.device("cuda", torch.cuda.current_device()))):
         runs[0]()
         graph.capture_begin()

@@ -7,16 +7,15 @@ from typing import Any
 import diffusers
 import torch
 from accelerate import init_empty_weights
+from diffusers import ModelMixin
+from diffusers.configuration_utils import FrozenDict
+from torch import Tensor
 
-Noise = Callable[..., torch.Tensor]
+from onediff_sd.bench.plan import Size
 
+Noise = Callable[..., Tensor]
 
-@dataclass(frozen=True)
-class Size:
-    height: int  # in pixels
-    width: int
-    text: int  # in tokens
-    frames: int = 1
+TINY_DEPTH = 4
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Architecture:
     tiny: dict[str, Any]
     size: Size
     batch: int  # 2 where the pipeline does both halves of guidance in one call
-    arguments: Callable[[Any, Size, torch.Tensor, Noise], dict[str, Any]]
+    arguments: Callable[[FrozenDict, Size, Tensor, Noise], dict[str, Any]]
 
 
 def transformer(
@@ -38,13 +37,15 @@ def transformer(
     depth: int | None = None,
     tiny: bool = False,
     seed: int = 0,
-) -> Any:
-    """`depth` counts blocks of all kinds, which keep their proportion. The weights are generated on the device."""
+) -> ModelMixin:
+    """`depth` counts blocks of all kinds, which keep their proportion. The weights are drawn on the device."""
     architecture = ARCHITECTURES[name]
-    config = (architecture.tiny if tiny else architecture.published) | _depths(architecture, depth or tiny * 4)
+    widths = architecture.tiny if tiny else architecture.published
+    config = widths | _depths(architecture, depth or (TINY_DEPTH if tiny else 0))
     with init_empty_weights():
         model = getattr(diffusers, architecture.model_class)(**config)
-    generator, weights = torch.Generator(device).manual_seed(seed), {}
+    generator = torch.Generator(device).manual_seed(seed)
+    weights = {}
     for key, empty in model.named_parameters():
         stays_fp32 = set(key.split(".")) & set(model._keep_in_fp32_modules or ())  # as from_pretrained has it
         noise = torch.randn(
@@ -70,24 +71,33 @@ def _depths(architecture: Architecture, depth: int) -> dict[str, int]:
     return {first: share, others[0]: depth - share}
 
 
-def name_of(model: Any) -> str | None:
-    return next((name for name, a in ARCHITECTURES.items() if a.model_class == model.__class__.__name__), None)
+def name_of(model: ModelMixin) -> str | None:
+    names = {architecture.model_class: name for name, architecture in ARCHITECTURES.items()}
+    return names.get(type(model).__name__)
 
 
 def step_arguments(
-    name: str, model: Any, size: Size | None = None, *, batch: int | None = None, seed: int = 0, timestep: float = 500.0
+    name: str,
+    model: ModelMixin,
+    size: Size | None = None,
+    *,
+    batch: int | None = None,
+    seed: int = 0,
+    timestep: float = 500.0,
 ) -> dict[str, Any]:
-    architecture, generator = ARCHITECTURES[name], torch.Generator().manual_seed(seed)
+    architecture = ARCHITECTURES[name]
+    generator = torch.Generator().manual_seed(seed)
     timesteps = torch.tensor(timestep, device=model.device).expand(batch or architecture.batch)
 
-    def noise(*shape: int) -> torch.Tensor:
+    def noise(*shape: int) -> Tensor:
         return torch.randn(len(timesteps), *shape, generator=generator).to(model.device, model.dtype)
 
     return architecture.arguments(model.config, size or architecture.size, timesteps, noise) | {"return_dict": False}
 
 
-def _flux(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dict[str, Any]:
-    rows, columns = size.height // 16, size.width // 16
+def _flux(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
+    rows = size.height // 16
+    columns = size.width // 16
     latents = noise(rows * columns, config.in_channels)
     return {
         "hidden_states": latents,
@@ -101,9 +111,10 @@ def _flux(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dic
     }
 
 
-def _qwen_image_edit(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dict[str, Any]:
+def _qwen_image_edit(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
     """The image to edit is as large as the result. The pipeline passes a mask only if some prompt is padded."""
-    rows, columns = size.height // 16, size.width // 16
+    rows = size.height // 16
+    columns = size.width // 16
     latents = noise(2 * rows * columns, config.in_channels)
     return {
         "hidden_states": latents,
@@ -116,7 +127,7 @@ def _qwen_image_edit(config: Any, size: Size, timesteps: torch.Tensor, noise: No
     }
 
 
-def _wan(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dict[str, Any]:
+def _wan(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
     return {
         "hidden_states": noise(config.in_channels, (size.frames - 1) // 4 + 1, size.height // 8, size.width // 8),
         "timestep": timesteps.long(),
@@ -125,8 +136,10 @@ def _wan(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dict
     }
 
 
-def _ltx_video(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dict[str, Any]:
-    frames, rows, columns = (size.frames - 1) // 8 + 1, size.height // 32, size.width // 32
+def _ltx_video(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
+    frames = (size.frames - 1) // 8 + 1
+    rows = size.height // 32
+    columns = size.width // 32
     return {
         "hidden_states": noise(frames * rows * columns, config.in_channels),
         "encoder_hidden_states": noise(size.text, config.caption_channels),
@@ -140,7 +153,7 @@ def _ltx_video(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -
     }
 
 
-def _auraflow(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) -> dict[str, Any]:
+def _auraflow(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
     latents = noise(config.in_channels, size.height // 8, size.width // 8)
     return {
         "hidden_states": latents,
@@ -150,7 +163,7 @@ def _auraflow(config: Any, size: Size, timesteps: torch.Tensor, noise: Noise) ->
     }
 
 
-def _mask(size: Size, timesteps: torch.Tensor) -> torch.Tensor:
+def _mask(size: Size, timesteps: Tensor) -> Tensor:
     """The last prompt fills the length, and the others half of it."""
     mask = timesteps.new_ones(len(timesteps), size.text, dtype=torch.bool)
     mask[:-1, (size.text + 1) // 2 :] = False

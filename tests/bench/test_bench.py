@@ -1,80 +1,82 @@
-import json
+import argparse
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import onediff_sd as od
-from onediff_sd.bench import architectures, contenders, layers, workloads
-from onediff_sd.bench.plan import NEED_A_GPU, PEER, Plan
+from onediff_sd.bench import architectures, image_rows, layers, subjects, variants, workloads
+from onediff_sd.bench.plan import PEER, Plan, shape_name
 from onediff_sd.bench.tables import tables
+from onediff_sd.cli import bench as command
 from onediff_sd.cli import main
 from tests import models
 
 
-def test_figures_of_the_demo(tmp_path, monkeypatch):
-    for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-        monkeypatch.setenv(cache, str(tmp_path))  # so that they are put back
-    plan = Plan(("demo",), ("eager", "8-bit", "8-bit, loaded"), extras=("picture",), steps=1)
-    results = {name: contenders.figures(name, "demo", plan, tmp_path) for name in plan.contenders}
+def test_figures_of_a_unet(bench, short_images):
+    flags = "--tiny --steps 1 --skip 16-bit run-time fp8 peer --also picture --resolutions 72x40 --batches 1"
+    results = bench("sd15", flags)
+    ours = results["int8"]
+    assert list(results) == ["eager", "int8"]
     assert results["eager"]["error"] == 0
-    assert 0.001 < results["8-bit"]["error"] == results["8-bit, loaded"]["error"] < 0.05
-    assert results["8-bit, loaded"]["load_s"] < results["8-bit"]["start_s"]
-    assert json.loads(json.dumps(results))["8-bit"]["picture_ms"] > results["8-bit"]["step_ms"]
+    assert 0.001 < ours["error"] < 0.05
+    assert ours["warm_error"] == ours["error"]
+    assert ours["warm_compilations"] == 0
+    assert ours["image_ms"] > 0
+    assert list(ours["shapes"]) == ["72x40", "batch 1"]
+    assert len({ours["error"], *(shape["error"] for shape in ours["shapes"].values())}) == 3
 
 
 @pytest.mark.gpu
-def test_the_extras_that_need_a_gpu(tmp_path, monkeypatch):
-    for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-        monkeypatch.setenv(cache, str(tmp_path))
-    plan = Plan(("demo",), ("eager", "8-bit"), extras=NEED_A_GPU, steps=1)
-    results = {name: contenders.figures(name, "demo", plan, tmp_path) for name in plan.contenders}
-    figures = results["8-bit"]
-    assert "failed" not in figures
+def test_the_extras_that_need_a_gpu(bench):
+    results = bench("demo", "--steps 1 --variants int8 --skip warm --also kernels ops workloads")
+    figures = results["int8"]
     assert all(milliseconds > 0 for milliseconds in figures["kernels"].values())
     assert {op["int8"] for op in figures["ops"]} == {True, False}
     assert all(0 < op["of_peak"] < 1 for op in figures["ops"])
     assert figures["workloads"]["captures"] == 1
-    assert len(list(tables("demo", results))) == 4
+    assert len(list(tables("demo", results))) == 5
 
 
-def test_an_extra_that_fails_leaves_the_other_figures(tmp_path, monkeypatch):
-    def too_large(*_):
-        raise torch.OutOfMemoryError("no room")
-
-    monkeypatch.setitem(contenders.EXTRAS, "picture", (("eager",), too_large))
-    plan = Plan(("demo",), ("eager",), extras=("picture", "batch"), steps=1)
-    with torch.no_grad():
-        figures = contenders._measure("eager", models.sd_pipeline(), plan, contenders.Shared(tmp_path))
-    assert figures["failed"] == "picture: no room"
-    assert figures["batch_ms"] > 0
+def test_the_rows_of_one_pipeline(bench, short_images):
+    results = bench("sd15", "--tiny --steps 1 --variants eager --also images --skip engine")
+    expected = [row.name for row in image_rows.ROWS if row.group in ("pipeline", "schedulers")]
+    assert list(results["int8"]["images"]) == expected
 
 
-def test_a_peer_that_cannot_compile_leaves_the_other_figures(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    output, skipped = tmp_path / "figures.json", ["16-bit", "run-time", "loaded", "fp8"]
-    assert main(["bench", "--model", "demo", "--steps", "1", "--skip", *skipped, "--output", str(output)]) == 1
-    out, err = capsys.readouterr()
-    results = json.loads(output.read_bytes())["results"]["demo"]
-    assert f"{results['8-bit']['step_ms']:.2f} ms" in out
-    assert "No working C++ compiler" in results[PEER]["failed"]
-    assert "Traceback" not in err
-
-
+@torch.no_grad()
 def test_the_peer_is_prepared_as_its_users_would(monkeypatch, tmp_path):
-    modes, pipe = [], models.sdxl_pipeline().to(torch.float16)
+    modes = []
     monkeypatch.setattr(torch, "compile", lambda module, mode, **_: modes.append(mode) or module)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # so that it is put back
-    contenders._prepare(PEER, pipe, contenders.Shared(tmp_path))
-    assert modes == ["reduce-overhead"] * 2
+    subject = subjects.UnetPipeline("sdxl", Plan(tiny=True))
+    pipe = subject.pipe.to(torch.float16)
+    variants.prepare_weights(PEER, subject, tmp_path / "unused")
+    variants.compile_subject(PEER, subject, Plan())
+    assert modes == ["reduce-overhead"] * 4  # the UNet, the decoder and two text encoders
+    assert torch.backends.cudnn.benchmark
     assert pipe.unet.mid_block.attentions[0].transformer_blocks[0].attn1.fused_projections
     assert pipe.unet.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
     assert pipe("a star", height=32, width=32, num_inference_steps=1, output_type="pt").images.dtype == torch.bfloat16
 
 
-def test_times_are_shown_as_ratios_to_the_peer():
-    (table,) = tables("sd15", {PEER: {"step_ms": 6.0, "error": 0.002}, "8-bit": {"step_ms": 4.0, "error": 0.03}})
-    assert table.splitlines()[-1].split() == ["|", "8-bit", "|", "4.00", "ms", "(1.50\u00d7)", "|", "0.0300", "|"]
+@settings(derandomize=True, max_examples=50)
+@given(st.from_regex(r"[0-9]{1,3}x[0-9]{1,3}", fullmatch=True) | st.text(max_size=8))
+def test_a_resolution_is_read_as_written_or_refused(text):
+    try:
+        shape = command._resolution(text)
+    except argparse.ArgumentTypeError:
+        return
+    assert shape_name(shape) == "x".join(str(int(side)) for side in text.lower().split("x"))
+    assert shape["width"] % 8 == shape["height"] % 8 == 0
+
+
+def test_weights_are_built_in_their_dtype():
+    pipe = architectures.pipeline("sdxl", torch.device("cpu"), torch.bfloat16, tiny=True)
+    parts = [pipe.unet, pipe.vae, pipe.text_encoder, pipe.text_encoder_2, architectures.controlnet(pipe.unet)]
+    assert {weight.dtype for part in parts for weight in part.parameters()} == {torch.bfloat16}
+    assert torch.get_default_dtype() == torch.float32
 
 
 def test_layers_add_up_to_the_arithmetic_that_pytorch_counts():

@@ -1,7 +1,7 @@
-import contextlib
+"""The slow tests of bench: transformers, torch.compile and the whole command."""
+
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import diffusers
 import gguf
@@ -11,9 +11,8 @@ import transformers
 from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
 import onediff_sd as od
+from onediff_sd.bench import gguf_weights, plan, run, subjects, variants
 from onediff_sd.bench.transformer_architectures import ARCHITECTURES, step_arguments, transformer
-from onediff_sd.bench.transformers import gguf_weights, plan, run, strategies, subjects
-from onediff_sd.bench.transformers.tables import tables
 from onediff_sd.cli import main
 from onediff_sd.errors import CaptureError
 from onediff_sd.pipeline.models import DEMO
@@ -21,33 +20,6 @@ from onediff_sd.quant.layers import integer_layers
 from onediff_sd.regional.blocks import compile_blocks
 from tests import transformer_pipelines as pipelines
 from tests.regional.common import SIZES, Recorder, fresh_dynamo  # noqa: F401
-
-
-@pytest.fixture
-def bench(tmp_path, monkeypatch):
-    """The command, in this process and with Dynamo alone in place of Inductor."""
-
-    @contextlib.contextmanager
-    def this_process(*_):
-        def run_alone(*call):
-            torch.compiler.reset()
-            wait([outcome := pool.submit(*call)])
-            return outcome
-
-        with ThreadPoolExecutor(1) as pool:
-            yield run_alone
-
-    for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-        monkeypatch.setenv(cache, str(tmp_path))  # so that they are put back
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile(*args, **kwargs | {"backend": "eager"}))
-    monkeypatch.setattr(run, "fresh_processes", this_process)
-
-    def command(model, flags, status=0):
-        assert main(["bench", "--model", str(model), "--output", str(tmp_path / "out.json"), *flags.split()]) == status
-        return json.loads((tmp_path / "out.json").read_text())["results"][str(model)]
-
-    return command
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +90,7 @@ def test_torch_compiles_strategies(bench):
     results = bench("ltx-video", "--tiny --depth 2 --strategies full regional hierarchical --height 64")
     assert list(results) == ["eager", "full", "regional", "hierarchical"]
     assert results["eager"]["setting"] == {
+        "batch": None,
         "height": 64,
         "width": 192,
         "text": 16,
@@ -134,17 +107,17 @@ def test_a_failure_is_recorded_and_the_rest_go_on(bench, monkeypatch, capsys):
     def refuse(*_, **__):
         raise CaptureError("It branches.")
 
-    monkeypatch.setattr(strategies, "compile_blocks", refuse)
+    monkeypatch.setattr(od, "compile_blocks", refuse)
     results = bench("auraflow", "--tiny --depth 2 --strategies regional default --skip warm", status=1)
-    assert results["regional"] == {"failed": "It branches."}
+    assert results["regional"] == {"failed": {"step": "It branches."}}
     assert "step_ms" in results["default"]
     assert "warm_s" not in results["default"]
-    assert "regional failed on auraflow: It branches." in capsys.readouterr().err
+    assert "regional failed on auraflow, at step: It branches." in capsys.readouterr().err
 
 
 def test_a_whole_pipeline(bench, pipeline):
     results = bench(pipeline, "--strategies int8 --height 64 --width 64 --text_length 12 --steps 4 --also sizes")
-    assert results["eager"]["pipeline_s"] > results["eager"]["step_ms"] / 1e3
+    assert results["eager"]["image_ms"] > results["eager"]["step_ms"]
     assert 0.0001 < results["int8"]["error"] == results["int8"]["warm_error"] < 0.05
     assert all(size["error"] < 0.05 for size in results["int8"]["sizes"])
 
@@ -155,13 +128,13 @@ def test_a_step_has_the_arguments_that_its_pipeline_passes(name, build, monkeypa
         return {key: (x.ndim, x.dtype) if torch.is_tensor(x) else type(x) for key, x in arguments.items()}
 
     monkeypatch.setattr(subjects, "load_pipeline", lambda *_, **__: build())
-    subject = subjects.WholePipeline(name, plan.Plan(size={"height": 64, "width": 64, "text": 16}), "cpu", None)
-    _, real = subject.step(subject.size)
-    assert kinds(real) == kinds(step_arguments(name, subject.transformer, subject.size))
+    subject = subjects.TransformerPipeline(name, plan.Plan(size={"height": 64, "width": 64, "text": 16}))
+    _, real = subject.call(subject.size)
+    assert kinds(real) == kinds(step_arguments(name, subject.denoiser, subject.size))
 
 
 def test_gguf_weights_get_the_strategies_that_can_read_them():
-    assert plan.Plan().strategies_for("auraflow-gguf") == ["eager", "full", "regional", "hierarchical"]
+    assert run.variants_for("auraflow-gguf", plan.Plan()) == ("eager", "full", "regional", "hierarchical")
 
 
 def test_a_pipeline_with_a_gguf_file(bench, pipeline, gguf_file):
@@ -179,7 +152,7 @@ def test_gguf_bytes_are_not_taken_for_integer_weights():
 
 def test_a_damaged_gguf_file_is_named(bench, pipeline, gguf_file, tmp_path):
     (cut := tmp_path / "cut.gguf").write_bytes(gguf_file.read_bytes()[:50_000])
-    assert "Cannot load these GGUF weights" in bench(pipeline, f"--gguf {cut}", status=1)["eager"]["failed"]
+    assert "Cannot load these GGUF weights" in bench(pipeline, f"--gguf {cut}", status=1)["eager"]["failed"]["step"]
 
 
 @pytest.mark.parametrize("strategy", ["eager", "full", "regional", "hierarchical"])
@@ -223,6 +196,8 @@ def test_inductor_gives_plain_tensors_from_gguf_weights(hierarchical, device):
         ("--model flux --tiny --also ops", "--also ops is for UNets"),
         ("--model demo --depth 4", "--depth is for transformers"),
         ("--model {pipeline} --depth 4", "random weights"),
+        ("--model {pipeline} --batches 4", "sets its transformer's batch itself"),
+        ("--model demo --variants aot-fp8", "aot-fp8 is for transformers"),
         ("--model {pipeline} --gguf absent.gguf", "no file absent.gguf"),
     ],
 )
@@ -238,14 +213,56 @@ def test_a_missing_package_gives_its_install_command(flags, package, monkeypatch
     assert f'pip install ".[{package}]"' in capsys.readouterr().err
 
 
-def test_times_are_shown_as_ratios_to_the_full_compile():
-    setting = {"height": 480, "width": 832, "text": 512, "frames": 17, "depth": 40, "tiny": False}
-    figures = {
-        "eager": {"setting": setting},
-        "full": {"cold_s": 80.0},
-        "regional": {"cold_s": 10.0},
-        "aot": {"failed": ""},
-    }
-    title, table = tables("wan", figures)
-    assert title == "wan: 40 blocks, 832\u00d7480, 17 frames, 512 tokens"
-    assert table.splitlines()[-1].split() == ["|", "regional", "|", "10.0", "s", "(8.00\u00d7)", "|"]
+def test_the_peer_compiles_each_part_once_for_steps_and_images(bench, short_images):
+    """A second graph for the pipeline's call would double the peer's time to prepare."""
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    results = bench("sdxl", "--tiny --variants full --steps 1 --also picture")
+    assert results["full"]["image_ms"] > results["full"]["step_ms"]
+    assert results["full"]["error"] < 0.01
+    assert counters["stats"]["unique_graphs"] == 4  # the UNet, the decoder and two text encoders
+    assert not counters["graph_break"]
+
+
+def test_the_peer_gets_a_process_for_each_shape(bench, jobs):
+    results = bench("flux", "--tiny --depth 2 --variants full --skip warm --resolutions 64x96 --batches 2")
+    assert [job.name for job in jobs if job.variant == "full"] == ["step", "64x96", "batch 2"]
+    assert all(shape["error"] < 0.01 for shape in results["full"]["shapes"].values())
+
+
+def test_a_peer_that_cannot_compile_leaves_the_other_figures(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    flags = "--model sd15 --tiny --steps 1 --skip 16-bit run-time loaded fp8 full-fp8 --parallel 3 --output"
+    assert main(["bench", *flags.split(), str(tmp_path / "out.json")]) == 1
+    out, err = capfd.readouterr()
+    results = json.loads((tmp_path / "out.json").read_bytes())["results"]["sd15"]
+    assert f"{results['int8']['step_ms']:.2f} ms" in out
+    assert "No working C++ compiler" in results["full"]["failed"]["step"]
+    assert "Traceback" not in err
+
+
+@pytest.mark.parametrize("model", ["sdxl", "flux"])
+@torch.no_grad()
+def test_the_layers_of_the_fp8_peer(model, monkeypatch, tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+    chosen = {}
+
+    def record(module, config, filter_fn=lambda layer, _: isinstance(layer, torch.nn.Linear)):
+        layers = [layer for name, layer in module.named_modules() if filter_fn(layer, name)]
+        chosen.update(dict.fromkeys(layers, type(config.granularity[0]).__name__))
+
+    monkeypatch.setattr(quantization, "quantize_", record)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # so that it is put back
+    subject = subjects.subject_class(model)(model, plan.Plan(tiny=True))
+    variants.prepare_weights("full-fp8", subject, tmp_path / "unused")
+    linears = {n: layer for n, layer in subject.denoiser.named_modules() if isinstance(layer, torch.nn.Linear)}
+    names = {name for name, layer in linears.items() if layer in chosen}
+    if model == "sdxl":
+        assert set(chosen.values()) == {"PerTensor"}
+        in_a_block = {name.partition("transformer_blocks.0.")[2] for name in names}
+        assert in_a_block == {"attn1.to_qkv", "ff.net.0.proj", "ff.net.2"}
+    else:
+        assert set(chosen.values()) == {"PerRow"}
+        assert names == {name for name in linears if "transformer_blocks." in name}
+        assert "single_transformer_blocks.0.attn.to_qkv" in names

@@ -5,6 +5,7 @@ from typing import Any
 
 import diffusers
 import torch
+from diffusers import ModelMixin
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
@@ -12,7 +13,9 @@ from onediff_sd.errors import OneDiffError
 BLOCK = 32
 
 
-def load(model_class: Any, source: str | dict[str, Tensor], dtype: torch.dtype, **where: Any) -> Any:
+def load(
+    model_class: type[ModelMixin], source: str | dict[str, Tensor], dtype: torch.dtype, **where: Any
+) -> ModelMixin:
     """`source` is a GGUF file or its tensors."""
     quantization = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)
     try:
@@ -21,7 +24,7 @@ def load(model_class: Any, source: str | dict[str, Tensor], dtype: torch.dtype, 
         raise OneDiffError(f"Cannot load these GGUF weights as a {model_class.__name__}: {error}") from error
 
 
-def as_q8_0(model: Any) -> Any:
+def as_q8_0(model: ModelMixin) -> ModelMixin:
     """The model that a Q8_0 file of this one would give, with no trip to the host or the disk."""
     from diffusers.quantizers.gguf.utils import GGUFParameter
     from gguf import GGMLQuantizationType

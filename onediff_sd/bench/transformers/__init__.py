@@ -1,1 +1,0 @@
-"""Times the ways of compiling a diffusion transformer."""
