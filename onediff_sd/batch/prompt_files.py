@@ -92,7 +92,8 @@ def _read_json(text: str, columns: Columns) -> Iterator[Record | Line]:
         object_pairs_hook=_unique_keys, parse_int=str, parse_float=str, parse_constant=constants.get
     )
     value_start = re.compile(r"\S")
-    start = end = 0
+    start = 0
+    end = 0
     if text.lstrip().startswith("["):
         try:
             json.loads(text, parse_int=str)
@@ -176,7 +177,7 @@ def _table_row(line: int, names: list[str], cells: list[str], separator: str, co
             f"it has {len(cells)} values for {len(names)} columns. "
             f"{quote_it}, and write a {separator!r} for each empty column."
         )
-    if _holds_other_rows(cells, separator):
+    if _holds_other_rows(cells[: len(names)], separator):
         return line, (
             "a quote opens here and takes in what looks like the next row. "
             'Close it, or write this value on one line. Inside double quotes, write " as "".'

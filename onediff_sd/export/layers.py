@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.ir.shapes import is_pointwise
 from onediff_sd.kernels.int8 import Int8Weight, along
 from onediff_sd.quant.selection import Layer, layers_of
 from onediff_sd.quant.weights.tensor import QuantizedWeight
@@ -73,11 +74,11 @@ class QuantizedLayer(nn.Module):
         if not self.window:
             return (-1,)
         stride, padding, _ = self.window
-        return (1,) if (*self.values.shape[2:], *stride, *padding) == (1, 1, 1, 1, 0, 0) else (1, 2, 3)
+        return (1,) if is_pointwise(self.values.shape, stride, padding) else (1, 2, 3)
 
     def _by_channel(self, vector: Tensor) -> Tensor:
         return along(vector, 1, self.values)
 
 
-def _node(op: str, x: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype, **attributes: int) -> Tensor:
+def _node(op: str, x: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype, **attributes: Any) -> Tensor:
     return torch.onnx.ops.symbolic(op, (x, scale, zero), attributes, dtype=dtype, shape=x.shape, version=OPSET)

@@ -14,6 +14,7 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.export import text_outputs
 from onediff_sd.export.layers import traceable_copy
 from onediff_sd.export.text_outputs import Axes
+from onediff_sd.pipeline.hints import serve_any_size
 from onediff_sd.quant.selection import denoiser_name
 
 # The sizes to trace at. They differ from each other and from 1, or the tracer would take that for a rule.
@@ -89,7 +90,7 @@ def _unet(pipe: DiffusionPipeline) -> Part:
     config = unet.config
     if unet.class_embedding or unet.encoder_hid_proj or config.addition_embed_type not in (None, "text_time"):
         raise OneDiffError(f"This UNet takes class labels or image embeddings. {SUPPORTED}")
-    unet.num_upsamplers = 30  # it upsamples to its skip connections' sizes, unless they are multiples of 2 to this
+    serve_any_size(unet)
     if config.upcast_attention:  # SD 2.1's scores overflow float16, and only this processor upcasts them
         unet.set_attn_processor(AttnProcessor())
 

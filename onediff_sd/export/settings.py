@@ -51,5 +51,8 @@ def _write_index(pipe: DiffusionPipeline, folder: Path, exported: set[str]) -> N
     pipe.save_config(folder)
     with editing(folder / "model_index.json") as index:
         for name in pipe.components:
-            library, class_name = index[name] if name in exported else (None, None)
+            if name not in exported:
+                index[name] = [None, None]
+                continue
+            library, class_name = index[name]
             index[name] = [library, OLDER_CLASS_NAMES.get(class_name, class_name)]

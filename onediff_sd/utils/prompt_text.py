@@ -42,7 +42,7 @@ def read_text(path: Path) -> str:
     text = io.TextIOWrapper(io.BytesIO(contents), "utf-8-sig", "surrogateescape").read()
     if stray := re.search("[\0\udc80-\udcff]", text):
         line = text.count("\n", 0, stray.start()) + 1
-        refuse(path, [(line, "this is not UTF-8 text. Save the file as UTF-8.")])
+        refuse(path, [(line, "this is not UTF-8 text, or holds a NUL. Save the file as UTF-8.")])
     return text
 
 
