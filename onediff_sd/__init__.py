@@ -7,6 +7,13 @@ from onediff_sd.errors import CalibrationError, CaptureError, GraphFileError, On
 
 if TYPE_CHECKING:
     from onediff_sd.compiler.options import OneflowCompileOptions
+    from onediff_sd.generation.loras import set_loras
+    from onediff_sd.generation.loras.onediff import (
+        delete_adapters,
+        load_and_fuse_lora,
+        set_and_fuse_adapters,
+        unfuse_lora,
+    )
     from onediff_sd.generation.quantizing import calibrate_and_check
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
     from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
@@ -34,13 +41,18 @@ __all__ = [
     "calibrate_and_check",
     "compile_blocks",
     "compile_pipe",
+    "delete_adapters",
     "enable_load_quantized_model",
+    "load_and_fuse_lora",
     "load_pipe",
     "load_pipeline",
     "oneflow_compile",
     "quantize",
     "replace_sub_module_with_quantizable_module",
     "save_pipe",
+    "set_and_fuse_adapters",
+    "set_loras",
+    "unfuse_lora",
 ]
 
 # Imported on first use, so that the command line answers before PyTorch has loaded.
@@ -50,6 +62,8 @@ _HOMES = {
     "pipeline.compiling": ["compile_pipe", "load_pipe", "oneflow_compile", "save_pipe"],
     "pipeline.loading": ["QuantPipeline", "load_pipeline"],
     "generation.quantizing": ["calibrate_and_check"],
+    "generation.loras": ["set_loras"],
+    "generation.loras.onediff": ["delete_adapters", "load_and_fuse_lora", "set_and_fuse_adapters", "unfuse_lora"],
     "regional.trainer_flags": ["add_compile_arguments", "apply_compile_arguments"],
     "quant.calibration.statistics": ["calibrate"],
     "quant.calibration.file": ["Calibration"],

@@ -12,7 +12,7 @@ from onediff_sd.batch.folder import Folder, claimed
 from onediff_sd.batch.rows import Outcome, Row, batches, refuse, sized
 from onediff_sd.batch.worker import Model
 from onediff_sd.errors import OneDiffError, log
-from onediff_sd.generation import lora_files
+from onediff_sd.generation.loras import check_lora
 
 
 class Engine(Protocol):
@@ -53,7 +53,7 @@ def _check_loras(prompts: Path, rows: list[Row]) -> None:
     faults = {}
     for path in {path for row in rows for path, _ in row.lora}:
         try:
-            lora_files.check(path)
+            check_lora(path)
         except OneDiffError as error:
             faults[path] = str(error)
     refuse(prompts, [(row.line, faults[path]) for row in rows for path, _ in row.lora if path in faults])

@@ -10,7 +10,8 @@ from PIL import Image
 from onediff_sd.batch import fingerprints
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.errors import OneDiffError, notice_once
-from onediff_sd.generation import image_files, lora_files, sampling
+from onediff_sd.generation import image_files, sampling
+from onediff_sd.generation.loras import set_loras
 from onediff_sd.generation.model_options import ModelOptions
 from onediff_sd.generation.schedulers import check_steps
 from onediff_sd.pipeline import graph_folder
@@ -101,9 +102,9 @@ class Worker:
         if lora == self._lora:
             return
         self._lora, self._lora_fault = lora, ""
-        self._pipe.unload_lora_weights()
+        set_loras(self._pipe, [])
         if weighted := [*self.options.lora, *lora]:
             try:
-                lora_files.load(self._pipe, weighted)
+                set_loras(self._pipe, weighted)
             except OneDiffError as error:
                 self._lora_fault = str(error)

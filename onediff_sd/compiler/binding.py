@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.adapters import LowRank
+from onediff_sd.compiler.adapters import Weight, merge
 from onediff_sd.compiler.guards.state import Survey
 from onediff_sd.compiler.weights import int8_of, stacked, storage_of, watch
 from onediff_sd.ir.graph import Slot
 from onediff_sd.kernels.int8 import Int8Weight
+from onediff_sd.kernels.layout import memory_format_of
 
 
 class Copy(NamedTuple):
-    weight: Tensor | Int8Weight
+    weight: Weight
     made_from: list[Any]  # the sources' addresses and versions, and the adapters' strengths
     held: list[torch.UntypedStorage]  # so that no address is used again
 
@@ -26,34 +27,40 @@ class Binder:
     def __init__(self) -> None:
         self._copies: dict[Slot, Copy] = {}
 
-    def bind(self, slots: list[Slot], survey: Survey, scale: float) -> tuple[list[Tensor | Int8Weight], list[Tensor]]:
+    def bind(self, slots: list[Slot], survey: Survey, scale: float) -> tuple[list[Weight], list[Tensor]]:
         """The slots' weights, and the tensors that were copied to make them."""
         needs_copy = functools.partial(_needs_copy, survey, survey.hints.takes_any_layout(survey.objects))
         self._copies = {slot: copy for slot, copy in self._copies.items() if needs_copy(slot)}
         weights = [self._copy(slot, survey, scale) if needs_copy(slot) else _in_place(slot, survey) for slot in slots]
-        return weights, [source for slot in slots if slot in self._copies for source in _sources(slot, survey)]
+        copied = [source for slot in slots if slot in self._copies for source in _sources(slot, survey)]
+        return weights, copied
 
-    def _copy(self, slot: Slot, survey: Survey, scale: float) -> Tensor | Int8Weight:
+    def _copy(self, slot: Slot, survey: Survey, scale: float) -> Weight:
         like = _operands(slot, survey)[0] if len(slot.names) == 1 else _in_place(slot, survey)
-        adapters = [survey.adapters.get(name, []) for name in slot.names]
-        sources = [*map(watch, _sources(slot, survey))]
-        last = self._copies.pop(slot, None)  # until it is whole again, should a merge fail
+        sources = [watch(source) for source in _sources(slot, survey)]
         made_from: list[Any] = [(source.data_ptr(), source._version) for source in sources]
-        made_from += [[adapter.strength * scale for adapter in layer] for layer in adapters]
+        made_from += [[change.strength * scale for change in survey.adapters.get(name, [])] for name in slot.names]
+        last = self._copies.pop(slot, None)  # until it is whole again, should a merge fail
         if last is None or last.made_from != made_from:
-            copy, start = _room(like, last and last.weight), 0
-            for name, layer in zip(slot.names, adapters):
-                part = survey.tensors[name]
-                _merge(copy, slice(start, start + len(part)), part, _delta(layer, scale))
-                start += len(part)
-            last = Copy(copy, made_from, [source.untyped_storage() for source in sources])
+            weight = last.weight if last and _has_room(last.weight, like) else _room_for(like)
+            _fill(weight, slot, survey, scale)
+            last = Copy(weight, made_from, [source.untyped_storage() for source in sources])
         self._copies[slot] = last
         return last.weight
 
 
+def addresses(weights: list[Any]) -> list[int]:
+    parts = (storage_of(w) if isinstance(w, Tensor) else [w.values, w.scale, w.gain] for w in weights)
+    return [tensor.data_ptr() for tensors in parts for tensor in tensors]
+
+
 def _sources(slot: Slot, survey: Survey) -> list[Tensor]:
-    weights = [tensor for name in slot.names for tensor in storage_of(survey.tensors[name])]
-    return weights + [x for name in slot.names for a in survey.adapters.get(name, []) for x in (a.down, a.up)]
+    sources = []
+    for name in slot.names:
+        sources += storage_of(survey.tensors[name])
+        for change in survey.adapters.get(name, []):
+            sources += change.tensors()
+    return sources
 
 
 def _needs_copy(survey: Survey, any_layout: bool, slot: Slot) -> bool:
@@ -72,51 +79,48 @@ def _operands(slot: Slot, survey: Survey) -> list[Any]:
     return weights if slot.as_float else [int8_of(weight) or weight for weight in weights]
 
 
-def _in_place(slot: Slot, survey: Survey) -> Tensor | Int8Weight:
+def _in_place(slot: Slot, survey: Survey) -> Weight:
     weights = _operands(slot, survey)
     if slot.as_float:
         return weights[0]
     if isinstance(weights[0], Tensor):
         return stacked(weights)
-    return replace(weights[0], values=stacked([w.values for w in weights]), scale=stacked([w.scale for w in weights]))
+    values = stacked([weight.values for weight in weights])
+    scale = stacked([weight.scale for weight in weights])
+    # A layer on its own is bound as the module's object, whose writes keep up all that derives from the values.
+    return weights[0] if len(weights) == 1 else replace(weights[0], values=values, scale=scale)
 
 
-def _room(like: Any, old: Any) -> Any:
-    """Memory for a copy of `like`: the last copy's, if that fits."""
+def _has_room(copy: Weight, like: Weight) -> bool:
+    if isinstance(copy, Tensor) and isinstance(like, Tensor):
+        return (copy.shape, copy.dtype, copy.device) == (like.shape, like.dtype, like.device)
+    if isinstance(copy, Int8Weight) and isinstance(like, Int8Weight):
+        return copy.gain is like.gain and copy.static == like.static and _has_room(copy.values, like.values)
+    return False
+
+
+def _room_for(like: Any) -> Any:
     if isinstance(like, Int8Weight):
-        old_values, old_scale = (old.values, old.scale) if isinstance(old, Int8Weight) else (None, None)
-        return replace(like, values=_alike(like.values, old_values), scale=_alike(like.scale, old_scale))
-    return _alike(like, old)
+        return replace(like, values=_room_for(like.values), scale=_room_for(like.scale))
+    return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=memory_format_of(like))
 
 
-def _alike(like: Tensor, old: Any) -> Tensor:
-    if isinstance(old, Tensor) and (old.shape, old.dtype, old.device) == (like.shape, like.dtype, like.device):
-        return old
-    layout = torch.channels_last if like.ndim == 4 else torch.contiguous_format
-    return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=layout)
+def _fill(copy: Weight, slot: Slot, survey: Survey, scale: float) -> None:
+    """Write each of the slot's layers, with its adapters, into its rows of the copy."""
+    start = 0
+    for name in slot.names:
+        parameter = survey.tensors[name]
+        rows = slice(start, start + len(parameter))
+        weight = int8_of(parameter) or parameter
+        if isinstance(weight, Int8Weight) and isinstance(copy, Tensor):
+            weight = weight.dequantize().to(copy.dtype)
+        # PEFT scales an update before DoRA's norm, so the scale belongs to the strength.
+        changes = [replace(change, strength=change.strength * scale) for change in survey.adapters.get(name, [])]
+        merge(copy if len(slot.names) == 1 else _rows(copy, rows), weight, [(change, 1.0) for change in changes])
+        start = rows.stop
 
 
-def _delta(adapters: list[LowRank], scale: float) -> Tensor | None:
-    delta = None
-    for down, up, strength in adapters:
-        term = (up.flatten(1).float() * (strength * scale)) @ down.flatten(1).float()
-        delta = term if delta is None else delta.add_(term)
-    return delta
-
-
-def _merge(copy: Tensor | Int8Weight, rows: slice, weight: Tensor, delta: Tensor | None) -> None:
-    int8, delta = int8_of(weight), None if delta is None else delta.view(weight.shape)
-    if int8 and isinstance(copy, Int8Weight):
-        merged = int8 if delta is None else int8.plus(delta)
-        copy.values[rows], copy.scale[rows] = merged.values, merged.scale
-    elif isinstance(copy, Tensor):
-        floats = int8.dequantize() if int8 else weight
-        if delta is None:
-            copy[rows] = floats
-        else:
-            torch.add(delta, floats, out=copy[rows])
-
-
-def addresses(weights: list[Any]) -> list[int]:
-    parts = (storage_of(w) if isinstance(w, Tensor) else [w.values, w.scale, w.gain] for w in weights)
-    return [tensor.data_ptr() for tensors in parts for tensor in tensors]
+def _rows(weight: Weight, rows: slice) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight[rows]
+    return replace(weight, values=weight.values[rows], scale=weight.scale[rows])

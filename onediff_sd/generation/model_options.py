@@ -8,7 +8,8 @@ from typing import Any
 from onediff_sd.backends import backend_class
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import log
-from onediff_sd.generation import lora_files, sampling
+from onediff_sd.generation import sampling
+from onediff_sd.generation.loras import check_lora, set_loras
 from onediff_sd.generation.schedulers import set_scheduler, without_waits
 from onediff_sd.pipeline import graph_folder, loading, models
 
@@ -45,7 +46,7 @@ class ModelOptions:
         if self.save_graph:
             graph_folder.check_savable(self.graph_dir, self._parts())
         for path, _ in self.lora:
-            lora_files.check(path)
+            check_lora(path)
         models.check_model(self.model, config=self.config)
 
     def load(self) -> tuple[Any, dict[str, Any]]:
@@ -70,7 +71,7 @@ class ModelOptions:
             set_scheduler(pipe, self.scheduler)
         pipe.scheduler = without_waits(pipe.scheduler)
         if self.lora:
-            lora_files.load(pipe, self.lora)
+            set_loras(pipe, self.lora)
         found = {"calibration": calibration, "device": pipe.device, "dtype": pipe.unet.dtype}
         return pipe, {name: getattr(self, name) for name in RECORDED} | found
 

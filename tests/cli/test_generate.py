@@ -203,18 +203,14 @@ def test_a_unet_lora_saved_by_peft_keeps_its_alpha(generate, saved):
         pipe.unet.add_adapter(config)
         pipe.unet.save_lora_adapter("unet")
     generate(*PLAIN, "--lora", saved, "--prompt", "a star")
-    assert np.array_equal(pixels("a.png"), sampling.generate(pipe, [1], prompt="a star", num_inference_steps=2)[0])
+    unmerged = sampling.generate(pipe, [1], prompt="a star", num_inference_steps=2)[0]
+    assert abs(pixels("a.png") - np.asarray(unmerged, float)).max() <= 1  # merging rounds in another order
 
 
 @pytest.mark.parametrize("fault", [{"channels": 48}, {"layer": "mid_block.attentions.7.proj_in"}])
 def test_a_lora_for_another_model_is_refused(refusal, fault):
     save_lora("other.safetensors", "peft", **fault)
     assert "other.safetensors does not fit" in refusal(*PLAIN, "--lora", "other.safetensors")
-
-
-def test_a_lora_without_peft_says_what_to_install(refusal, monkeypatch):
-    monkeypatch.setitem(sys.modules, "peft", None)
-    assert "pip install peft" in refusal("--lora", "any.safetensors")
 
 
 def test_loading_and_saving_compiles_only_the_parts_that_have_no_file(generate):

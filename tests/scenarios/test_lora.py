@@ -5,8 +5,11 @@ import copy
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 
+import onediff_sd as od
 from onediff_sd.compiler import binding
+from onediff_sd.kernels.int8 import values_of
 from tests import models
 from tests.scenarios.twins import Twins, generate, step
 
@@ -94,35 +97,90 @@ def test_text_encoder_adapters(device, bits):
     assert torch.equal(twins.follow(lambda pipe: pipe.unload_lora_weights()), without)
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        peft.LoraConfig(r=4, target_modules=["to_q", "conv1"], init_lora_weights=False, use_dora=True),
-        peft.IA3Config(target_modules=["to_v", "conv2"], feedforward_modules=[], init_ia3_weights=False),
-    ],
-    ids=["dora", "ia3"],
-)
-def test_an_adapter_that_cannot_be_merged_is_still_right(twins, config):
+def inject(config, name="default"):
     def add(pipe):
         torch.manual_seed(0)
-        peft.inject_adapter_in_model(config, pipe.unet)
+        peft.inject_adapter_in_model(config, pipe.unet, adapter_name=name)
+
+    return add
+
+
+def test_dora_is_merged_as_lora_is(twins):
+    def shorten(pipe):
+        for name, parameter in pipe.unet.named_parameters():
+            if "magnitude" in name:
+                parameter.data.mul_(0.8)
+
+    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=OTHERS, init_lora_weights=False, use_dora=True)
+    twins.check(step)
+    twins.follow(inject(config), run=step)
+    twins.follow(shorten, run=step)
+    twins.follow(run=step, cross_attention_kwargs={"scale": 0.5})
+    twins.change(load("a", OTHERS))
+    twins.follow(lambda pipe: pipe.unet.set_adapters(["a", "default"], [1.0, 0.5]), run=step)
+
+
+@pytest.mark.parametrize(("kind", "size"), [(peft.LoHaConfig, 0.4), (peft.LoKrConfig, 0.3)])
+def test_loha_and_lokr_are_merged_as_lora_is(twins, kind, size):
+    def redraw(pipe):
+        generator = torch.Generator().manual_seed(1)
+        for name, parameter in pipe.unet.named_parameters():
+            if "hada_" in name or "lokr_" in name:
+                parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * size)
 
     twins.check(step)
-    twins.follow(add, run=step, slow="cannot be merged")
+    twins.change(inject(kind(r=2, alpha=1, target_modules=OTHERS, use_effective_conv2d=True)))
+    twins.follow(redraw, run=step)
+    twins.follow(run=step, cross_attention_kwargs={"scale": 0.5})
+
+
+def test_an_adapter_that_cannot_be_merged_is_still_right(twins):
+    config = peft.IA3Config(target_modules=["to_v", "conv2"], feedforward_modules=[], init_ia3_weights=False)
+    twins.check(step)
+    twins.follow(inject(config), run=step, slow="cannot be merged")
+
+
+def test_adapter_files_are_switched_with_no_rebind(twins, tmp_path):
+    def use(*weighted):
+        return lambda pipe: od.set_loras(pipe, [(tmp_path / name, weight) for name, weight in weighted])
+
+    save_file(models.lora(models.unet(), ATTENTION, size=0.8), tmp_path / "a")
+    save_file(models.lora(models.unet(), OTHERS, rank=8, seed=1), tmp_path / "b")
+    without = twins.check(step)
+    rebinds = twins.tested.unet.graph_stats().rebinds
+    first = twins.follow(use(("a", 1)), run=step)
+    twins.follow(use(("b", 1)), run=step, fresh=False)
+    twins.follow(use(("a", 0.5), ("b", -1)), run=step, fresh=False)
+    assert torch.equal(twins.follow(use(("a", 1)), run=step, fresh=False), first)
+    assert torch.equal(twins.follow(use(), run=step, fresh=False), without)
+    assert twins.tested.unet.graph_stats().rebinds == rebinds
+
+
+def test_an_adapter_file_set_before_compiling_and_under_peft(device, bits, tmp_path):
+    save_file(models.lora(models.unet(), ATTENTION + OTHERS, seed=1), tmp_path / "a")
+    twins = Twins(device, bits)
+    before = copy.deepcopy(twins.tested.unet.state_dict())
+    twins.change(lambda pipe: od.set_loras(pipe, [(tmp_path / "a", 1)]))
+    twins.compile().check(step)
+    twins.follow(load("b", ATTENTION), run=step)
+    twins.follow(lambda pipe: od.set_loras(pipe, [(tmp_path / "a", -1)]), run=step)
+    twins.follow(lambda pipe: od.set_loras(pipe, []), run=step)
+    twins.tested.unload_lora_weights()
+    torch.testing.assert_close(twins.tested.unet.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_switch_that_fails_halfway_leaves_no_trace(twins, monkeypatch):
-    def merge(copy, rows, *others, real=binding._merge):
-        if rows.start:
+    def merge(out, *others, real=binding.merge):
+        if values_of(out).storage_offset():  # the second of several stacked layers
             raise torch.OutOfMemoryError
-        real(copy, rows, *others)
+        real(out, *others)
 
     twins.change(load("b", ATTENTION, seed=1))
     twins.change(load("a", ATTENTION))
     first = twins.check(step)
     twins.tested.set_adapters("b")
     with monkeypatch.context() as patches, pytest.raises(torch.OutOfMemoryError):
-        patches.setattr(binding, "_merge", merge)
+        patches.setattr(binding, "merge", merge)
         step(twins.tested)
     twins.tested.set_adapters("a")
     assert torch.equal(step(twins.tested), first)

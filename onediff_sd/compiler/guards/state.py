@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.adapters import LowRank, Unwrapped
+from onediff_sd.compiler.adapters import Change, Unwrapped
 from onediff_sd.compiler.hints import Hints, Size, SlowPath
 from onediff_sd.errors import CaptureError
 
@@ -67,7 +67,7 @@ class Survey:
         self.facts: Facts = {}
         self.tensors: dict[str, Tensor] = {}  # under the first path that reaches each
         self.sizes: dict[str, int] = {}
-        self.adapters: dict[str, list[LowRank]] = {}  # by the path of the weight they add to
+        self.adapters: dict[str, list[Change]] = {}  # by the path of the weight they add to
         self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
         self.keyed: list[dict[Any, Any]] = []  # those of the dicts that are values, not namespaces
         self.objects: list[Any] = []

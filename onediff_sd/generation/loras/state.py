@@ -1,0 +1,66 @@
+"""What a module remembers of its adapters. Pipelines that share the module share this, and it is freed with it."""
+
+import uuid
+from collections import OrderedDict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onediff_sd.generation.embeddings import Embedding
+from onediff_sd.generation.loras.changes import Adapter
+from onediff_sd.generation.loras.files import LoraDict
+from onediff_sd.generation.loras.weights import MergedWeights
+from onediff_sd.quant.weights.tensor import ordinary_tensors
+
+CACHE_BYTES = 2**30
+CACHE_SHARE_OF_GPU = 1 / 32  # where that is less
+
+
+class RecentAdapters(OrderedDict[Hashable, Adapter]):
+    """Adapters whose factors are on the device, the least recently used first."""
+
+    def trim(self, active: Collection[Adapter], device: torch.device) -> None:
+        """Drop the oldest of those that are not active, until the rest fit the limit."""
+        room = CACHE_BYTES
+        if device.type == "cuda":
+            room = min(room, int(CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory))
+        for key, adapter in reversed(list(self.items())):
+            if adapter not in active:
+                room -= adapter.nbytes
+                if room < 0:
+                    del self[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecentAdapters, ()  # a copy of the module starts with none
+
+
+@dataclass(eq=False)
+class State:
+    """Kept as a `load_state_dict` hook: a compiled module shares those with its plain self, and no guard reads them."""
+
+    weights: MergedWeights = field(default_factory=MergedWeights)
+    identity: uuid.UUID = field(default_factory=uuid.uuid4)
+    # Of a pipeline's first text encoder:
+    embeddings: dict[str, Embedding] = field(default_factory=dict)
+    # Of its denoiser:
+    recent: RecentAdapters = field(default_factory=RecentAdapters)
+    named: dict[str, Path | LoraDict] = field(default_factory=dict)  # by OneDiff's calls
+    fused: dict[str, float] = field(default_factory=dict)  # those of them that are active, with their weights
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "State":
+        for hook in module._load_state_dict_post_hooks.values():
+            if isinstance(hook, cls):
+                return hook
+        state = cls()
+        module.register_load_state_dict_post_hook(state)
+        return state
+
+    @ordinary_tensors()
+    def __call__(self, module: nn.Module, incompatible_keys: object) -> None:
+        """A checkpoint has been loaded, so the originals that it replaced can go."""
+        self.weights.review(module)

@@ -1,0 +1,158 @@
+"""Makes a set of adapters the active one: all of it, or on an error none."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+from accelerate.utils import has_offloaded_params
+from torch import nn
+
+from onediff_sd.errors import OneDiffError, notice_once
+from onediff_sd.generation.clip_prompts import text_encoders
+from onediff_sd.generation.embeddings import Embedding, add_embeddings, remove_embeddings
+from onediff_sd.generation.loras.changes import Adapter, Place, read_adapter
+from onediff_sd.generation.loras.files import LoraDict, LoraFile, Source
+from onediff_sd.generation.loras.names import TEXT_ENCODERS
+from onediff_sd.generation.loras.state import State
+from onediff_sd.generation.loras.weights import Changes
+from onediff_sd.quant.selection import denoiser_name
+from onediff_sd.quant.weights.tensor import ordinary_tensors
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+Lora = str | os.PathLike[str] | LoraDict
+
+_lock = threading.RLock()  # one for all, because pipelines may share any of their modules
+
+
+def check_lora(path: str | os.PathLike[str]) -> None:
+    """Refuse what can be known to be wrong before a model is loaded."""
+    LoraFile.at(Path(path)).check()
+
+
+def set_loras(pipe: DiffusionPipeline, loras: Iterable[tuple[Lora, float]]) -> None:
+    """Make exactly these adapter files active, each at its weight. `[]` restores the model bit for bit.
+
+    They are merged into the weights, so no image may be in progress on these modules meanwhile.
+    """
+    weighted = _checked(loras)
+    components = components_of(pipe)
+    modules = {name: module for name, module in components.items() if module is not None}
+    denoiser = modules[denoiser_name(pipe)]
+    with _lock:
+        states = {name: State.of(module) for name, module in modules.items()}
+        own = State.of(denoiser)
+        device = _working_device(denoiser)
+        with ordinary_tensors(), torch.autocast(device.type, enabled=False):
+            adapters: list[tuple[Adapter, float]] = []
+            try:
+                for source, weight in weighted:
+                    key = (source, device, *(state.identity for state in states.values()))
+                    adapter = own.recent.pop(key, None) or read_adapter(source, components, device)
+                    own.recent[key] = adapter
+                    adapters.append((adapter, weight))
+                _switch(pipe, modules, [(adapter, weight) for adapter, weight in adapters if weight])
+            finally:
+                own.recent.trim([adapter for adapter, _ in adapters], device)
+        own.fused = {}
+
+
+def components_of(pipe: DiffusionPipeline) -> dict[str, nn.Module | None]:
+    """Those that an adapter may change. None stands for one that the pipeline was loaded without."""
+    components = {}
+    for name in (denoiser_name(pipe), *TEXT_ENCODERS):
+        if name in vars(pipe):
+            module = vars(pipe)[name]
+            if isinstance(module, torch._dynamo.OptimizedModule):
+                module = module._orig_mod
+            is_peft_model = type(module).__module__ == "peft.peft_model"
+            components[name] = module.get_base_model() if is_peft_model else module
+    return components
+
+
+def _checked(loras: Iterable[Any]) -> list[tuple[Source, float]]:
+    weighted: list[tuple[Source, float]] = []
+    for entry in [loras] if isinstance(loras, str | os.PathLike) else loras:
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+        if not (is_pair and isinstance(entry[0], str | os.PathLike | LoraDict)):
+            raise OneDiffError(f'Give LoRAs as a list of pairs, such as [("ink.safetensors", 0.8)], not {entry!r}.')
+        lora, weight = entry
+        if not (isinstance(weight, numbers.Real) and math.isfinite(weight)):
+            raise OneDiffError(f"The weight of the LoRA {lora} must be a finite number, not {weight!r}.")
+        weighted.append((lora if isinstance(lora, LoraDict) else LoraFile.at(Path(lora)), float(weight)))
+    return weighted
+
+
+def _working_device(denoiser: nn.Module) -> torch.device:
+    """Where the denoiser runs. A pipeline's `_execution_device` says the same, after a walk over every module."""
+    hook = getattr(denoiser, "_hf_hook", None)
+    for part in getattr(hook, "hooks", [hook]):
+        if getattr(part, "execution_device", None) is not None:
+            return torch.empty(0, device=part.execution_device).device  # with its index
+    return next(denoiser.parameters()).device
+
+
+def _switch(
+    pipe: DiffusionPipeline, modules: Mapping[str, nn.Module], adapters: Sequence[tuple[Adapter, float]]
+) -> None:
+    wanted: dict[str, dict[Place, Changes]] = {name: {} for name in modules}
+    embeddings: dict[str, Embedding] = {}
+    for adapter, weight in adapters:
+        embeddings |= adapter.embeddings
+        for name, changes in adapter.changes.items():
+            for place, change in changes.items():
+                wanted[name].setdefault(place, []).append((change, weight))
+    with contextlib.ExitStack() as undo:
+        for name, module in modules.items():
+            weights = State.of(module).weights
+            weights.review(module)
+            undo.callback(weights.set, module, weights.changes())
+            weights.set(module, wanted[name])
+        holder = next((modules[name] for name in TEXT_ENCODERS if name in modules), None)
+        if holder is not None:
+            state = State.of(holder)
+            undo.callback(_set_embeddings, pipe, state, dict(state.embeddings))
+            _set_embeddings(pipe, state, embeddings)
+        undo.pop_all()
+
+
+def _set_embeddings(pipe: DiffusionPipeline, state: State, wanted: Mapping[str, Embedding]) -> None:
+    stale = [name for name, embedding in state.embeddings.items() if wanted.get(name) is not embedding]
+    if not stale and wanted.keys() == state.embeddings.keys():
+        return
+    encoders = text_encoders(pipe).values()
+    with _in_memory([encoder.model.get_input_embeddings() for encoder in encoders]):
+        remove_embeddings(pipe, stale)
+        state.embeddings = {name: wanted[name] for name in state.embeddings if name not in stale}
+        new = {}
+        for name in wanted.keys() - state.embeddings.keys():
+            if any(name.lower() in encoder.tokenizer.added_tokens_encoder for encoder in encoders):
+                notice_once(f"A LoRA brings an embedding called {name}. The one already loaded under that name stays.")
+            else:
+                new[name] = wanted[name]
+        add_embeddings(pipe, dict(sorted(new.items())))
+        state.embeddings |= new
+
+
+@contextlib.contextmanager
+def _in_memory(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Lifts sequential offloading from these layers for a while, so that their weights can be resized."""
+    hooks: dict[nn.Module, Any] = {layer: layer._hf_hook for layer in layers if has_offloaded_params(layer)}
+    for layer in hooks:
+        remove_hook_from_module(layer)
+    try:
+        yield
+    finally:
+        for layer, hook in hooks.items():
+            hook.weights_map = None  # so that it takes the weights as they are now
+            add_hook_to_module(layer, hook)

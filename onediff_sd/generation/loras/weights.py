@@ -1,0 +1,229 @@
+"""Merges adapters into a module's own weights, in place, and keeps the originals.
+
+A compiled graph reads that same memory, so it needs no rebinding and its CUDA graphs stay valid.
+"""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import has_offloaded_params
+from torch import Tensor, nn
+
+from onediff_sd.compiler.adapters import Change, Weight, floats_of, merge
+from onediff_sd.compiler.weights import acts_on_its_own, watch
+from onediff_sd.errors import OneDiffError, notice_once
+from onediff_sd.generation.loras.changes import Place
+from onediff_sd.kernels.int8 import Int8Weight, values_of
+from onediff_sd.quant.selection import without_adapters
+from onediff_sd.quant.weights.fused_deltas import FusedDeltas
+from onediff_sd.quant.weights.tensor import QuantizedWeight
+
+Changes = list[tuple[Change, float]]  # each with the weight that the user gave its file
+
+# A cast or a second rounding moves a merged weight by less than this part of the adapters' change.
+# Another checkpoint, which lacks that change, moves it by about all of it or more.
+DRIFT = 0.25
+SAMPLE_SIDE = 16
+FUSIBLE = frozenset({"to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"})
+
+
+class Stamp:
+    """Shows at little cost that a weight has not been written since. Where it fails, the contents decide."""
+
+    def __init__(self, parameter: Tensor | None = None) -> None:
+        self._storage = None
+        self._sample = None
+        if parameter is not None:
+            values = watch(values_of(_weight(parameter)))
+            self._storage = weakref.ref(values.untyped_storage())  # a strong one would keep the GPU's memory
+            self._address = values.data_ptr()
+            self._version = values._version
+            self._sample = _sample(values) if values.is_cpu else None
+
+    def holds(self, parameter: Tensor) -> bool:
+        values = values_of(_weight(parameter))
+        if self._storage and self._storage() is values.untyped_storage():
+            return values.data_ptr() == self._address and values._version == self._version
+        # An offloaded weight comes back in new memory after each image.
+        return self._sample is not None and torch.equal(self._sample, _sample(values).to(self._sample.device))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stamp, ()  # a copy of the module has other memory
+
+
+@dataclass
+class Merged:
+    original: Weight
+    fused: FusedDeltas | None  # what an 8-bit original needs for diffusers' `unfuse_lora`
+    changes: Changes
+    stamp: Stamp
+
+
+class MergedWeights:
+    """The weights of one module that have adapters in them."""
+
+    def __init__(self) -> None:
+        self._merged: dict[Place, Merged] = {}
+
+    def changes(self) -> dict[Place, Changes]:
+        return {place: merged.changes for place, merged in self._merged.items()}
+
+    def review(self, module: nn.Module) -> None:
+        """Catch up with what happened to the weights. One that the user has replaced is its own original."""
+        for place, merged in list(self._merged.items()):
+            parameter = _parameter(module, place)
+            if parameter is not None and merged.stamp.holds(parameter):
+                if parameter.device != values_of(merged.original).device:
+                    merged.original = _as_held_by(parameter, merged.original)
+                continue
+            if parameter is not None and _is_still_merged(merged, parameter):
+                merged.original = _as_held_by(parameter, merged.original)
+                merged.stamp = Stamp()
+                continue
+            del self._merged[place]
+            notice_once(
+                f"Weights of the {type(module).__name__} were replaced while LoRAs were merged into them. "
+                "They now count as the model's own, and the next set_loras starts from them."
+            )
+
+    def set(self, module: nn.Module, wanted: Mapping[Place, Changes]) -> None:
+        """After a `review`, leave exactly these changes in the weights. If it fails, calling it again repairs all."""
+        for place in [place for place in self._merged if place not in wanted]:
+            self._restore(module, place)
+        for place, changes in wanted.items():
+            parameter = _writable_parameter(module, place)
+            merged = self._merged.get(place)
+            if merged and merged.changes == changes and merged.stamp.holds(parameter):
+                continue
+            _refuse_fused_projection(module, place)
+            if merged is None:
+                merged = _keep_original(parameter, place)
+                self._merged[place] = merged
+            merged.changes = []  # until the write is whole
+            _write(parameter, merged.original, changes)
+            if isinstance(parameter, QuantizedWeight):
+                parameter.history.fused = None
+            merged.changes = changes
+            merged.stamp = Stamp(parameter)
+
+    def _restore(self, module: nn.Module, place: Place) -> None:
+        _refuse_fused_projection(module, place)
+        parameter = _writable_parameter(module, place)
+        merged = self._merged[place]
+        merge(_weight(parameter), merged.original, [])
+        if isinstance(parameter, QuantizedWeight):
+            parameter.history.fused = merged.fused
+        del self._merged[place]
+
+
+def _submodule(module: Any, path: tuple[str, ...]) -> Any:
+    """None if it is gone. `get_submodule` takes ten times as long, which counts for a thousand layers."""
+    for name in path:
+        module = module._modules.get(name)
+        if module is None:
+            return None
+    return without_adapters(module)
+
+
+def _parameter(module: nn.Module, place: Place) -> Tensor | None:
+    """Looked up each time, since loading, moving and quantizing replace it."""
+    layer = _submodule(module, place.path)
+    if layer is None:
+        return None
+    parameter = layer._parameters.get(place.name)
+    if parameter is None or not parameter.is_meta:
+        return parameter
+    if not has_offloaded_params(layer):
+        return None
+    offloaded = layer._hf_hook.weights_map
+    parameter = offloaded[place.name]
+    return parameter if parameter is offloaded[place.name] else None  # one on disk is read anew each time
+
+
+def _writable_parameter(module: nn.Module, place: Place) -> Tensor:
+    parameter = _parameter(module, place)
+    if parameter is None:
+        raise OneDiffError(f"A LoRA cannot be merged into {place}, which is not in memory.")
+    return parameter
+
+
+def _refuse_fused_projection(module: nn.Module, place: Place) -> None:
+    """`fuse_qkv_projections` copies three weights into one, which a change of those three would not reach."""
+    if place.path[-1] not in FUSIBLE:
+        return
+    attention = _submodule(module, place.path[:-1])
+    if not vars(attention).get("fused_projections"):
+        return
+    # A UNet's attention keeps that flag when it is unfused, and only its processor tells.
+    if type(attention).__name__ != "Attention" or type(attention.processor).__name__.startswith("Fused"):
+        raise OneDiffError(
+            f"A LoRA cannot change {place} while it is fused with its neighbours. Call unfuse_qkv_projections(); "
+            "a compiled model fuses them by itself."
+        )
+
+
+def _weight(parameter: Tensor) -> Weight:
+    return parameter.int8 if isinstance(parameter, QuantizedWeight) else parameter
+
+
+def _keep_original(parameter: Tensor, place: Place) -> Merged:
+    if isinstance(parameter, QuantizedWeight):
+        watch(parameter.int8.values)
+        watch(parameter.int8.scale)
+        return Merged(parameter.int8.clone(), parameter.history.fused, [], Stamp())
+    if acts_on_its_own(parameter) or parameter.itemsize == 1:
+        raise OneDiffError(
+            f"A LoRA cannot be merged into {place}, which another library has quantized. "
+            "Load the model in floats, or use diffusers' load_lora_weights."
+        )
+    return Merged(watch(parameter).clone(), None, [], Stamp())
+
+
+def _device_of(changes: Changes) -> torch.device:
+    return changes[0][0].tensors()[0].device
+
+
+def _merged_copy(original: Weight, changes: Changes) -> Weight:
+    """Made where the factors are, which for an offloaded weight is the GPU."""
+    device = _device_of(changes)
+    source = original.clone(device) if isinstance(original, Int8Weight) else original.to(device)
+    result = source.clone()
+    merge(result, source, changes)
+    return result
+
+
+def _write(parameter: Tensor, original: Weight, changes: Changes) -> None:
+    if parameter.device == _device_of(changes):
+        merge(_weight(parameter), original, changes)
+    else:
+        merge(_weight(parameter), _merged_copy(original, changes), [])
+
+
+def _as_held_by(parameter: Tensor, weight: Weight) -> Weight:
+    """`weight` on the parameter's device and in its format, as moving, casting or quantizing would have left it."""
+    if not isinstance(parameter, QuantizedWeight):
+        return torch.empty_like(parameter).copy_(floats_of(weight))
+    if isinstance(weight, Int8Weight):
+        moved = weight.clone(parameter.device)
+        if moved.values.dtype == parameter.int8.values.dtype and torch.equal(moved.gain, parameter.int8.gain):
+            return moved
+    return parameter.successor(floats_of(weight).to(parameter.device)).int8
+
+
+def _is_still_merged(merged: Merged, parameter: Tensor) -> bool:
+    if not merged.changes:  # a write was interrupted, so only the original is whole
+        return True
+    if parameter.shape != values_of(merged.original).shape or acts_on_its_own(parameter):
+        return False
+    expected = floats_of(_as_held_by(parameter, _merged_copy(merged.original, merged.changes)))
+    original = floats_of(_as_held_by(parameter, merged.original))
+    return bool(torch.dist(floats_of(_weight(parameter)), expected) <= DRIFT * torch.dist(original, expected))
+
+
+def _sample(values: Tensor) -> Tensor:
+    """The bytes of a grid of values from all over a weight."""
+    grid = tuple(slice(None, None, max(1, size // SAMPLE_SIDE)) for size in values.shape)
+    return values.detach()[grid].clone(memory_format=torch.contiguous_format).view(torch.uint8)
