@@ -7,6 +7,7 @@ from onediff_sd.errors import CalibrationError, CaptureError, GraphFileError, On
 
 if TYPE_CHECKING:
     from onediff_sd.compiler.options import OneflowCompileOptions
+    from onediff_sd.generation.engine import Engine
     from onediff_sd.generation.loras import set_loras
     from onediff_sd.generation.loras.onediff import (
         delete_adapters,
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         unfuse_lora,
     )
     from onediff_sd.generation.quantizing import calibrate_and_check
+    from onediff_sd.generation.request import Request
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
     from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
     from onediff_sd.quant.calibration.file import Calibration
@@ -31,10 +33,12 @@ __all__ = [
     "Calibration",
     "CalibrationError",
     "CaptureError",
+    "Engine",
     "GraphFileError",
     "OneDiffError",
     "OneflowCompileOptions",
     "QuantPipeline",
+    "Request",
     "add_compile_arguments",
     "apply_compile_arguments",
     "calibrate",
@@ -61,6 +65,8 @@ _HOMES = {
     "regional.blocks": ["compile_blocks"],
     "pipeline.compiling": ["compile_pipe", "load_pipe", "oneflow_compile", "save_pipe"],
     "pipeline.loading": ["QuantPipeline", "load_pipeline"],
+    "generation.engine": ["Engine"],
+    "generation.request": ["Request"],
     "generation.quantizing": ["calibrate_and_check"],
     "generation.loras": ["set_loras"],
     "generation.loras.onediff": ["delete_adapters", "load_and_fuse_lora", "set_and_fuse_adapters", "unfuse_lora"],

@@ -6,46 +6,50 @@ The model is left out, since loading it takes the same time for any number of ro
 import argparse
 import contextlib
 import json
-import resource
 import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
+
 from onediff_sd.batch import job
-from onediff_sd.batch.worker import Model
-from onediff_sd.cli import batch, prompt_file
+from onediff_sd.batch.rows import read_rows
+from onediff_sd.cli import batch, flags
 
 
-def report(what: str, args: argparse.Namespace) -> None:
-    began, cpu = time.perf_counter(), time.process_time()
+def report(what: str, args: argparse.Namespace, before_mb: float) -> None:
+    began = time.perf_counter()
+    began_on_cpu = time.process_time()
 
-    def generate(*_: object) -> None:
-        print(f"{what}: {time.perf_counter() - began:.1f} s, {time.process_time() - cpu:.1f} s of it on the CPU")
+    def generate_all(*_: object) -> None:
+        seconds = time.perf_counter() - began
+        on_cpu = time.process_time() - began_on_cpu
+        print(f"{what}: {seconds:.1f} s, {on_cpu:.1f} s of it on the CPU, {resident_mb() - before_mb:.0f} MB")
 
-    engine = SimpleNamespace(describe=lambda _: Model({}, 512, 512, {}), generate=generate)
-    rows = prompt_file.read(args.prompts, args)
-    job.run(args.prompts, rows, args.output, args.batch_size, contextlib.nullcontext(engine))
+    workers = SimpleNamespace(settings=dict, resolve=list, generate_all=generate_all)
+    rows = read_rows(args.prompts, flags.request_fields(args))
+    job.run(args.prompts, rows, args.output, args.batch_size, contextlib.nullcontext(workers))
 
 
-def peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def resident_mb() -> float:
+    return psutil.Process().memory_info().rss / 2**20
 
 
 def main(count: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        batch.add_arguments(parser := argparse.ArgumentParser())
+        parser = argparse.ArgumentParser()
+        batch.add_arguments(parser)
         args = parser.parse_args(["--model", "none", "--prompts", f"{folder}/rows.jsonl", "--output", f"{folder}/out"])
         with args.prompts.open("w") as file:
             for number in range(count):
                 prompt = f"a photo of astronaut {number} riding a horse on mars, at dusk, in fine detail"
                 print(json.dumps({"prompt": prompt, "seed": number, "size": 512 + 64 * (number % 5)}), file=file)
-        before = peak_mb()
-        report("start", args)
+        before = resident_mb()
+        report("start", args, before)
         for number in range(1, count):
             Path(args.output, f"{number:06}.png").touch()
-        report("resume, with one row left", args)
-        print(f"peak memory: {peak_mb() - before:.0f} MB more")
+        report("resume, with one row left", args, before)
 
 
 if __name__ == "__main__":

@@ -5,21 +5,21 @@ import dataclasses
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import ray
-import transformers
 
 from onediff_sd.batch.rows import Outcome, Row
-from onediff_sd.batch.worker import Model, Worker
+from onediff_sd.batch.worker import Worker, encode
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.generation.model_options import ModelOptions
+from onediff_sd.generation.request import Request
 from onediff_sd.pipeline import graph_folder
+from onediff_sd.pipeline.compiling import compiled_parts
 
 Console = Callable[[], AbstractContextManager[None]]
 Graphs = dict[str, bytes]  # by file name
@@ -38,10 +38,10 @@ class Actor:
     """Calls may overlap: one thread generates for them all, and each encodes its own images meanwhile."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._generating, self._stack = setup, ThreadPoolExecutor(1), contextlib.ExitStack()
+        self._setup = setup
+        self._generating = ThreadPoolExecutor(1)
+        self._stack = contextlib.ExitStack()
         self._stack.enter_context(setup.console())
-        for library in (diffusers, transformers):  # Ray would pass on each update of a bar as a line
-            library.utils.logging.disable_progress_bar()
         if setup.working_directory.is_dir():
             os.chdir(setup.working_directory)
         self._loading = self._generating.submit(self._load)
@@ -53,20 +53,29 @@ class Actor:
 
     def _load(self) -> Worker:
         worker = Worker(self._setup.options)
-        if self._setup.settings not in (None, worker.describe(()).settings):
-            raise OneDiffError("Two nodes have different files for this model, its calibration or its LoRAs.")
+        if self._setup.settings and self._setup.settings != worker.settings():
+            raise OneDiffError("Two nodes have different files for this model or its calibration.")
+        graphs: Graphs = ray.get(self._setup.graphs) if self._setup.graphs else {}
         with tempfile.TemporaryDirectory() as folder:
-            for name, contents in (ray.get(self._setup.graphs) if self._setup.graphs else {}).items():
-                Path(folder, name).write_bytes(contents)
-                worker.compiled[name].load_graph(Path(folder, name))
+            for name, part in compiled_parts(worker.engine.pipe).items():
+                path = Path(folder, graph_folder.script_name(name))
+                if path.name in graphs:
+                    path.write_bytes(graphs[path.name])
+                    part.load_graph(path)
         return worker
 
-    def describe(self, steps: Collection[int]) -> Model:
-        return self._worker.describe(steps)
+    def settings(self) -> dict[str, object]:
+        return self._worker.settings()
+
+    def resolve(self, requests: Sequence[Request]) -> list[Request | str]:
+        return self._worker.resolve(requests)
+
+    def has_long_prompts(self, requests: Sequence[Request]) -> bool:
+        return self._worker.has_long_prompts(requests)
 
     def graphs(self) -> Graphs:
         with tempfile.TemporaryDirectory() as folder:
-            graph_folder.save(self._worker.compiled, Path(folder))
+            graph_folder.save(compiled_parts(self._worker.engine.pipe), Path(folder))
             return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
     def generate(self, rows: list[Row]) -> list[Outcome]:
@@ -75,7 +84,7 @@ class Actor:
         except OneDiffError as error:  # this process's GPU is of no more use; Ray starts another process
             log.error("%s", error)
             os._exit(1)
-        return list(map(self._worker.encode, rows, generated))
+        return [encode(row, result) for row, result in zip(rows, generated)]
 
 
 class PoolActor(Actor):

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from onediff_sd.batch.job import Engine
+from onediff_sd.batch.job import Workers
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.model_options import ModelOptions
 
@@ -32,7 +32,7 @@ PRIVATE = {
 @contextlib.contextmanager
 def started(
     options: ModelOptions, workers: int | None, address: str | None, console: Callable[[], Any]
-) -> Iterator[Engine]:
+) -> Iterator[Workers]:
     """Workers on the cluster at `address`, or else on a new one. They show their log as `console` says."""
     check_installed()
     if options.device not in (None, "cpu", "cuda"):
@@ -40,8 +40,8 @@ def started(
     with joined(address) if address else private(workers or 1, options.device):
         from onediff_sd.batch import on_ray
 
-        with on_ray.started(options, workers, console) as engine:
-            yield engine
+        with on_ray.started(options, workers, console) as pool:
+            yield pool
 
 
 def check_installed() -> None:
@@ -58,7 +58,7 @@ def private(workers: int, device: str | None) -> Iterator[None]:
     if workers > gpus and (gpus or device == "cuda"):
         raise OneDiffError(f"Each worker needs a GPU of its own, and PyTorch sees {gpus}, not {workers}.")
     os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32), PYTHONUSERBASE=site.getuserbase())
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // workers)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // workers)))
     import ray
 
     # Even with reports and the dashboard off, Ray asks the clouds' metadata servers where it is, unless it finds this

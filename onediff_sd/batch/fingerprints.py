@@ -1,4 +1,4 @@
-"""Tells whether a model, a calibration or a LoRA is still the one that a folder's images were generated with."""
+"""Tells whether a model, a LoRA or another file is still the one that a folder's images were generated with."""
 
 import hashlib
 import json
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.fields import ImageSource
 from onediff_sd.pipeline.models import location, model_file
 
 BLOCK = 1 << 23  # bytes that a thread hashes at a time
@@ -31,9 +32,25 @@ def of_model(model: str) -> str:
     return of_files([index, *(path for part in parts for path in sorted(part.glob("[!.]*")) if _may_be_loaded(path))])
 
 
-def of_lora(path: Path) -> str:
-    """PEFT keeps a LoRA's strength in a file beside it."""
-    return of_files(file for file in (path, path.with_name("adapter_config.json")) if file.is_file())
+def of_option(name: str, source: str | Path | tuple[str, ...] | None) -> object:
+    """Of a model option that names files. What is not on this machine is on the hub, and is known by its name."""
+    if source is None:
+        return None
+    if isinstance(source, tuple):
+        return [of_option(name, item) for item in source]
+    if name in ("model", "config"):
+        return of_model(str(source))
+    path = Path(source)
+    if path.is_dir():
+        return of_files(file for file in sorted(path.glob("[!.]*")) if _may_be_loaded(file))
+    return of_files([path]) if path.exists() else source
+
+
+def of_request_file(source: ImageSource) -> str:
+    """Of an image or a LoRA. PEFT keeps a LoRA's strength in a file beside it."""
+    assert isinstance(source, Path)
+    config = source.with_name("adapter_config.json")
+    return of_files([source, config] if source.suffix == ".safetensors" and config.is_file() else [source])
 
 
 def _digest(block: tuple[Path, int]) -> bytes:

@@ -5,23 +5,27 @@ only when it is whole, so its being there is what makes a row finished. The mani
 """
 
 import contextlib
-import fcntl
 import json
 import re
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from onediff_sd.batch import fingerprints
+import filelock
+
+from onediff_sd.batch import plan
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.image_files import file_names
+from onediff_sd.generation.request import Request
 from onediff_sd.utils.files import check_writable, write_atomically
 
-PLAN, MANIFEST, LOCK = ".batch.json", "manifest.jsonl", ".batch.lock"
+PLAN = ".batch.json"
+MANIFEST = "manifest.jsonl"
+LOCK = ".batch.lock"
 IMAGE = re.compile(r"([0-9]{6}|[1-9][0-9]{6,})\.png")
-PARTIAL = f".{'[0-9a-f]' * 32}.partial"  # as `write_atomically` names them
-DECIDING = ("prompt", "negative_prompt", "seed", "steps", "height", "width", "lora")
+# A line of the manifest has these, and then whichever other fields are set.
+ALWAYS_LISTED = ("prompt", "negative_prompt", "seed", "steps", "height", "width", "lora")
 ELSEWHERE = "Undo the change, or choose another --output."
 
 
@@ -34,14 +38,15 @@ def claimed(path: Path) -> Iterator["Folder"]:
         names = [entry.name for entry in path.iterdir()]
         if PLAN not in names and (taken := [name for name in names if name == MANIFEST or IMAGE.fullmatch(name)]):
             raise OneDiffError(f"{path} holds a {min(taken)} that no batch wrote there. Choose another --output.")
-        lock = (path / LOCK).open("a")
-    with lock:
-        with _reporting(path):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OneDiffError(f"Another batch is generating into {path}. Wait for it to end.") from None
+        lock = filelock.FileLock(path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise OneDiffError(f"Another batch is generating into {path}. Wait for it to end.") from None
+    try:
         yield Folder(path)
+    finally:
+        lock.release()
 
 
 class Folder:
@@ -52,25 +57,24 @@ class Folder:
         self._rows: list[Row] = []
         self._appending = threading.Lock()
 
-    def begin(self, settings: dict[str, Any], rows: list[Row]) -> None:
-        """Refuse unless each image here is one that these settings and rows would generate."""
-        loras = {path: fingerprints.of_lora(path) for path in {path for row in rows for path, _ in row.lora}}
-        planned = [[*(getattr(r, name) for name in DECIDING[:-1]), [[loras[p], w] for p, w in r.lora]] for r in rows]
-        if self.finished:
-            self._check(settings, planned, rows)
+    def begin(self, settings: plan.Values, rows: list[Row]) -> plan.Plan | None:
+        """Refuse unless each image here is one that these settings and rows would generate. Returns their plan."""
+        new = plan.make(settings, rows)
+        old = plan.read(self.path / PLAN, max(self.finished)) if self.finished else None
+        if old:
+            self._check(old, new, rows)
         self._rows = rows
         with _reporting(self.path):
-            for partial in self.path.glob(PARTIAL):
-                partial.unlink()
-            write_atomically(self.path / PLAN, json.dumps({"settings": settings, "rows": planned}).encode())
+            write_atomically(self.path / PLAN, new.encoded())
         self.write_manifest()
+        return old
 
     def add(self, outcome: Outcome) -> None:
         """Any thread may call this."""
         number = outcome.number
         with _reporting(self.path):
             if outcome.error:
-                self.errors[number] = outcome.error
+                self.errors[number] = _without_folders(outcome.error, self._rows[number - 1].request)
             else:
                 write_atomically(self.path / _name(number), outcome.png)
                 self.finished.add(number)
@@ -84,39 +88,35 @@ class Folder:
             write_atomically(self.path / MANIFEST, b"".join(lines))
 
     def _line(self, number: int) -> bytes:
-        row, error = self._rows[number - 1], self.errors.get(number)
-        line = {"row": number, "line": row.line, "file": None if error else _name(number), "error": error}
-        return json.dumps(line | {name: getattr(row, name) for name in DECIDING}, default=str).encode() + b"\n"
+        row = self._rows[number - 1]
+        error = self.errors.get(number)
+        line: plan.Values = {"row": number, "line": row.line, "file": None if error else _name(number), "error": error}
+        line |= dict.fromkeys(ALWAYS_LISTED) | row.request.described(file_names)
+        line["lora"] = (line["lora"] or [])[row.shared_loras :]
+        return json.dumps(line).encode() + b"\n"
 
-    def _check(self, settings: dict[str, Any], planned: list[list[Any]], rows: list[Row]) -> None:
-        try:
-            plan = json.loads((self.path / PLAN).read_bytes())
-            earlier, generated = dict(plan["settings"]), {n: list(plan["rows"][n - 1]) for n in sorted(self.finished)}
-        except (LookupError, OSError, TypeError, ValueError) as error:
-            raise OneDiffError(
-                f"{self.path / PLAN} is damaged, or does not list all the images beside it. Choose another --output."
-            ) from error
-        if change := _change(earlier, settings):
+    def _check(self, old: plan.Plan, new: plan.Plan, rows: list[Row]) -> None:
+        if change := plan.changed_setting(old, new):
             raise OneDiffError(f"The images in {self.path} were generated with {change}. {ELSEWHERE}")
-        for number, values in generated.items():
+        for number in sorted(self.finished):
             if not 0 < number <= len(rows):
                 raise OneDiffError(f"There is no longer a prompt for {self.path / _name(number)}. {ELSEWHERE}")
-            if values != (now := planned[number - 1]):
-                change = _change(dict(zip(DECIDING, values)), dict(zip(DECIDING, now)))
-                image, line = self.path / _name(number), rows[number - 1].line
-                raise OneDiffError(f"{image}, for line {line}, was generated with {change}. {ELSEWHERE}")
+            if change := plan.changed_field(old, new, number):
+                image = self.path / _name(number)
+                raise OneDiffError(
+                    f"{image}, for line {rows[number - 1].line}, was generated with {change}. {ELSEWHERE}"
+                )
+
+
+def _without_folders(error: str, request: Request) -> str:
+    """The manifest is shared with the images, so an error in it also names a file alone."""
+    for path in request.files:
+        error = error.replace(str(path), path.name)
+    return error
 
 
 def _name(number: int) -> str:
     return f"{number:06}.png"
-
-
-def _change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
-    for name, value in new.items():
-        if old.get(name) != value:
-            by_contents = name in ("model", "config", "calibration", "lora")
-            return f"another {name}" if by_contents else f"{name} {old.get(name)!r:.80}, not {value!r:.80}"
-    return None
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import pickle
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ import ray.data
 
 from onediff_sd.batch.actor import Actor, Console, Graphs, PoolActor, Setup
 from onediff_sd.batch.rows import Outcome, Row
-from onediff_sd.batch.worker import Model
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.generation.model_options import ModelOptions
+from onediff_sd.generation.request import Request
 from onediff_sd.utils.files import write_atomically
 
 MOST_BLOCKS = 2000  # each takes about 2 ms to make, before the pool can start
@@ -40,15 +40,22 @@ def started(options: ModelOptions, workers: int | None, console: Console) -> Ite
 
 class OnRay:
     def __init__(self, setup: Setup, workers: int) -> None:
-        self._setup, self._workers = setup, workers
+        self._setup = setup
+        self._workers = workers
         self._needs = {"num_cpus": 1, "num_gpus": int(setup.options.device == "cuda"), "max_task_retries": RETRIES}
         self._first: Any = ray.remote(Actor).options(**self._needs, max_restarts=RETRIES).remote(setup)
 
-    def describe(self, steps: Collection[int]) -> Model:
-        self._model: Model = ray.get(self._first.describe.remote(steps))
-        return self._model
+    def settings(self) -> dict[str, object]:
+        self._settings: dict[str, object] = ray.get(self._first.settings.remote())
+        return self._settings
 
-    def generate(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
+    def resolve(self, requests: Sequence[Request]) -> list[Request | str]:
+        return ray.get(self._first.resolve.remote(requests))
+
+    def has_long_prompts(self, requests: Sequence[Request]) -> bool:
+        return ray.get(self._first.has_long_prompts.remote(requests))
+
+    def generate_all(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
         waiting = {row.number for rows in batches for row in rows}
 
         def arrived(outcome: Outcome) -> None:
@@ -66,10 +73,10 @@ class OnRay:
             keep(Outcome(number, error=f"Its worker died on each of {RETRIES + 1} tries. Try a smaller size or batch."))
 
     def _compile(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> Graphs:
-        samples: dict[Any, list[Row]] = {}
-        if self._setup.options.compile or self._setup.options.compile_text_encoder:
+        samples: dict[Hashable, list[Row]] = {}
+        if self._setup.options.compiled_parts:
             for rows in batches:
-                samples.setdefault((rows[0].height, rows[0].width, len(rows)), rows)
+                samples.setdefault(_shape(rows), rows)
         try:
             for rows in samples.values():
                 for outcome in ray.get(self._first.generate.remote(rows)):
@@ -84,10 +91,11 @@ class OnRay:
     def _in_a_pool(self, batches: list[list[Row]], graphs: Graphs) -> Iterator[Outcome]:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         context = ray.data.DataContext.get_current()
-        context.enable_progress_bars, context.max_errored_blocks = False, -1
+        context.enable_progress_bars = False
+        context.max_errored_blocks = -1
         context.execution_no_progress_timeout_s = -1
         options = dataclasses.replace(self._setup.options, load_graph=False)
-        setup = dataclasses.replace(self._setup, options=options, graphs=ray.put(graphs), settings=self._model.settings)
+        setup = dataclasses.replace(self._setup, options=options, graphs=ray.put(graphs), settings=self._settings)
         pool = ray.data.ActorPoolStrategy(
             size=min(self._workers, len(batches)),
             max_concurrent_calls_per_actor=2,
@@ -101,3 +109,9 @@ class OnRay:
         generated = items.flat_map(PoolActor, fn_constructor_args=[setup], compute=pool, **self._needs)
         for table in generated.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             yield from (Outcome(**fields) for fields in table.to_pylist())
+
+
+def _shape(rows: list[Row]) -> Hashable:
+    """Batches of one shape run the same compiled parts, on inputs of the same sizes."""
+    request = rows[0].request
+    return len(rows), request.height, request.width, request.image is None, bool(request.control_image)

@@ -1,25 +1,29 @@
-"""One image to generate, and which of them can be generated together."""
+"""The images that a prompt file asks for, and which of them can be generated together."""
 
+import dataclasses
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from onediff_sd.batch.prompt_files import read_records
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.fields import FieldError
+from onediff_sd.generation.request import FIELDS, Request, nth_seed
+from onediff_sd.utils.prompt_text import MAX_PROMPTS, refuse
 
-MOST_LISTED = 10
+FIELD_NAMES = {field.flag: name for name, field in FIELDS.items()} | {name: name for name in FIELDS}  # by column
+COLUMNS = (*FIELD_NAMES, "size")
 
 
 class Row(NamedTuple):
-    number: int  # counts the prompts from 1, and names the image
-    line: int  # of the prompts file
-    prompt: str
-    seed: int
-    steps: int
-    negative_prompt: str | None = None
-    height: int | None = None  # None is the model's own
-    width: int | None = None
-    lora: tuple[tuple[Path, float], ...] = ()  # on top of the whole job's
+    """One image."""
+
+    number: int  # counts the images from 1, and names this one
+    line: int  # of the prompt file
+    request: Request
+    shared_loras: int = 0  # how many of its LoRAs, which come first, are the whole job's
 
 
 class Outcome(NamedTuple):
@@ -30,23 +34,69 @@ class Outcome(NamedTuple):
     error: str = ""
 
 
-def sized(rows: Iterable[Row], height: int, width: int) -> list[Row]:
-    """With the model's own sides where a row gives none."""
-    return [row._replace(height=row.height or height, width=row.width or width) for row in rows]
+def read_rows(path: Path, defaults: Mapping[str, Any], ignored: Collection[str] = ()) -> list[Row]:
+    """`defaults` are fields of `Request`, for what a record leaves out. Their seed counts up with each image."""
+    defaults = {name: value for name, value in defaults.items() if value not in (None, [])}
+    shared_loras = tuple(defaults.get("loras", ()))
+    first_seed = defaults.get("seed", FIELDS["seed"].default)
+    rows: list[Row] = []
+    faults = []
+    for line, columns in read_records(path, COLUMNS, ignored):
+        try:
+            given = _fields(columns)
+            given["loras"] = shared_loras + given.get("loras", ())
+            request = Request(**{**defaults, "seed": nth_seed(first_seed, len(rows)), **given})
+        except OneDiffError as fault:
+            faults.append((line, str(fault)))
+            continue
+        for single in request.one_for_each_image():
+            rows.append(Row(len(rows) + 1, line, single, len(shared_loras)))
+        if len(rows) > MAX_PROMPTS:
+            raise OneDiffError(f"{path} asks for over {MAX_PROMPTS:,} images, which is the limit of one job.")
+    refuse(path, faults)
+    return rows
+
+
+def _fields(columns: Mapping[str, object]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for column, value in columns.items():
+        if value == "" and column != "negative_prompt":
+            continue
+        try:
+            parsed = _parse_column(column, value.strip() if isinstance(value, str) else value)
+        except FieldError as fault:
+            raise OneDiffError(f"{column}: {fault}.") from None
+        for name in parsed.keys() & given.keys():
+            raise OneDiffError(f"{column} gives the {name}, and so does another column. Give one, but not both.")
+        given |= parsed
+    return given
+
+
+def _parse_column(column: str, value: object) -> dict[str, object]:
+    """The fields that this value sets."""
+    if column == "size":
+        sides = re.fullmatch(r"(\d+)(?:\.0|\s*[xX\u00d7]\s*(\d+))?", str(value))
+        if not sides:
+            raise FieldError(f"{value!r:.40} is not WIDTHxHEIGHT, as 768x512")
+        return _parse_column("width", sides[1]) | _parse_column("height", sides[2] or sides[1])
+    name = FIELD_NAMES[column]
+    if name == "negative_prompt" and value == "":
+        return {name: None}
+    return {name: FIELDS[name].parse(value)}
+
+
+def with_text_and_seed(request: Request, source: Request) -> Request:
+    return dataclasses.replace(request, prompt=source.prompt, negative_prompt=source.negative_prompt, seed=source.seed)
 
 
 def batches(rows: Iterable[Row], size: int) -> list[list[Row]]:
-    """Each is one call of a pipeline. They come LoRA by LoRA and then size by size, so that each is set up once."""
+    """Of resolved rows. They come LoRA by LoRA and then size by size, so that each is set up once."""
     groups = defaultdict(list)
     for row in rows:
-        # SDXL's missing negative prompt is zeros, which no text stands for.
-        groups[row.lora, row.height, row.width, row.steps, row.negative_prompt is None].append(row)
-    return [group[start : start + size] for _, group in sorted(groups.items()) for start in range(0, len(group), size)]
+        groups[row.request.batch_key()].append(row)
+    ordered = sorted(groups.values(), key=lambda group: _setup(group[0].request))
+    return [group[start : start + size] for group in ordered for start in range(0, len(group), size)]
 
 
-def refuse(file: Path, faults: list[tuple[int, str]]) -> None:
-    """Raise if there are any `faults`, which are a line of the file and what is wrong with it."""
-    if faults:
-        lines = [f"{file}, line {line}: {fault}" for line, fault in faults[:MOST_LISTED]]
-        more = [f"And {len(faults) - MOST_LISTED:,} more."] if len(faults) > MOST_LISTED else []
-        raise OneDiffError("\n".join([*lines, *more]))
+def _setup(request: Request) -> tuple[object, ...]:
+    return request.loras, request.height, request.width, request.steps

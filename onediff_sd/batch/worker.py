@@ -1,8 +1,6 @@
-"""One loaded model that generates rows. It is the same in this process and on Ray, and it writes no file."""
+"""An `Engine` that generates rows. It is the same in this process and on Ray, and it writes no file."""
 
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import torch
 from PIL import Image
@@ -10,64 +8,47 @@ from PIL import Image
 from onediff_sd.batch import fingerprints
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.errors import OneDiffError, notice_once
-from onediff_sd.generation import image_files, sampling
-from onediff_sd.generation.loras import set_loras
-from onediff_sd.generation.model_options import ModelOptions
-from onediff_sd.generation.schedulers import check_steps
-from onediff_sd.pipeline import graph_folder
+from onediff_sd.generation import image_files
+from onediff_sd.generation.engine import Engine
+from onediff_sd.generation.model_options import FILE_OPTIONS, ModelOptions
+from onediff_sd.generation.request import Request
 
 # What a size, a step count or a LoRA can make PyTorch and diffusers raise.
-ROW_FAULTS = (OneDiffError, LookupError, MemoryError, RuntimeError, ValueError)
-
-
-class Model(NamedTuple):
-    """What only the loaded model can tell."""
-
-    settings: dict[str, Any]  # all that decides an image, apart from its row
-    height: int
-    width: int
-    bad_steps: dict[int, str]
+ROW_FAULTS = (OneDiffError, LookupError, RuntimeError, ValueError)
 
 
 class Worker:
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
-        self._pipe, recorded = options.load()
-        self._pipe.set_progress_bar_config(disable=True)
-        own = sampling.request(self._pipe, height=None, width=None, guidance_scale=options.guidance_scale)
-        self._recorded = recorded | own
-        self._lora: Sequence[tuple[Path, float]] = ()
-        self._lora_fault = ""
-        self.compiled = options.compile_parts(self._pipe)
+        self.engine = Engine(**vars(options) | {"load_graph": False, "save_graph": False})  # the job saves, at its end
         if options.load_graph:
-            graph_folder.load(self.compiled, options.graph_dir)
+            self.engine.load_graphs()
 
-    def describe(self, steps: Collection[int]) -> Model:
-        bad_steps = {}
-        for count in steps:
+    def settings(self) -> dict[str, object]:
+        """All that decides an image, apart from its row. Files are known by their contents."""
+        files = {name: fingerprints.of_option(name, getattr(self.engine.options, name)) for name in FILE_OPTIONS}
+        return self.engine.settings | files | {"device": self.engine.device.type}
+
+    def resolve(self, requests: Sequence[Request]) -> list[Request | str]:
+        """Each with the model's own values filled in, or why the model cannot do it."""
+        resolved: list[Request | str] = []
+        for request in requests:
             try:
-                check_steps(self._pipe.scheduler, count)
+                resolved.append(self.engine.resolve(request))
             except OneDiffError as error:
-                bad_steps[count] = str(error)
-        calibration = self._recorded["calibration"]
-        settings: dict[str, Any] = self._recorded | {
-            "model": fingerprints.of_model(self.options.model),
-            "config": self.options.config and fingerprints.of_model(self.options.config),
-            "calibration": calibration and fingerprints.of_files([calibration]),
-            "lora": [[fingerprints.of_lora(path), weight] for path, weight in self.options.lora],
-            "device": self._pipe.device.type,
-            "dtype": str(self._recorded["dtype"]),
-        }
-        height, width = settings.pop("height"), settings.pop("width")
-        return Model(settings, height, width, bad_steps)
+                resolved.append(str(error))
+        return resolved
+
+    def has_long_prompts(self, requests: Sequence[Request]) -> bool:
+        try:
+            return any(self.engine.chunk_count(request) > 1 for request in requests)
+        except OneDiffError:  # one is past the limit
+            return True
 
     def generate(self, rows: list[Row]) -> list[Image.Image | str]:
         """For each row of a batch, its image or why it has none."""
-        self._use(rows[0].lora)
-        if self._lora_fault:
-            return [self._lora_fault] * len(rows)
         try:
-            return [*self._generate_together(rows)]
+            return [images[0] for images in self.engine.generate_batch([row.request for row in rows])]
         except torch.AcceleratorError as error:  # after one of these, no call on the GPU works
             raise OneDiffError(f"The GPU failed at line {rows[0].line}: {error}") from error
         except ROW_FAULTS as error:
@@ -77,34 +58,9 @@ class Worker:
         notice_once(f"A batch failed, so its rows are generated one by one: {fault}")
         return [result for row in rows for result in self.generate([row])]
 
-    def encode(self, row: Row, generated: Image.Image | str) -> Outcome:
-        """Any thread may call this while another generates."""
-        if isinstance(generated, str):
-            return Outcome(row.number, error=generated)
-        own = {name: getattr(row, name) for name in ("prompt", "negative_prompt", "seed", "height", "width")}
-        own |= {"num_inference_steps": row.steps, "lora": [*self.options.lora, *row.lora]}
-        return Outcome(row.number, image_files.encoded(generated, self._recorded | own))
 
-    def _generate_together(self, rows: list[Row]) -> list[Image.Image]:
-        first = rows[0]
-        return sampling.generate(
-            self._pipe,
-            [row.seed for row in rows],
-            prompt=[row.prompt for row in rows],
-            negative_prompt=None if first.negative_prompt is None else [row.negative_prompt for row in rows],
-            height=first.height,
-            width=first.width,
-            num_inference_steps=first.steps,
-            guidance_scale=self._recorded["guidance_scale"],
-        )
-
-    def _use(self, lora: Sequence[tuple[Path, float]]) -> None:
-        if lora == self._lora:
-            return
-        self._lora, self._lora_fault = lora, ""
-        set_loras(self._pipe, [])
-        if weighted := [*self.options.lora, *lora]:
-            try:
-                set_loras(self._pipe, weighted)
-            except OneDiffError as error:
-                self._lora_fault = str(error)
+def encode(row: Row, generated: Image.Image | str) -> Outcome:
+    """Any thread may call this while another generates."""
+    if isinstance(generated, str):
+        return Outcome(row.number, error=generated)
+    return Outcome(row.number, image_files.encoded(generated))

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from onediff_sd.cli.console import showing_progress
 from onediff_sd.errors import OneDiffError
+from onediff_sd.utils.memory import explaining_out_of_memory
 
 COMMANDS = ("generate", "quantize", "bench", "inspect", "export", "batch")
 
@@ -24,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        with showing_progress():
+        with showing_progress(), explaining_out_of_memory():
             args.run(args)
     except OneDiffError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -3,23 +3,23 @@
 import argparse
 from pathlib import Path
 
-from onediff_sd.cli import flags, prompt_file, values
+from onediff_sd.batch.rows import read_rows
+from onediff_sd.cli import flags, values
 from onediff_sd.cli.console import showing_progress
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.request import FIELDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("job").add_argument
-    add("--prompts", type=Path, required=True, metavar="FILE", help="one on each line, or a .jsonl or .csv file")
+    add("--prompts", type=Path, required=True, metavar="FILE", help="one on each line, or a .json, .jsonl or .csv file")
     add("--ignore_fields", nargs="+", default=[], metavar="NAME", help="columns or keys of that file to leave out")
     add("--output", type=Path, required=True, metavar="DIR", help="for the images and manifest.jsonl")
     add("--batch_size", type=values.at_least(1), default=4, metavar="N", help="images generated together (default: 4)")
 
-    add = parser.add_argument_group("model").add_argument
-    flags.add_model(add)
-    flags.add_weights(add)
-    flags.add_generating(parser.add_argument_group("images").add_argument)
-    flags.add_compiling(parser.add_argument_group("compiling").add_argument)
+    add = parser.add_argument_group("images", "A column of the same name wins; its LoRAs are added.").add_argument
+    flags.add_fields(add, [name for name in FIELDS if name != "prompt"])
+    flags.add_model_options(parser)
 
     add = parser.add_argument_group("on Ray, with the extra [ray]").add_argument
     add("--workers", type=values.at_least(1), metavar="N", help="one for each GPU (default: generate in this process)")
@@ -27,18 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    flags.check_generating(args)
-    rows = prompt_file.read(args.prompts, args)
+    rows = read_rows(args.prompts, flags.request_fields(args), args.ignore_fields)
 
     from onediff_sd.batch import cluster, in_process, job
     from onediff_sd.batch.folder import MANIFEST
 
     options = flags.model_options(args)
     if args.workers or args.ray_address:
-        engine = cluster.started(options, args.workers, args.ray_address, showing_progress)
+        workers = cluster.started(options, args.workers, args.ray_address, showing_progress)
     else:
-        engine = in_process.started(options)
-    done = job.run(args.prompts, rows, args.output, args.batch_size, engine)
+        workers = in_process.started(options)
+    done = job.run(args.prompts, rows, args.output, args.batch_size, workers)
     print(f"{done.generated} generated in {done.seconds:.1f} s, {done.earlier} already there, {done.failed} failed.")
     if done.failed:
         raise OneDiffError(

@@ -1,9 +1,11 @@
 """What a command shows on standard error: our progress and notices, without the libraries' false alarms."""
 
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,11 +21,29 @@ class _AboveProgressBars(logging.Handler):
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
     hide_noise()
-    level, handler = log.level, _AboveProgressBars()
+    level = log.level
+    handler = _AboveProgressBars()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        yield
+        with contextlib.nullcontext() if sys.stderr.isatty() else _without_progress_bars():
+            yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Every library's bar is a tqdm. TQDM_DISABLE would not do: they pass `disable=False` themselves."""
+    original = tqdm.__init__
+
+    @functools.wraps(original)
+    def disabled(self: tqdm, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs | {"disable": True})
+
+    tqdm.__init__ = disabled
+    try:
+        yield
+    finally:
+        tqdm.__init__ = original

@@ -2,24 +2,29 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onediff_sd.backends import BACKENDS
 from onediff_sd.cli import values
-from onediff_sd.errors import OneDiffError
-from onediff_sd.generation.schedulers import SCHEDULERS
+from onediff_sd.generation.request import FIELDS
 
 if TYPE_CHECKING:
     from onediff_sd.generation.model_options import ModelOptions
 
 Add = Callable[..., object]
 
+METAVARS = {"text": "TEXT", "integer": "N", "number": "X", "image": "FILE", "lora": "PATH[:WEIGHT]"}
+
 
 def add_source(add: Add) -> None:
     add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
     add("--config", metavar="DIR", help="a diffusers folder with a checkpoint's configs (default: from the hub)")
+
+
+def add_vae(add: Add) -> None:
+    add("--vae", metavar="PATH", help="another VAE: a file, a folder or a hub id")
 
 
 def add_model(add: Add) -> None:
@@ -34,29 +39,24 @@ def add_bits(add: Add) -> None:
     add("--calibration", type=Path, metavar="FILE", help="default: the model's own, else the one that quantize wrote")
 
 
-def add_weights(add: Add) -> None:
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """A flag for each field of `ModelOptions`."""
+    add = parser.add_argument_group("model").add_argument
+    add_model(add)
     add_bits(add)
-    add("--lora", type=values.weighted_path, action="append", default=[], metavar="PATH[:WEIGHT]", help="repeatable")
+    add_vae(add)
+    repeatable: dict[str, Any] = {"action": "append", "default": [], "metavar": "PATH"}
+    add("--controlnet", **repeatable, help="a file, a folder or a hub id; repeatable")
+    add("--embedding", **repeatable, dest="embeddings", help="a textual inversion; repeatable")
+    add("--ip_adapter", metavar="PATH", help="its weights: a file, or OWNER/REPOSITORY/FILE on the hub")
+    add("--image_encoder", metavar="PATH", help="the IP-Adapter's (default: image_encoder beside its weights)")
+    add("--offload", action="store_true", help="keep only the part that is running on the GPU")
+    add("--vae_tiling", action="store_true", help="encode and decode large images in tiles, in less memory")
 
-
-def add_size(add: Add) -> None:
-    for side in ("--height", "--width"):
-        add(side, type=values.pixels, help="a multiple of 8 (default: the model's own)")
-
-
-def add_generating(add: Add) -> None:
-    add("--negative_prompt", type=values.text, help="what an image should not show")
-    add_size(add)
-    add("--steps", type=values.at_least(1), default=30, help="default: 30")
-    add("--seed", type=values.seed, default=1, help="of the first image; the others count up from it (default: 1)")
-    add("--guidance_scale", type=values.number, help="1 or less turns guidance off (default: the pipeline's own)")
-    add("--scheduler", choices=SCHEDULERS, help="default: the model's own")
-
-
-def add_compiling(add: Add) -> None:
+    add = parser.add_argument_group("compiling").add_argument
     switch: dict[str, Any] = {"type": values.boolean, "metavar": "BOOL"}
-    add("--compile", **switch, default=True, help="the UNet and the VAE's decoder (default: true)")
-    add("--compile_text_encoder", **switch, default=False, help="default: false")
+    add("--compile", **switch, default=True, help="the denoiser, the VAE and any ControlNet (default: true)")
+    add("--compile_text_encoder", **switch, help="default: as --compile")
     add("--backend", choices=BACKENDS, default="fused", help="default: fused")
     add("--graph", **switch, default=True, help="replay the kernels as CUDA graphs (default: true)")
     add("--save_graph", action="store_true", help="save the compiled graphs after generating")
@@ -64,27 +64,34 @@ def add_compiling(add: Add) -> None:
     add("--graph_dir", type=Path, default=Path("graphs"), metavar="DIR", help="default: graphs")
 
 
-def check_generating(args: argparse.Namespace) -> None:
-    """Refuse flags that contradict each other."""
-    if (args.save_graph or args.load_graph) and not (args.compile or args.compile_text_encoder):
-        raise OneDiffError("With --compile false there are no graphs to save or load: leave out one of those flags.")
-    if args.negative_prompt and not is_guided(args):
-        raise OneDiffError("A --negative_prompt works through guidance, so it needs a --guidance_scale above 1.")
-
-
-def is_guided(args: argparse.Namespace) -> bool:
-    return args.guidance_scale is None or args.guidance_scale > 1
-
-
-def nth_seed(args: argparse.Namespace, index: int) -> int:
-    seed = args.seed + index
-    return seed if seed < 2**64 else seed - 2**64
-
-
 def model_options(args: argparse.Namespace) -> "ModelOptions":
-    """This imports PyTorch."""
+    """Checked as far as they can be before the model is loaded. This imports PyTorch."""
     from onediff_sd.generation.model_options import ModelOptions
 
     options = ModelOptions(**{field.name: getattr(args, field.name) for field in dataclasses.fields(ModelOptions)})
-    options.check_files()
+    options.check()
     return options
+
+
+def add_fields(add: Add, names: Iterable[str]) -> None:
+    """A flag for each of these fields of `Request`, stored under the field's name."""
+    for name in names:
+        field = FIELDS[name]
+        flag: dict[str, Any] = {"default": field.default, "help": field.help, "metavar": METAVARS[field.kind]}
+        if field.repeatable:
+            flag |= {"action": "append", "default": [], "help": f"{field.help}; repeatable"}
+        elif field.choices:
+            flag |= {"metavar": "NAME", "help": f"{', '.join(field.choices)} ({field.help})"}
+        elif field.default is not None:
+            flag |= {"help": f"{field.help} (default: {field.default})"}
+        add(f"--{field.flag}", dest=name, type=values.flag_type(field.parse_item), **flag)
+
+
+def add_size(add: Add) -> None:
+    for side in ("--height", "--width"):
+        add(side, type=values.pixels, help="a multiple of 8 (default: the model's own)")
+
+
+def request_fields(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `Request` that the command has flags for."""
+    return {name: getattr(args, name) for name in FIELDS if hasattr(args, name)}

@@ -1,87 +1,88 @@
 """Generate an image from a prompt, with an 8-bit, compiled model."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import Image
+from tqdm import tqdm
 
 from onediff_sd.cli import flags, values
 from onediff_sd.errors import log
 from onediff_sd.generation import image_files
-from onediff_sd.generation.schedulers import check_steps
+from onediff_sd.generation.request import FIELDS, Request
 from onediff_sd.utils.files import check_writable
+
+if TYPE_CHECKING:
+    from onediff_sd.generation.engine import Engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
-    flags.add_model(add)
-    flags.add_weights(add)
-
     add = parser.add_argument_group("image").add_argument
     add("--saved_image", type=Path, required=True, metavar="FILE", help=", ".join(image_files.FORMATS))
-    add("--prompt", type=values.text, default="a photo of an astronaut riding a horse on mars")
-    flags.add_generating(add)
-    add("--num_images", type=values.at_least(1), default=1, help="generated as one batch, with consecutive seeds")
-
-    add = parser.add_argument_group("compiling").add_argument
-    flags.add_compiling(add)
-    add("--warmup", type=values.at_least(0), default=1, help="runs before the timed one (default: 1)")
+    flags.add_fields(add, FIELDS)
+    parser.set_defaults(prompt="a photo of an astronaut riding a horse on mars")
+    add("--warmup", type=values.at_least(0), default=1, metavar="N", help="runs before the timed one (default: 1)")
+    flags.add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    flags.check_generating(args)
-    paths = image_files.paths(args.saved_image, args.num_images)
+    request = Request(**flags.request_fields(args))
+    paths = image_files.paths(args.saved_image, request.num_images)
     for path in paths:
         check_writable(path)
 
-    from onediff_sd.generation import sampling
-    from onediff_sd.pipeline import graph_folder
+    from onediff_sd.generation.engine import Engine, check_files
     from onediff_sd.utils import profiling
 
+    check_files(request)
     options = flags.model_options(args)
-    pipe, settings = options.load()
-    request = sampling.request(
-        pipe,
-        prompt=args.prompt,
-        negative_prompt=args.negative_prompt,
-        height=args.height,
-        width=args.width,
-        num_inference_steps=args.steps,
-        guidance_scale=args.guidance_scale,
-    )
-    check_steps(pipe.scheduler, args.steps)
-    seeds = [flags.nth_seed(args, index) for index in range(args.num_images)]
-    compiled = options.compile_parts(pipe)
-    if pipe.device.type == "cuda":
-        profiling.add_nvtx_ranges(pipe)
+    engine = Engine(**vars(options) | {"load_graph": False, "save_graph": False})  # both are timed below
+    request = engine.resolve(request)
+    if engine.device.type == "cuda":
+        profiling.add_nvtx_ranges(engine.pipe)
 
-    if args.load_graph:
+    if options.load_graph:
         print("Loading graphs to avoid compilation...", flush=True)
-        with profiling.timed(pipe.device) as timing:
-            graph_folder.load(compiled, args.graph_dir)
-        _report("warmup with loading graph", timing.seconds)
-    elif compiled:
+        with _reported(engine, "warmup with loading graph"):
+            engine.load_graphs()
+    elif options.compiled_parts:
         log.info("The first run compiles; --load_graph skips that once --save_graph has saved the graphs.")
 
-    pipe.set_progress_bar_config(desc="Warming up")
-    with profiling.timed(pipe.device) as timing:
+    with _reported(engine, "warmup with run"):
         for _ in range(args.warmup):
-            sampling.generate(pipe, seeds, **request)
-    _report("warmup with run", timing.seconds)
+            _generate(engine, request, "Warming up")
 
-    pipe.set_progress_bar_config(desc="Generating")
-    with profiling.profiled(pipe.device), profiling.timed(pipe.device) as timing:
-        images = sampling.generate(pipe, seeds, **request)
-    _report(f"e2e ({args.steps} steps)", timing.seconds)
+    with profiling.profiled(engine.device), _reported(engine, f"e2e ({request.steps} steps)"):
+        images = _generate(engine, request, "Generating")
 
-    for image, path, seed in zip(images, paths, seeds):
-        image_files.save(image, path, request | {"seed": seed} | settings)
+    for image, path in zip(images, paths):
+        image_files.save(image, path)
         log.info("Saved %s", path)
 
-    if args.save_graph:
+    if options.save_graph:
         print("Saving graphs...", flush=True)
-        with profiling.timed(pipe.device) as timing:
-            graph_folder.save(compiled, args.graph_dir)
-        _report("save graphs", timing.seconds)
+        with _reported(engine, "save graphs"):
+            engine.save_graphs()
 
 
-def _report(what: str, seconds: float) -> None:
-    print(f"{what} elapsed: {seconds:.3f} s", flush=True)
+def _generate(engine: "Engine", request: Request, description: str) -> list[Image.Image]:
+    with tqdm(desc=description, total=request.steps) as bar:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total  # img2img runs fewer steps, and some samplers more
+            bar.update()
+
+        return engine.generate(request, on_step=advance)
+
+
+@contextlib.contextmanager
+def _reported(engine: "Engine", what: str) -> Iterator[None]:
+    """Print the block's time as OneDiff's script does: people parse these lines."""
+    from onediff_sd.utils import profiling
+
+    with profiling.timed(engine.device) as timing:
+        yield
+    print(f"{what} elapsed: {timing.seconds:.3f} s", flush=True)

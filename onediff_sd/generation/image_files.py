@@ -1,16 +1,20 @@
-"""Names and writes the files that images go to."""
+"""Names and writes the files that images go to, with a record of how each was generated."""
 
 import io
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, PngImagePlugin
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.request import Request
 from onediff_sd.utils.files import write_atomically
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP", ".tiff": "TIFF"}
+TEXT_FIELDS = ("prompt", "settings")
+ALWAYS_RECORDED = {"negative_prompt": None, "scheduler": None, "lora": []}
 
 
 def paths(first: Path, count: int) -> list[Path]:
@@ -20,17 +24,37 @@ def paths(first: Path, count: int) -> list[Path]:
     return [first, *(first.with_stem(f"{first.stem}_{number}") for number in range(2, count + 1))]
 
 
-def encoded(image: Image.Image, settings: dict[str, Any], suffix: str = ".png") -> bytes:
-    """A PNG gets the text fields `prompt` and `settings`, the latter as JSON."""
-    fields, file = PngImagePlugin.PngInfo(), io.BytesIO()
-    fields.add_text("prompt", settings["prompt"])
-    fields.add_text("settings", json.dumps(settings, default=str))
+def file_names(source: object) -> object:
+    """What is recorded of a file, a folder or several: names alone, since images get shared. A hub id stays whole."""
+    if isinstance(source, tuple):
+        return [file_names(item) for item in source]
+    if isinstance(source, Image.Image):
+        return f"<image of {source.width}x{source.height}>"
+    if isinstance(source, Path) or (isinstance(source, str) and Path(source).exists()):
+        return Path(os.path.normpath(Path(source).absolute())).name
+    return source
+
+
+def record(image: Image.Image, request: Request, model_settings: Mapping[str, object]) -> None:
+    """Put into `image.info` the text fields of its PNG: `prompt`, and `settings` as JSON."""
+    settings = ALWAYS_RECORDED | request.described(file_names) | dict(model_settings)
+    settings["num_inference_steps"] = settings.pop("steps")
+    image.info["prompt"] = request.prompt
+    image.info["settings"] = json.dumps(settings)
+
+
+def encoded(image: Image.Image, suffix: str = ".png") -> bytes:
+    """The file of an image that an `Engine` returned."""
+    fields = PngImagePlugin.PngInfo()
+    for name in TEXT_FIELDS:
+        fields.add_text(name, image.info[name])
+    file = io.BytesIO()
     image.save(file, FORMATS[suffix.lower()], pnginfo=fields)
     return file.getvalue()
 
 
-def save(image: Image.Image, path: Path, settings: dict[str, Any]) -> None:
+def save(image: Image.Image, path: Path) -> None:
     try:
-        write_atomically(path, encoded(image, settings, path.suffix))
+        write_atomically(path, encoded(image, path.suffix))
     except OSError as error:
         raise OneDiffError(f"Cannot write {path}: {error.strerror}.") from error

@@ -17,7 +17,7 @@ from onediff_sd.generation.calibration_images import (
     with_photographs,
 )
 from onediff_sd.generation.sampling import native_size
-from onediff_sd.generation.schedulers import check_steps
+from onediff_sd.generation.schedulers import scheduler_for
 from onediff_sd.pipeline.loading import integer_scales, load_as_stored
 from onediff_sd.pipeline.packing import read_manifest
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
@@ -63,7 +63,7 @@ def calibrate_model(
         )
     pipe = load_as_stored(model, **loading)
     denoiser, arguments = denoiser_of(pipe), _arguments(pipe, request) | {"num_inference_steps": steps}
-    check_steps(pipe.scheduler, steps)
+    scheduler_for(pipe.scheduler, None, steps)
     stored = {}
     if integers := integer_layers(denoiser):
         own = integer_scales(model)

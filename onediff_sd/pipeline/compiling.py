@@ -12,14 +12,14 @@ from torch import nn
 
 from onediff_sd.compiler.module import CompiledModule, Module, compile_module
 from onediff_sd.compiler.options import OneflowCompileOptions
-from onediff_sd.errors import OneDiffError, log, notice_once
+from onediff_sd.errors import OneDiffError, notice_once
+from onediff_sd.pipeline import graph_folder
+from onediff_sd.pipeline.graph_folder import DENOISERS, PARTS
 from onediff_sd.pipeline.hints import DiffusersHints, is_known
 from onediff_sd.pipeline.host import keep_host_ahead
 
 Pipeline = TypeVar("Pipeline")
 
-DENOISERS = ("unet", "transformer", "transformer_2")
-PARTS = ("text_encoder", "text_encoder_2", *DENOISERS, "controlnet", "vae.decoder", "vae.encoder")
 OTHER_NAMES = ("vae", "image_encoder")  # that `ignores` takes
 
 
@@ -56,7 +56,8 @@ def compile_pipe(
         if name not in DENOISERS and hasattr(pipe, "transformer") and not is_known(part):
             notice_once(f"compile_pipe leaves {name}, a {type(part).__name__}, uncompiled.")
             continue
-        setattr(owner, attribute, compiled := oneflow_compile(part, backend=backend, options=options))
+        compiled = oneflow_compile(part, backend=backend, options=options)
+        setattr(owner, attribute, compiled)
         if offload_text_encoder and name in DENOISERS:
             compiled._runtime.backend.making_room = functools.partial(_text_encoders_on_the_cpu, weakref.ref(pipe))
     keep_host_ahead(pipe)
@@ -74,44 +75,48 @@ def _text_encoders_on_the_cpu(pipe: weakref.ref[Any]) -> Iterator[None]:
 
 
 def save_pipe(
-    pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Collection[str] = (), overwrite: bool = True
+    pipe: object, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Collection[str] = (), overwrite: bool = True
 ) -> None:
     """Save the graphs of the compiled parts that have run, each in a file named after its part."""
-    ran = {name: part for name, part in _compiled(pipe, ignores).items() if part._runtime.captures}
+    ran = graph_folder.with_graphs(_compiled(pipe, ignores))
     if not ran:
         raise OneDiffError("No compiled part of this pipeline has run yet, so there are no graphs to save.")
     for name, part in ran.items():
-        if overwrite or not (Path(dir) / name).exists():
+        if overwrite or not graph_folder.find(Path(dir), name):
             part.save_graph(Path(dir) / name)
 
 
-def load_pipe(pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Collection[str] = ()) -> None:
-    """Load and warm up the graphs that `dir` has for the pipeline's compiled parts."""
-    saved = {name: part for name, part in _compiled(pipe, ignores).items() if (Path(dir) / name).exists()}
-    if not saved:
-        log.warning("There are no graphs in %s yet, so the first run will compile.", dir)
-    for name, part in saved.items():
-        part.load_graph(Path(dir) / name)
+def load_pipe(pipe: object, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Collection[str] = ()) -> None:
+    """Load and warm up the graphs in `dir`, whether `save_pipe` or a command's `--save_graph` wrote them."""
+    graph_folder.load(_compiled(pipe, ignores), Path(dir))
 
 
-def _parts(pipe: Any, ignores: Collection[str]) -> Iterator[tuple[str, Any, str]]:
+def compiled_parts(pipe: object, ignores: Collection[str] = ()) -> dict[str, CompiledModule]:
+    parts = {name: getattr(owner, attribute) for name, owner, attribute in _parts(pipe, ignores)}
+    return {name: part for name, part in parts.items() if isinstance(part, CompiledModule)}
+
+
+def _parts(pipe: object, ignores: Collection[str]) -> Iterator[tuple[str, object, str]]:
     """Each part's name, and the object and attribute that hold it."""
     ignores = [ignores] if isinstance(ignores, str) else ignores
     if unknown := set(ignores) - {*PARTS, *OTHER_NAMES}:
         raise OneDiffError(f"There is no part {unknown.pop()!r} to ignore. The parts are {', '.join(PARTS)} and vae.")
     for name in PARTS:
         first, _, second = name.partition(".")
-        owner, attribute = (getattr(pipe, first, None), second) if second else (pipe, first)
-        if name in ignores or first in ignores or not isinstance(part := getattr(owner, attribute, None), nn.Module):
+        owner = getattr(pipe, first, None) if second else pipe
+        attribute = second or first
+        part = getattr(owner, attribute, None)
+        if name in ignores or first in ignores or not isinstance(part, nn.Module):
             continue
-        if isinstance(nets := getattr(part, "nets", None), nn.ModuleList):  # several ControlNets
+        nets = getattr(part, "nets", None)
+        if isinstance(nets, nn.ModuleList):  # several ControlNets
             yield from ((f"{name}.{index}", nets, str(index)) for index in range(len(nets)))
         else:
             yield name, owner, attribute
 
 
-def _compiled(pipe: Any, ignores: Collection[str]) -> dict[str, CompiledModule]:
-    parts = {name: getattr(owner, attribute) for name, owner, attribute in _parts(pipe, ignores)}
-    if not (compiled := {name: part for name, part in parts.items() if isinstance(part, CompiledModule)}):
+def _compiled(pipe: object, ignores: Collection[str]) -> dict[str, CompiledModule]:
+    compiled = compiled_parts(pipe, ignores)
+    if not compiled:
         raise OneDiffError("No part of this pipeline is compiled: call compile_pipe first.")
     return compiled

@@ -19,6 +19,7 @@ WARNINGS = (
     "`upcast_vae` is deprecated",  # SDXL's pipeline calls it itself
     "Already found a `peft_config`",  # as it should with a second --lora
     "# The axis name: ",  # an export's inputs share their batch size, as they should
+    "Image size (",  # Pillow's, of an image that our own limit refuses
     "`isinstance(treespec, LeafSpec)`",  # PyTorch calls it itself
 )
 

@@ -1,13 +1,22 @@
 """A clock that waits for the GPU, and the marks that Nsight reads."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
+
+STAGES = {
+    "text_encoder": "text encoding",
+    "text_encoder_2": "text encoding",
+    "text_encoder_3": "text encoding",
+    "unet": "step",
+    "transformer": "step",
+    "vae.decoder": "decoding",
+}
 
 
 @dataclass
@@ -17,7 +26,8 @@ class Timing:
 
 @contextlib.contextmanager
 def timed(device: torch.device) -> Iterator[Timing]:
-    timing, synchronize = Timing(), torch.get_device_module(device).synchronize
+    timing = Timing()
+    synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()
     yield timing
@@ -35,20 +45,19 @@ def profiled(device: torch.device) -> Iterator[None]:
         yield
 
 
-def add_nvtx_ranges(pipe: Any) -> None:
+def add_nvtx_ranges(pipe: object) -> None:
     """Hooks only whole parts: a hook inside a compiled module would make it run uncompiled."""
-    for name in ("text_encoder", "text_encoder_2"):
-        if encoder := getattr(pipe, name, None):
-            _add_range(encoder, "text encoding")
-    _add_range(pipe.unet, "step")
-    _add_range(pipe.vae.decoder, "decoding")
+    for path, stage in STAGES.items():
+        part = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), pipe)
+        if isinstance(part, nn.Module):
+            _add_range(part, stage)
 
 
 def _add_range(module: nn.Module, name: str) -> None:
-    def push(*_: Any) -> None:
+    def push(*_: object) -> None:
         torch.cuda.nvtx.range_push(name)
 
-    def pop(*_: Any) -> None:
+    def pop(*_: object) -> None:
         torch.cuda.nvtx.range_pop()
 
     module.register_forward_pre_hook(push)

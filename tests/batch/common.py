@@ -21,8 +21,8 @@ def images(folder="out"):
 def assert_complete(count, folder="out"):
     names = [f"{number:06}.png" for number in range(1, count + 1)]
     assert [line["file"] for line in manifest(folder)] == names
-    left = sorted(path.name for path in Path(folder).iterdir())
-    assert left == [".batch.json", ".batch.lock", *names, "manifest.jsonl"]
+    left = sorted(path.name for path in Path(folder).iterdir() if path.name != ".batch.lock")
+    assert left == [".batch.json", *names, "manifest.jsonl"]
     for line in manifest(folder):
         with Image.open(Path(folder, line["file"])) as image:
             image.load()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import save_file
 
 import onediff_sd as od
@@ -39,7 +40,9 @@ def calls(monkeypatch):
     """The seeds of each batch that is generated."""
     seen, generate = [], sampling.generate
     monkeypatch.setattr(
-        sampling, "generate", lambda pipe, seeds, **rest: seen.append(seeds) or generate(pipe, seeds, **rest)
+        sampling,
+        "generate",
+        lambda pipe, seeds, device, **rest: seen.append(seeds) or generate(pipe, seeds, device, **rest),
     )
     return seen
 
@@ -78,8 +81,8 @@ def test_the_demo_at_8_bits_generates_each_prompt_and_saves_graphs_for_the_next_
     loading = command(*job, "--output", "again", "--load_graph")
 
     assert saving.returncode == loading.returncode == 0
-    assert (saving.stderr.count("Captured"), loading.stderr.count("Captured")) == (2, 0)
-    assert "2/2" in saving.stderr
+    assert (saving.stderr.count("Captured"), loading.stderr.count("Captured")) == (3, 0)
+    assert "\r" not in saving.stderr
     assert_complete(2)
     assert [(line["line"], line["seed"], line["width"]) for line in manifest()] == [(1, 1, 128), (3, 2, 128)]
     assert_red_shape_on_snow(pixels("out/000002.png"))
@@ -114,10 +117,10 @@ def test_sdxl_rows_with_and_without_a_negative_prompt(batch, command):
 def test_a_batch_is_written_while_the_next_is_generated(batch, monkeypatch):
     second_began, generate, encoded = threading.Event(), sampling.generate, image_files.encoded
 
-    def generating_marked(pipe, seeds, **rest):
+    def generating_marked(pipe, seeds, device, **rest):
         if seeds == [2]:
             second_began.set()
-        return generate(pipe, seeds, **rest)
+        return generate(pipe, seeds, device, **rest)
 
     def encoded_late(*arguments):
         assert second_began.wait(20)
@@ -135,10 +138,10 @@ def test_failing_rows_stop_no_other_and_can_be_mended(batch, monkeypatch):
     save_lora("misfit.safetensors", block_out_channels=(16, 48))
     generate = sampling.generate
 
-    def generate_but_seed_2(pipe, seeds, **rest):
+    def generate_but_seed_2(pipe, seeds, device, **rest):
         if 2 in seeds:
             raise od.OneDiffError("The image came out as NaNs.")
-        return generate(pipe, seeds, **rest)
+        return generate(pipe, seeds, device, **rest)
 
     monkeypatch.setattr(sampling, "generate", generate_but_seed_2)
     shutil.copy("a.safetensors", "z.safetensors")
@@ -209,3 +212,36 @@ def test_workers_without_ray_say_what_to_install(batch, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     write_rows({})
     assert 'pip install "ray[data]' in batch("--workers", 2, status=1).stderr
+
+
+def test_rows_of_every_job_in_one_file_and_no_folder_in_what_is_written(batch, command, model, calls, tmp_path):
+    Path("private").mkdir()
+    for name in ("a", "b", "mask"):
+        Image.effect_noise((48, 32), 90).save(f"private/{name}.png")
+    save_lora("private/misfit.safetensors", block_out_channels=(16, 48))
+    first, second, mask = (str(tmp_path / "private" / f"{name}.png") for name in ("a", "b", "mask"))
+    write_rows(
+        {"num_images": 2, "guidance_scale": 2, "scheduler": "ddim", "clip_skip": 1},
+        {"image": first, "strength": 0.5},
+        {"image": second, "strength": 0.5},
+        {"image": first, "mask": mask},
+        {"lora": str(tmp_path / "private/misfit.safetensors")},
+    )
+    batch(status=1)
+
+    assert calls == [[1, 2], [3, 4], [5]]
+    assert [(line["line"], line.get("image"), line["width"]) for line in manifest()[1:4]] == [
+        (1, None, 32),
+        (2, "a.png", 48),
+        (3, "b.png", 48),
+    ]
+    assert_as_generate_generates(command, manifest()[3], "--model", model, "--image", second, "--strength", 0.5)
+    assert not [path.name for path in Path("out").iterdir() if b"private" in path.read_bytes()]
+    shutil.copy(second, first)
+    assert "000003.png, for line 2, was generated with another image" in batch(status=1).stderr
+
+
+def test_a_redirected_log_gets_lines_of_progress(batch, monkeypatch):
+    monkeypatch.setattr("onediff_sd.batch.job.REPORT_SECONDS", 0)
+    write_rows({}, {})
+    assert "2 of 2 images are done." in batch().stderr

@@ -1,5 +1,6 @@
 """Resuming, with a stand-in for the model."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from onediff_sd import OneDiffError
+from onediff_sd import OneDiffError, Request
 from onediff_sd.batch import fingerprints
 from onediff_sd.batch.folder import claimed
 from onediff_sd.batch.rows import Outcome, Row
@@ -16,11 +17,12 @@ from onediff_sd.pipeline.models import DEMO
 from tests.batch.common import images, manifest
 from tests.cli.common import ROOT
 
-ROWS = [Row(number, number, f"prompt {number}", number, 2, None, 8, 8) for number in (1, 2, 3)]
+ROWS = [Row(number, number, Request(f"prompt {number}", seed=number, width=8)) for number in (1, 2, 3)]
 # Killed at its Nth call into the operating system's files. One process forks for each N.
 KILLED = """
 import itertools, os, signal, sys
 from pathlib import Path
+from onediff_sd import Request
 from onediff_sd.batch.folder import claimed
 from onediff_sd.batch.rows import Outcome, Row
 
@@ -34,7 +36,7 @@ for moment in itertools.count():
         with claimed(Path(f"killed/{moment}")) as folder:
             folder.begin({}, ROWS)
             for row in ROWS:
-                folder.add(Outcome(row.number, row.prompt.encode()))
+                folder.add(Outcome(row.number, row.request.prompt.encode()))
             folder.write_manifest()
         os._exit(0)
     if (status := os.waitpid(child, 0)[1]) != signal.SIGKILL:
@@ -42,12 +44,16 @@ for moment in itertools.count():
 """
 
 
+def changed(row, **fields):
+    return row._replace(request=dataclasses.replace(row.request, **fields))
+
+
 def finish(rows=ROWS, settings=None, path=Path("out")):
     with claimed(path) as folder:
         folder.begin(settings or {}, rows)
         for row in rows:
             if row.number not in folder.finished:
-                folder.add(Outcome(row.number, row.prompt.encode()))
+                folder.add(Outcome(row.number, row.request.prompt.encode()))
         folder.write_manifest()
 
 
@@ -78,8 +84,8 @@ def test_a_deleted_image_and_a_torn_manifest_are_made_again():
     ("rows", "cause"),
     [
         (ROWS[:2], "no longer a prompt for out/000003.png"),
-        ([ROWS[0], ROWS[1]._replace(prompt="new"), ROWS[2]], "line 2, was generated with prompt 'prompt 2', not 'new'"),
-        ([row._replace(width=16) for row in ROWS], "width 8, not 16"),
+        ([ROWS[0], changed(ROWS[1], prompt="new"), ROWS[2]], "line 2, was generated with prompt 'prompt 2', not 'new'"),
+        ([changed(row, width=16) for row in ROWS], "width 8, not 16"),
     ],
 )
 def test_the_row_of_a_finished_image_cannot_change(rows, cause):
@@ -110,6 +116,13 @@ def test_a_damaged_record_is_refused(contents):
     finish()
     Path("out/.batch.json").write_text(contents)
     with pytest.raises(OneDiffError, match="damaged"):
+        finish()
+
+
+def test_a_record_of_a_later_release_is_refused():
+    finish()
+    Path("out/.batch.json").write_text('{"version": 3}')
+    with pytest.raises(OneDiffError, match="later release"):
         finish()
 
 

@@ -91,6 +91,13 @@ def save_lora(path, layout, channels=64, layer=LAYER):
         (["--save_graph", "--graph_dir", "file"], "Cannot write file/base_unet_compiled"),
         (["--lora", "nowhere:0.5"], "no LoRA file nowhere"),
         (["--lora", "file"], "Cannot read file"),
+        (["--scheduler", "best"], "'best' is none of ddim"),
+        (["--prompt", "a cat <lora:ink:1>"], "--lora"),
+        (["--image", "nowhere.png"], "Cannot read nowhere.png: No such file"),
+        (["--image", "file"], "file is not an image"),
+        (["--mask", "file"], "mask needs image"),
+        (["--strength", 1.5], "over the limit of 1"),
+        (["--image_encoder", "file"], "--ip_adapter"),
     ],
 )
 def test_bad_flags_are_refused_before_the_model_loads(refusal, monkeypatch, flags, message):
@@ -120,6 +127,7 @@ def test_it_generates_what_diffusers_generates_and_records_how(generate):
 
     pipe = od.load_pipeline("demo", bits=16, device="cpu")
     torch.manual_seed(5)
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, timestep_spacing="trailing")
     expected = pipe(prompt, negative_prompt="blue", guidance_scale=3, height=128, width=72, num_inference_steps=2)
     assert np.array_equal(pixels("a.png"), expected.images[0])
     with Image.open("a.png") as image:
@@ -202,7 +210,7 @@ def test_a_unet_lora_saved_by_peft_keeps_its_alpha(generate, saved):
     else:
         pipe.unet.add_adapter(config)
         pipe.unet.save_lora_adapter("unet")
-    generate(*PLAIN, "--lora", saved, "--prompt", "a star")
+    generate(*PLAIN, "--lora", saved, "--prompt", "a star", "--timestep_spacing", "leading")
     unmerged = sampling.generate(pipe, [1], prompt="a star", num_inference_steps=2)[0]
     assert abs(pixels("a.png") - np.asarray(unmerged, float)).max() <= 1  # merging rounds in another order
 
@@ -216,7 +224,7 @@ def test_a_lora_for_another_model_is_refused(refusal, fault):
 def test_loading_and_saving_compiles_only_the_parts_that_have_no_file(generate):
     both = ["--bits", 16, "--load_graph", "--save_graph"]
     first = generate(*both, "--compile", "false", "--compile_text_encoder", "true")
-    assert "no graphs/base_text_encoder_compiled yet" in first.stderr
+    assert "no graphs in graphs yet for text_encoder," in first.stderr
     later = [generate(*both, "--compile_text_encoder", "true") for _ in range(2)]
     assert [done.stderr.count("Captured") for done in (first, *later)] == [1, 2, 0]
 
@@ -253,3 +261,42 @@ def test_sd21_at_8_bits_with_a_given_calibration_and_a_lora(generate, device):
     assert "sd21.txt" in done.stderr
     assert "uncompiled" not in done.stderr
     assert 0 < abs(pixels("a.png") - pixels("plain.png")).mean() < 10  # seeds give 4 to 6; unrelated images, 45
+
+
+def test_a_png_names_its_files_and_no_folder(generate, tmp_path):
+    models.sd_pipeline(sample_size=4).save_pretrained("private/model")
+    od.calibrate(od.load_pipeline("private/model", bits=16), prompt="a", num_inference_steps=1).save("private/c.txt")
+    save_lora("private/ink.safetensors", "kohya", channels=32)
+    Image.new("RGB", (32, 32)).save("private/photo.png")
+    files = {"model": "model", "calibration": "c.txt", "lora": "ink.safetensors", "image": "photo.png"}
+    generate("--compile", "false", *(f"--{flag}={tmp_path}/private/{name}" for flag, name in files.items()))
+    assert settings("a.png").items() >= (files | {"lora": [["ink.safetensors", 1.0]]}).items()
+    assert b"private" not in Path("a.png").read_bytes()
+
+
+def test_graphs_are_found_whether_the_command_or_save_pipe_wrote_them(generate):
+    models.sd_pipeline(sample_size=4).save_pretrained("model")
+    job = ["--model", "model", "--bits", 16]
+    generate(*job, "--save_graph")
+    pipe = od.compile_pipe(od.load_pipeline("model", bits=16, device="cpu"))
+    od.load_pipe(pipe, "graphs")
+    pipe("a star", num_inference_steps=1)
+    assert [part.graph_stats().captures for part in (pipe.text_encoder, pipe.unet, pipe.vae.decoder)] == [[], [], []]
+
+    od.save_pipe(pipe, "saved", ignores=["text_encoder"])
+    loading = generate(*job, "--load_graph", "--graph_dir", "saved")
+    assert "no graphs in saved yet for text_encoder," in loading.stderr
+    assert re.findall(r"Captured (\w+)", loading.stderr) == ["CLIPTextModel"]
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty])
+def test_running_out_of_host_memory_is_one_message(refusal, monkeypatch, allocate):
+    monkeypatch.setattr(sampling, "to_images", lambda *_: allocate(2**58))
+    assert refusal(*PLAIN, "--steps", 1).startswith("This machine ran out of memory")
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_bars_are_for_terminals(generate, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    shown = generate(*PLAIN, "--steps", 1).stderr
+    assert ("Generating: 100%" in shown, "Loading pipeline components" in shown, "\r" in shown) == (terminal,) * 3

@@ -27,10 +27,12 @@ def test_saved_graphs_generate_the_same_image_in_a_new_process_without_tracing(d
         "warmup with run elapsed: T s",
         "e2e (12 steps) elapsed: T s",
     ]
-    assert sorted(path.name for path in Path("graphs").iterdir()) == ["base_unet_compiled", "base_vae_compiled"]
-    assert re.findall(r"Captured (\w+)", saving.stderr) == ["UNet2DConditionModel", "Decoder"]
+    assert sorted(path.name for path in Path("graphs").iterdir()) == [
+        f"base_{part}_compiled" for part in ("text_encoder", "unet", "vae")
+    ]
+    assert re.findall(r"Captured (\w+)", saving.stderr) == ["CLIPTextModel", "UNet2DConditionModel", "Decoder"]
     assert saving.stderr.count("calibrate_info.txt") == 1
-    assert not re.search("uncompiled|torchvision", saving.stderr)
+    assert not re.search(r"uncompiled|torchvision|it/s|%\||\r", saving.stderr)
     assert not re.search("Captured|uncompiled|rebuilt", loading.stderr)
     assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
     assert_red_shape_on_snow(pixels("a.png"))

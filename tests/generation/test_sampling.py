@@ -1,4 +1,3 @@
-import diffusers
 import numpy as np
 import pytest
 import torch
@@ -30,17 +29,6 @@ def test_generating_leaves_the_global_generator_alone():
     images = sampling.generate(pipe, [1, 2], prompt="a star", num_inference_steps=1)
     assert [image.size for image in images] == [(128, 128)] * 2
     assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_a_request_takes_the_rest_from_the_model():
-    request = sampling.request(models.sd_pipeline(), height=None, width=64, guidance_scale=None, negative_prompt=None)
-    assert request == {"height": 128, "width": 64, "guidance_scale": 7.5, "negative_prompt": None}
-
-
-def test_a_model_that_needs_an_image_is_refused():
-    pipe = diffusers.StableDiffusionInpaintPipeline.from_pipe(models.sd_pipeline())
-    with pytest.raises(OneDiffError, match="text-to-image"):
-        sampling.request(pipe, prompt="a star")
 
 
 def test_nvtx_ranges_follow_the_stages(monkeypatch):

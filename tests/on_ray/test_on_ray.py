@@ -58,7 +58,7 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
     assert_complete(41)
     assert images().items() > before.items()
     assert set(map(int, re.findall(r"pid=(\d+).* Ready to generate", log.read_text()))) > {victim.pid}
-    assert re.findall(r"Captured (\w+)", log.read_text()) == ["UNet2DConditionModel", "Decoder"]
+    assert re.findall(r"Captured (\w+)", log.read_text()) == ["CLIPTextModel", "UNet2DConditionModel", "Decoder"]
     assert not psutil.wait_procs(family, timeout=60)[1]
     assert traced("bind") and traced("connect")
     assert [address for address in traced(r"\w+") if not address.is_loopback] == []

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 
 import onediff_sd as od
 from onediff_sd import cli
+from onediff_sd.batch import first_release
+from onediff_sd.batch.in_process import InProcess
 from tests.cli.common import pixels
 from tests.models import relative_error
 
@@ -56,9 +58,34 @@ def half_a_batch(tmp_path, monkeypatch):
     return tmp_path / "batch"
 
 
-def test_a_batch_resumes_and_keeps_its_images(half_a_batch):
+def test_a_batch_resumes_and_keeps_its_images(half_a_batch, capsys):
     assert cli.main([*BATCH.split(), "--device", "cpu"]) == 0
+    notice = capsys.readouterr().err
+    assert "trailing spacing" in notice
+    assert "text encoders are now compiled" in notice
+    assert "77 tokens" not in notice
     images = sorted(half_a_batch.glob("*.png"))
     assert [pixels(image).shape for image in images] == [(128, 128, 3)] * 4
     assert [image.read_bytes() for image in images[:2]] == [(FILES / "batch" / x.name).read_bytes() for x in images[:2]]
     assert len((half_a_batch / "manifest.jsonl").read_text().splitlines()) == 4
+
+
+def test_a_batch_resumes_with_the_old_spacing_long_prompts_and_a_new_demo_calibration(
+    half_a_batch, capsys, monkeypatch
+):
+    plan = half_a_batch / ".batch.json"
+    plan.write_text(plan.read_text().replace(first_release.DEMO_CALIBRATION, "older"))
+    monkeypatch.setattr(first_release, "DEMO_CALIBRATION", "older")
+    monkeypatch.setattr(InProcess, "generate_all", lambda *_: None)
+    with Path("prompts.txt").open("a") as prompts:
+        prompts.write("a red star on snow, " * 20)
+    assert cli.main([*BATCH.split(), "--device", "cpu", "--timestep_spacing", "leading"]) == 0
+    notice = capsys.readouterr().err
+    assert "new calibration" in notice
+    assert "77 tokens" in notice
+    assert "trailing" not in notice
+
+
+def test_a_batch_is_still_refused_under_another_command(half_a_batch, capsys):
+    assert cli.main([*BATCH.split(), "--device", "cpu", "--guidance_scale", "3"]) == 1
+    assert "guidance_scale 7.5, not 3.0" in capsys.readouterr().err

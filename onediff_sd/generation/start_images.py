@@ -1,0 +1,127 @@
+"""Reads start images, masks and control images as a viewer shows them: upright, in sRGB, at 8 bits."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.fields import ImageSource
+
+Size = tuple[int, int]  # width, height
+
+MAX_PIXELS = 8192 * 8192
+FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
+
+def upright_size(source: ImageSource) -> Size:
+    with _opened(source) as image:
+        turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
+        swapped = turned and image.format != "TIFF"  # Pillow gives a TIFF's size upright
+        return (image.height, image.width) if swapped else image.size
+
+
+def read_image(source: ImageSource, size: Size | None = None) -> Image.Image:
+    """In RGB. What is transparent becomes white."""
+    return _resized(_flattened(_read_rgba(source), "white"), size)
+
+
+def read_control_image(source: ImageSource, size: Size) -> Image.Image:
+    """In RGB. What is transparent becomes black, as in pose and edge maps, unless the lines themselves are black."""
+    image = _read_rgba(source)
+    on_black = _flattened(image, "black")
+    is_blank = on_black.convert("L").point(lambda level: level > 32).getbbox() is None
+    return _resized(_flattened(image, "white") if is_blank else on_black, size)
+
+
+def read_mask(source: ImageSource, size: Size) -> Image.Image:
+    """In gray, white where to repaint.
+
+    A mask is white on black, or white strokes on a transparent layer, or any image with a transparent hole.
+    """
+    image = _read_rgba(source)
+    alpha = image.getchannel("A")
+    opaque = np.asarray(alpha) >= 128
+    if opaque.all() or _is_drawn_in_white(np.asarray(image.convert("L"))[opaque]):
+        mask = _flattened(image, "black").convert("L")
+    else:
+        mask = ImageOps.invert(alpha)
+    if np.asarray(mask).max() < 128:
+        raise OneDiffError(f"{_name(source)} marks nothing. A mask is white, or transparent, where to repaint.")
+    return _resized(mask, size)
+
+
+def _is_drawn_in_white(levels: np.ndarray) -> bool:
+    white = levels >= 240
+    return bool(white.any() and (white | (levels < 16)).mean() > 0.95)
+
+
+@contextlib.contextmanager
+def _opened(source: ImageSource) -> Iterator[Image.Image]:
+    """The size is checked before any pixel is decoded."""
+    too_large = f"{_name(source)} is over the limit of {MAX_PIXELS:,} pixels. Scale it down first."
+    try:
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, Image.Image):
+                image = source
+            else:
+                image = stack.enter_context(Image.open(source, formats=FORMATS))
+            if image.width * image.height > MAX_PIXELS:
+                raise OneDiffError(too_large)
+            if not image.width * image.height:
+                raise OneDiffError(f"{_name(source)} has no pixels.")
+            yield image
+    except Image.DecompressionBombError:
+        raise OneDiffError(too_large) from None
+    except UnidentifiedImageError:
+        raise OneDiffError(f"{_name(source)} is not an image in one of the formats {', '.join(FORMATS)}.") from None
+    except (OSError, SyntaxError, ValueError) as error:  # Pillow's decoders raise all three
+        raise OneDiffError(f"Cannot read {_name(source)}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _read_rgba(source: ImageSource) -> Image.Image:
+    with _opened(source) as opened:
+        image = _at_8_bits(ImageOps.exif_transpose(opened))
+        rgba = image.convert("RGBA")
+        if profile := opened.info.get("icc_profile"):
+            alpha = rgba.getchannel("A")
+            rgba = _in_srgb(image, profile).convert("RGBA")
+            rgba.putalpha(alpha)
+        return rgba
+
+
+def _at_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow narrows 16-bit colour as it reads, but `convert` would clip deeper grays at 255."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    white = 65535
+    if image.mode == "F" and levels.max() <= 255:  # floats have no agreed range
+        white = 1 if levels.max() <= 1 else 255
+    return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    colours = image.convert({"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB"))
+    try:
+        converted = ImageCms.profileToProfile(
+            colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+        )
+    except ImageCms.PyCMSError:  # viewers also ignore a profile that is damaged, or is for other channels
+        return colours
+    return converted or colours
+
+
+def _flattened(image: Image.Image, background: str) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
+
+
+def _resized(image: Image.Image, size: Size | None) -> Image.Image:
+    return image.resize(size, Image.Resampling.LANCZOS) if size else image
+
+
+def _name(source: ImageSource) -> str:
+    return "The image" if isinstance(source, Image.Image) else str(source)
