@@ -22,7 +22,7 @@ test: .venv/test.installed
 
 test-transformers: .venv/test.installed .venv/torchao
 	PYTHONPATH=.venv/torchao $(BIN)/python -m pytest -n 2 tests/regional tests/backends/inductor \
-		tests/backends/test_fused_transformers.py tests/bench/test_transformers.py
+		tests/backends/test_fused_transformers.py tests/bench/test_command.py
 
 test-onnx: .venv/test.installed .venv/onnx.installed .venv/optimum
 	$(BIN)/python -m pytest -n 2 tests/export

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onediff_sd as od
-from onediff_sd.bench import architectures, image_rows, layers, subjects, variants, workloads
+from onediff_sd.bench import architectures, image_rows, images, layers, subjects, variants, workloads
 from onediff_sd.bench.plan import PEER, Plan, shape_name
 from onediff_sd.bench.tables import tables
 from onediff_sd.cli import bench as command
@@ -59,6 +59,19 @@ def test_the_peer_is_prepared_as_its_users_would(monkeypatch, tmp_path):
     assert pipe.unet.mid_block.attentions[0].transformer_blocks[0].attn1.fused_projections
     assert pipe.unet.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
     assert pipe("a star", height=32, width=32, num_inference_steps=1, output_type="pt").images.dtype == torch.bfloat16
+
+
+def test_the_adapters_that_are_timed_change_the_image(tmp_path):
+    pipe = subjects.UnetPipeline("sd15", Plan(tiny=True)).pipe
+
+    def latents():
+        return pipe("a star", num_inference_steps=1, generator=torch.manual_seed(0), output_type="latent").images
+
+    plain = latents()
+    for names in (".attentions.", ".resnets."):
+        images._save_lora(pipe.unet, names, tmp_path / f"{names}safetensors")
+        od.set_loras(pipe, [(tmp_path / f"{names}safetensors", 1.0)])
+        assert 1e-4 < models.relative_error(latents(), plain) < 0.5
 
 
 @settings(derandomize=True, max_examples=50)

@@ -11,7 +11,7 @@ import transformers
 from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
 import onediff_sd as od
-from onediff_sd.bench import gguf_weights, plan, run, subjects, variants
+from onediff_sd.bench import commands, gguf_weights, image_rows, plan, run, subjects, variants
 from onediff_sd.bench.transformer_architectures import ARCHITECTURES, step_arguments, transformer
 from onediff_sd.cli import main
 from onediff_sd.errors import CaptureError
@@ -266,3 +266,16 @@ def test_the_layers_of_the_fp8_peer(model, monkeypatch, tmp_path):
         assert set(chosen.values()) == {"PerRow"}
         assert names == {name for name in linears if "transformer_blocks." in name}
         assert "single_transformer_blocks.0.attn.to_qkv" in names
+
+
+def test_every_row_of_whole_images(bench, short_images, monkeypatch, capsys):
+    """SD 1.5's schedulers have a quick test."""
+    monkeypatch.setattr(commands, "STEPS", 2)
+    results = bench("sdxl", "--tiny --steps 1 --variants eager --also images")
+    shown = capsys.readouterr().out
+    for row in image_rows.ROWS:
+        assert (f"| {row.name} " in shown) == (row.group != "schedulers")
+    for variant in ("eager", "int8"):
+        times = results[variant]["images"]
+        assert 0 < times[image_rows.PROCESS_START] < times[image_rows.PROCESS_END]
+        assert times[image_rows.OFFLOADED] > 0
