@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,9 @@ Size = tuple[int, int]  # width, height
 MAX_PIXELS = 8192 * 8192
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
+# A PIL image reads its file on first use, which breaks if two threads' requests share it.
+_lazy_decoding = threading.Lock()
 
 
 def upright_size(source: ImageSource) -> Size:
@@ -66,6 +70,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
     try:
         with contextlib.ExitStack() as stack:
             if isinstance(source, Image.Image):
+                stack.enter_context(_lazy_decoding)
                 image = source
             else:
                 image = stack.enter_context(Image.open(source, formats=FORMATS))
