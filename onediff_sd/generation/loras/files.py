@@ -158,6 +158,8 @@ def _read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
     tensors = {}
     for key, entry in header.items():
         start, end = entry["data_offsets"]
+        if start == end:
+            raise ValueError(f"{key} is empty")
         data = on_host if key.endswith(".alpha") else on_device
         aligned = data[start:end].clone()
         tensors[key] = aligned.view(DTYPES[entry["dtype"]]).view(entry["shape"])
@@ -185,9 +187,7 @@ def _contents(source: Source, tensors: dict[str, Tensor], settings: dict[str, An
 
 
 def _check_finite(source: Source, tensors: Mapping[str, Tensor]) -> None:
-    factors = {key: tensor for key, tensor in tensors.items() if tensor.ndim and tensor.is_floating_point()}
-    if empty := next((key for key, tensor in tensors.items() if not tensor.numel()), None):
-        raise OneDiffError(f"The LoRA {source} is damaged: {empty} is empty.")
+    factors = {key: tensor for key, tensor in tensors.items() if tensor.numel() > 1 and tensor.is_floating_point()}
     if not torch.nn.utils.get_total_norm(factors.values(), math.inf).isfinite():
         key = next(key for key, tensor in factors.items() if not tensor.isfinite().all())
         raise OneDiffError(f"The LoRA {source} is damaged: {key} holds NaN or infinite values.")

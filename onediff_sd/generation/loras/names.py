@@ -113,6 +113,7 @@ def _ldm_names(names: Collection[str], layers_per_block: Any, levels: int) -> di
     for name in names:
         dotted = re.sub(r"_(?=\d)|(?<=\d)_", ".", name)
         checkpoint[f"{dotted}.weight"] = name
+        checkpoint[f"{dotted}.bias"] = None
     converted = converters.convert_ldm_unet_checkpoint(
         {converters.LDM_UNET_KEY + key: name for key, name in checkpoint.items()},
         {"layers_per_block": layers_per_block, "addition_embed_type": "text_time"},

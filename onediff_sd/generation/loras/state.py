@@ -2,7 +2,7 @@
 
 import uuid
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,16 @@ CACHE_SHARE_OF_GPU = 1 / 32  # where that is less
 class RecentAdapters(OrderedDict[Hashable, Adapter]):
     """Adapters whose factors are on the device, the least recently used first."""
 
-    def trim(self, active: Collection[Adapter], device: torch.device) -> None:
-        """Drop the oldest of those that are not active, until the rest fit the limit."""
+    def use(self, active: Mapping[Any, Adapter], device: torch.device) -> None:
+        """Keep the active ones, and of the others the most recent that fit the limit."""
+        for key, adapter in active.items():
+            self[key] = adapter
+            self.move_to_end(key)
         room = CACHE_BYTES
         if device.type == "cuda":
             room = min(room, int(CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory))
         for key, adapter in reversed(list(self.items())):
-            if adapter not in active:
+            if key not in active:
                 room -= adapter.nbytes
                 if room < 0:
                     del self[key]

@@ -49,32 +49,26 @@ def set_loras(pipe: DiffusionPipeline, loras: Iterable[tuple[Lora, float]]) -> N
     components = components_of(pipe)
     modules = {name: module for name, module in components.items() if module is not None}
     denoiser = modules[denoiser_name(pipe)]
-    with _lock:
-        states = {name: State.of(module) for name, module in modules.items()}
-        own = State.of(denoiser)
-        device = _working_device(denoiser)
-        with ordinary_tensors(), torch.autocast(device.type, enabled=False):
-            adapters: list[tuple[Adapter, float]] = []
-            try:
-                for source, weight in weighted:
-                    key = (source, device, *(state.identity for state in states.values()))
-                    adapter = own.recent.pop(key, None) or read_adapter(source, components, device)
-                    own.recent[key] = adapter
-                    adapters.append((adapter, weight))
-                _switch(pipe, modules, [(adapter, weight) for adapter, weight in adapters if weight])
-            finally:
-                own.recent.trim([adapter for adapter, _ in adapters], device)
-        own.fused = {}
+    device = _working_device(pipe, denoiser)
+    with _lock, ordinary_tensors(), torch.autocast(device.type, enabled=False):
+        state = State.of(denoiser)
+        made_for = (device, *(State.of(module).identity for module in modules.values()))
+        adapters = {
+            source: state.recent.get((source, made_for)) or read_adapter(source, components, device)
+            for source, _ in weighted
+        }
+        _switch(pipe, modules, [(adapters[source], weight) for source, weight in weighted if weight])
+        state.recent.use({(source, made_for): adapter for source, adapter in adapters.items()}, device)
+        state.fused = {}
 
 
 def components_of(pipe: DiffusionPipeline) -> dict[str, nn.Module | None]:
     """Those that an adapter may change. None stands for one that the pipeline was loaded without."""
     components = {}
     for name in (denoiser_name(pipe), *TEXT_ENCODERS):
-        if name in vars(pipe):
-            module = vars(pipe)[name]
-            if isinstance(module, torch._dynamo.OptimizedModule):
-                module = module._orig_mod
+        if hasattr(pipe, name):
+            module = getattr(pipe, name)
+            module = getattr(module, "_orig_mod", module)  # inside `torch.compile`
             is_peft_model = type(module).__module__ == "peft.peft_model"
             components[name] = module.get_base_model() if is_peft_model else module
     return components
@@ -93,12 +87,10 @@ def _checked(loras: Iterable[Any]) -> list[tuple[Source, float]]:
     return weighted
 
 
-def _working_device(denoiser: nn.Module) -> torch.device:
-    """Where the denoiser runs. A pipeline's `_execution_device` says the same, after a walk over every module."""
-    hook = getattr(denoiser, "_hf_hook", None)
-    for part in getattr(hook, "hooks", [hook]):
-        if getattr(part, "execution_device", None) is not None:
-            return torch.empty(0, device=part.execution_device).device  # with its index
+def _working_device(pipe: DiffusionPipeline, denoiser: nn.Module) -> torch.device:
+    """Where the denoiser runs. Only with offloading is it worth asking the pipeline, which walks every module."""
+    if vars(denoiser).keys() & {"_hf_hook", "_diffusers_hook"}:
+        return torch.empty(0, device=pipe._execution_device).device  # with its index
     return next(denoiser.parameters()).device
 
 
@@ -112,6 +104,8 @@ def _switch(
         for name, changes in adapter.changes.items():
             for place, change in changes.items():
                 wanted[name].setdefault(place, []).append((change, weight))
+    if embeddings and any("token_embedding" in place.path for changes in wanted.values() for place in changes):
+        raise OneDiffError("A LoRA that changes the token embeddings cannot be combined with bundled embeddings.")
     with contextlib.ExitStack() as undo:
         for name, module in modules.items():
             weights = State.of(module).weights

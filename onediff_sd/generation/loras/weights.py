@@ -5,7 +5,7 @@ A compiled graph reads that same memory, so it needs no rebinding and its CUDA g
 
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,6 +60,9 @@ class Merged:
     fused: FusedDeltas | None  # what an 8-bit original needs for diffusers' `unfuse_lora`
     changes: Changes
     stamp: Stamp
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Merged":
+        return replace(self, stamp=Stamp())  # originals and factors are never written, so copies can share them
 
 
 class MergedWeights:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.quant.weights.functional import int8_conv2d, int8_linear
-from onediff_sd.quant.weights.fused_deltas import FusedDeltas
+from onediff_sd.quant.weights.fused_deltas import TOLERANCE, FusedDeltas, is_nudge, nudge_tolerance
 from onediff_sd.quant.weights.rounding import round_weight
 from onediff_sd.quant.weights.state_entry import StateEntry
 
@@ -132,11 +132,14 @@ class QuantizedWeight(Tensor):
         ):
             return self._store(source.int8, source.history.fused)
         floats = _as_floats(source).to(self.device).expand(self.shape)
+        if is_nudge(self.int8, floats):
+            delta = floats.to(self.dtype) - self.floats()
+            return self._add(delta, nudge_tolerance(delta, floats))
         return self._store(round_weight(floats, gain, self.int8.static, dtype), None)
 
-    def _add(self, delta: Tensor | float) -> "QuantizedWeight":
+    def _add(self, delta: Tensor | float, tolerance: float = TOLERANCE) -> "QuantizedWeight":
         before = self.history.fused or FusedDeltas.none_yet(self.int8)
-        fused = before.plus(torch.as_tensor(delta, device=self.device).expand(self.shape))
+        fused = before.plus(torch.as_tensor(delta, device=self.device).expand(self.shape), tolerance)
         return self._store(fused.result(self.int8), fused if fused.deltas else None)
 
     def _store(self, int8: Int8Weight, fused: FusedDeltas | None) -> "QuantizedWeight":
