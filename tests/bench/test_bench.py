@@ -15,8 +15,8 @@ from tests import models
 
 
 def test_figures_of_a_unet(bench, short_images):
-    flags = "--tiny --steps 1 --skip 16-bit run-time fp8 peer --also picture --resolutions 72x40 --batches 1"
-    results = bench("sd15", flags)
+    flags = "--steps 1 --skip 16-bit run-time fp8 peer --also picture --resolutions 72x40 --batches 1"
+    results = bench("demo", flags)
     ours = results["int8"]
     assert list(results) == ["eager", "int8"]
     assert results["eager"]["error"] == 0
