@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         set_and_fuse_adapters,
         unfuse_lora,
     )
+    from onediff_sd.generation.onediff_quantize import quantize_pipe
     from onediff_sd.generation.quantizing import calibrate_and_check
     from onediff_sd.generation.request import Request
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
@@ -52,6 +53,7 @@ __all__ = [
     "load_pipeline",
     "oneflow_compile",
     "quantize",
+    "quantize_pipe",
     "replace_sub_module_with_quantizable_module",
     "save_pipe",
     "set_and_fuse_adapters",
@@ -67,6 +69,7 @@ _HOMES = {
     "pipeline.loading": ["QuantPipeline", "load_pipeline"],
     "generation.engine": ["Engine"],
     "generation.request": ["Request"],
+    "generation.onediff_quantize": ["quantize_pipe"],
     "generation.quantizing": ["calibrate_and_check"],
     "generation.loras": ["set_loras"],
     "generation.loras.onediff": ["delete_adapters", "load_and_fuse_lora", "set_and_fuse_adapters", "unfuse_lora"],

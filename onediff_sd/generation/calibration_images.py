@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import skimage.data
+from diffusers import DiffusionPipeline
 from PIL import Image, ImageDraw, ImageOps
 
 from onediff_sd.generation.sampling import native_size
@@ -15,35 +16,41 @@ from onediff_sd.quant.calibration.runs import accepts
 # All come with scikit-image, so nothing is downloaded.
 PHOTOGRAPHS = ("astronaut", "chelsea", "hubble_deep_field", "brick", "rocket")
 CHECK_PHOTOGRAPHS = ("coffee", "camera")
-MASKS = ((0.25, 0.25, 0.75, 0.75), (0, 0, 1, 0.5), (0, 0, 1, 1), (0.6, 0.5, 0.9, 0.9))  # left, top, right, bottom
+# Left, top, right and bottom, as shares of the image.
+MASKS = ((0.25, 0.25, 0.75, 0.75), (0, 0, 1, 0.5), (0, 0, 1, 1), (0.6, 0.5, 0.9, 0.9))
 
 
-def takes_a_photograph(pipe: Any) -> bool:
+def takes_a_photograph(pipe: DiffusionPipeline) -> bool:
     """A ControlNet or an upscaler wants an image of another kind."""
     return accepts(pipe, "strength") and hasattr(pipe, "unet") and not hasattr(pipe, "controlnet")
 
 
-def with_photographs(pipe: Any, calls: list[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:
+def with_photographs(
+    pipe: DiffusionPipeline, calls: list[dict[str, Any]], names: Sequence[str]
+) -> list[dict[str, Any]]:
     """A call that lacks its image gets one for each prompt, and a mask if the pipeline takes one."""
-    if not takes_a_photograph(pipe) or calls[0].get("image") is not None:
-        return calls
     first = calls[0]
-    size = first.get("width") or native_size(pipe)["width"], first.get("height") or native_size(pipe)["height"]
+    if not takes_a_photograph(pipe) or first.get("image") is not None:
+        return calls
+    native = native_size(pipe)
+    size = (first.get("width") or native["width"], first.get("height") or native["height"])
     sources = {"image": itertools.cycle([_photograph(name, size) for name in names])}
     if accepts(pipe, "mask_image"):
         sources["mask_image"] = itertools.cycle([_mask(box, size) for box in MASKS])
-    usual = inspect.signature(pipe.__call__).parameters["strength"].default
-    strength = {"strength": max(usual, 1 / first["num_inference_steps"])}  # so that at least one step runs
-    return [
-        strength
-        | {name: [next(source) for _ in listed(call.get("prompt") or "")] for name, source in sources.items()}
-        | call
-        for call in calls
-    ]
+    usual_strength = inspect.signature(pipe.__call__).parameters["strength"].default
+    strength = max(usual_strength, 1 / first["num_inference_steps"])  # so that at least one step runs
+
+    completed = []
+    for call in calls:
+        count = len(listed(call.get("prompt") or ""))
+        images = {name: list(itertools.islice(source, count)) for name, source in sources.items()}
+        completed.append({"strength": strength} | images | call)
+    return completed
 
 
 def _photograph(name: str, size: tuple[int, int]) -> Image.Image:
-    return ImageOps.fit(Image.fromarray(getattr(skimage.data, name)()).convert("RGB"), size)
+    pixels = getattr(skimage.data, name)()
+    return ImageOps.fit(Image.fromarray(pixels).convert("RGB"), size)
 
 
 def _mask(box: Sequence[float], size: tuple[int, int]) -> Image.Image:

@@ -113,7 +113,7 @@ def _encode_texts(
 ) -> list[Encoded]:
     """A prompt and perhaps its negative, each filled up to `count` chunks with empty ones."""
     tokenizer, model = encoder
-    _check_clip_skip(model, clip_skip, is_xl)
+    check_clip_skip(model, clip_skip, skips_last=is_xl)
     chunks = [chunk for text in texts for chunk in text + [[]] * (count - len(text))]
     weighted = any(token.weight != 1 for chunk in chunks for token in chunk)
     if weighted:
@@ -145,8 +145,9 @@ def _encode_texts(
     return encoded
 
 
-def _check_clip_skip(model: PreTrainedModel, clip_skip: int, is_xl: bool) -> None:
-    most = model.config.num_hidden_layers - (1 if is_xl else 0)
+def check_clip_skip(model: PreTrainedModel, clip_skip: int, skips_last: bool) -> None:
+    """SDXL and SD3 skip the last layer in any case."""
+    most = model.config.num_hidden_layers - (1 if skips_last else 0)
     if not 0 <= clip_skip <= most:
         raise OneDiffError(f"clip_skip is {clip_skip}, but this model's text encoder can skip 0 to {most} layers.")
 

@@ -14,7 +14,7 @@ PIECE = re.compile(
       \\(?P<escaped>[()])
     | (?!(?<=\d):\d+\s*\))  # a ratio or a time, as in (16:9), is text
       :\s*(?P<weight>[+-]?(?:\d+(?:\.\d*)?|\.\d+))\s*\)
-    | .
+    | [^\\():]+ | .
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -33,6 +33,8 @@ def check_prompt(text: str) -> None:
 def parse_prompt(prompt: str) -> WeightedText:
     """Nested weights multiply. A backslash before a round bracket makes it text."""
     _check_text(prompt)
+    if "(" not in prompt and ")" not in prompt:
+        return WeightedText(prompt, [1.0] * len(prompt))
     characters: list[str] = []
     weights: list[float] = []
     opened: list[int] = []  # where the brackets that are still open stand in `characters`

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.clip_prompts import check_clip_skip
 from onediff_sd.generation.prompt_syntax import parse_prompt
 from onediff_sd.pipeline.transfers import upload
 
@@ -54,7 +55,7 @@ def encode(
     """`negatives` is None without guidance."""
     if clip_skip:
         _check_clip_skip(pipe, clip_skip)
-    blank = " " if _is_qwen(pipe) else ""  # each model's own recipe
+    blank = " " if is_qwen(pipe) else ""  # each model's own recipe
     texts = [negative or blank for negative in negatives or ()]
     length = max(chunk_count(pipe, [*prompts, *texts]), 1) * _long_encoder(pipe).chunk
     arguments = _encode_weighted(pipe, prompts, length, clip_skip)
@@ -76,15 +77,13 @@ def _encode_weighted(
         row[start : start + len(own)] = torch.tensor(own)
     if (weights != 1).any():
         # Qwen-Image's prompts are not padded, so its empty prompt has no state to compare a token's with.
-        empty = (
-            states.new_zeros(()) if _is_qwen(pipe) else _encode_plain(pipe, [""], length, clip_skip)["prompt_embeds"]
-        )
+        empty = states.new_zeros(()) if is_qwen(pipe) else _encode_plain(pipe, [""], length, clip_skip)["prompt_embeds"]
         arguments["prompt_embeds"] = torch.lerp(empty, states, upload(weights, states.device).unsqueeze(-1))
     return arguments
 
 
 def _encode_plain(pipe: DiffusionPipeline, texts: list[str], length: int, clip_skip: int | None) -> dict[str, Tensor]:
-    if _is_qwen(pipe):
+    if is_qwen(pipe):
         states, mask = pipe.encode_prompt(texts, max_sequence_length=length)
         return {"prompt_embeds": states, "prompt_embeds_mask": mask}
     if _is_sd3(pipe):
@@ -98,7 +97,7 @@ def _encode_plain(pipe: DiffusionPipeline, texts: list[str], length: int, clip_s
 
 
 def _long_encoder(pipe: DiffusionPipeline) -> LongEncoder:
-    if _is_qwen(pipe):
+    if is_qwen(pipe):
         limit = pipe.tokenizer_max_length
         template = pipe.prompt_template_encode
         return LongEncoder(pipe.tokenizer, limit, limit, template, pipe.prompt_template_encode_start_idx)
@@ -114,12 +113,10 @@ def _check_clip_skip(pipe: DiffusionPipeline, clip_skip: int) -> None:
         raise OneDiffError(
             f"A {type(pipe).__name__} reads no layer of CLIP that could be skipped. Leave out clip_skip."
         )
-    most = pipe.text_encoder.config.num_hidden_layers - 1
-    if not 0 <= clip_skip <= most:
-        raise OneDiffError(f"clip_skip is {clip_skip}, but this model's text encoder can skip 0 to {most} layers.")
+    check_clip_skip(pipe.text_encoder, clip_skip, skips_last=True)
 
 
-def _is_qwen(pipe: DiffusionPipeline) -> bool:
+def is_qwen(pipe: DiffusionPipeline) -> bool:
     return hasattr(pipe, "prompt_template_encode")
 
 

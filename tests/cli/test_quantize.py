@@ -1,7 +1,10 @@
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import onediff_sd as od
 from onediff_sd.pipeline.models import DEMO, calibration_path
@@ -48,6 +51,37 @@ def test_packs_a_model_that_generate_opens(command):
     assert "already packed" in command("quantize", "--model", "packed").stderr
 
 
+def test_it_runs_the_scheduler_spacing_and_guidance_given(command):
+    def record(module, args):
+        if isinstance(module, diffusers.UNet2DConditionModel):
+            calls.add((len(args[0]), int(args[1])))
+
+    calls = set()
+    models.sd_pipeline().save_pretrained("model")
+    usage = ["--steps", 2, "--scheduler", "dpm++", "--timestep_spacing", "leading", "--guidance_scale", 0]
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        assert command("quantize", "--model", "model", *QUICK, *usage).returncode == 0
+    assert calls == {(1, 667), (1, 334)}  # guidance would double the batch, and Euler would start at 501
+
+
+def test_a_lora_shapes_the_input_ranges_but_is_not_stored(command):
+    pipe = models.sd_pipeline()
+    pipe.save_pretrained("model")
+    save_file(models.lora(pipe.unet, ("to_q", "to_v", "conv1"), size=1), "ink.safetensors")
+    for name, usage in (("bare", []), ("inked", ["--lora", "ink.safetensors:0.8", "--scheduler", "euler_a"])):
+        outputs = ["--calibration", f"{name}.txt", "--quantized_model", name, "--min_psnr", 0]
+        done = command("quantize", "--model", "model", *outputs, *QUICK, *usage)
+        assert done.returncode == 0, done.stderr
+    bare, inked = (od.Calibration.load(f"{name}.txt").layers for name in ("bare", "inked"))
+    shared = bare.keys() & inked.keys()
+    assert CONV in shared
+    assert any(abs(bare[name].input_scale - inked[name].input_scale) > 0.1 * bare[name].input_scale for name in shared)
+    assert all(np.array_equal(bare[name].weight_scales, inked[name].weight_scales) for name in shared)
+    packed = od.load_pipeline("inked", bits=16, device="cpu")
+    assert isinstance(packed.scheduler, diffusers.EulerDiscreteScheduler)
+    assert models.relative_error(step(packed.unet), step(pipe.unet)) < 0.03
+
+
 def test_a_failed_gate_writes_only_its_report(command):
     models.sd_pipeline().save_pretrained("model")
     done = command("quantize", "--model", "model", "--min_psnr", 200, "--quantized_model", "packed", *QUICK)
@@ -76,7 +110,9 @@ def test_integers_keep_their_scales(command):
         (["--model", "demo", "--calibration", "a.html"], "cannot be both"),
         (["--model", "demo", "--quantized_model", "prompts.txt"], "Cannot write"),
         (["--model", "demo", "--quantized_model", "calibration"], "written whole"),
-        (["--model", "demo", "--steps", 5000], "fewer steps"),
+        (["--model", "demo", "--steps", 5000], "1 to 999 steps"),
+        (["--model", "demo", "--scheduler", "lcm", "--steps", 51], "cannot take 51 steps"),
+        (["--model", "demo", "--lora", "missing:0.5"], "missing"),
     ],
 )
 def test_errors_come_before_the_work(command, flags, cause):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import onediff_sd as od
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.embeddings import add_embeddings, load_embeddings, remove_embeddings
 from onediff_sd.generation.prompts import encode_prompts
@@ -100,3 +101,14 @@ def test_a_bad_file_is_refused_and_none_is_loaded(pristine, tmp_path, state, mes
     with pytest.raises(OneDiffError, match=message):
         load_embeddings(pristine, [good, bad])
     assert "good" not in pristine.tokenizer.get_vocab()
+
+
+def test_a_compiled_text_encoder_follows(pipe, pristine, device):
+    od.compile_pipe(pipe.to(device), ignores=["unet", "vae"])
+    expected = encode(pipe, "a b c")
+    add_embeddings(pipe, {"ink": vectors_of(pristine, "b c")})
+    torch.testing.assert_close(encode(pipe, "a ink"), expected)
+    remove_embeddings(pipe, ["ink"])
+    add_embeddings(pipe, {"oil": vectors_of(pristine, "d e f")})
+    torch.testing.assert_close(encode(pipe, "oil"), encode(pipe, "d e f"))
+    assert len(pipe.text_encoder.graph_stats().captures) <= 3

@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers
 
+import onediff_sd as od
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.prompts import chunk_count, encode_prompts
 from tests import models
+from tests.pipeline.simulated_gpu import waits_forbidden
 
 NAMES = ("prompt_embeds", "negative_prompt_embeds", "pooled_prompt_embeds", "negative_pooled_prompt_embeds")
 FULL = "a " * 75  # one chunk
@@ -130,3 +132,17 @@ def test_the_last_word_counts_and_more_than_the_limit_is_refused(kind, words):
     assert not torch.equal(one, other)
     with pytest.raises(OneDiffError, match="Shorten it"):
         chunk_count(pipeline(kind), "a", "a " * 2 * words)
+
+
+def test_compiled_encoders_give_the_same_and_never_make_the_host_wait(device):
+    def encoded(pipe):
+        return encode_prompts(pipe, [FULL + "(red:1.2)"], ["blue"], guided=True, clip_skip=1)
+
+    pipe = models.sdxl_pipeline().to(device)
+    expected = encoded(pipe)
+    od.compile_pipe(pipe)
+    for _ in range(2):  # to capture, and to record
+        encoded(pipe)
+    with waits_forbidden(device):
+        actual = encoded(pipe)
+    torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-2)

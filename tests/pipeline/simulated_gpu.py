@@ -1,5 +1,7 @@
 """A device that computes on the CPU, and fails wherever CUDA would make the host wait, or would refuse."""
 
+import contextlib
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -53,3 +55,13 @@ class SimulatedGpu(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.operations += writes_device and not func.is_view
         return tree_map_only(torch.Tensor, OnDevice, result) if writes_device else result
+
+
+@contextlib.contextmanager
+def waits_forbidden(device):
+    """The same check on a real GPU."""
+    with contextlib.ExitStack() as restore:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            restore.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield

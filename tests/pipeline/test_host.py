@@ -5,6 +5,7 @@ import pickle
 import diffusers
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 import onediff_sd as od
@@ -94,6 +95,26 @@ def test_a_whole_call_gives_diffusers_image(device):
     expected = inpaint(pipe, num_inference_steps=3)
     od.compile_pipe(pipe, ignores=["text_encoder", "text_encoder_2", "unet", "vae"])
     assert inpaint(pipe, num_inference_steps=3) == expected
+
+
+class Censor(torch.nn.Module):
+    """Like diffusers' safety checker, with the first image flagged."""
+
+    device = torch.device("cpu")
+
+    def forward(self, images, clip_input):
+        images[0] = 0
+        return images, [True, False]
+
+
+def test_the_safety_checker_still_blacks_out(device):
+    pipe = models.sd_pipeline().to(device)
+    pipe.safety_checker = Censor()
+    pipe.feature_extractor = transformers.CLIPImageProcessor()
+    od.compile_pipe(pipe, ignores=["text_encoder", "unet", "vae"])
+    flagged, other = pipe(["a", "b"], num_inference_steps=1, height=32, width=32).images
+    assert flagged.getbbox() is None
+    assert other.getbbox() is not None
 
 
 @pytest.mark.gpu

@@ -1,4 +1,3 @@
-import contextlib
 import inspect
 
 import diffusers
@@ -9,7 +8,7 @@ from onediff_sd.generation.schedulers import SCHEDULERS, scheduler_for
 from onediff_sd.pipeline.host_scheduler import scheduler_members
 from onediff_sd.pipeline.overriding import override
 from tests import models
-from tests.pipeline.simulated_gpu import DEVICE, OnDevice, SimulatedGpu, Wait
+from tests.pipeline.simulated_gpu import DEVICE, OnDevice, SimulatedGpu, Wait, waits_forbidden
 
 EDM = {"sigma_min": 0.002, "sigma_max": 80}
 OTHERS = {
@@ -86,15 +85,6 @@ def test_unipc_leaves_its_coefficients_off_the_device():
     assert gpu.operations / 20 < 40
 
 
-@contextlib.contextmanager
-def waits_forbidden():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*SCHEDULERS, *OTHERS])
 def test_no_step_waits_on_cuda(name):
@@ -102,6 +92,6 @@ def test_no_step_waits_on_cuda(name):
     expected = inpaint(build(name, on_the_host=False), *inputs)
     scheduler = build(name, on_the_host=True)
     inputs = [tensor.cuda() for tensor in inputs]
-    with waits_forbidden():
+    with waits_forbidden(inputs[0].device):
         actual = inpaint(scheduler, *inputs)
     assert models.relative_error(actual.cpu(), expected) < 1e-3

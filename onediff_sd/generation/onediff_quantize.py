@@ -1,0 +1,60 @@
+"""OneDiff's `quantize_pipe`, on our calibration and quality gate."""
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from diffusers import DiffusionPipeline
+
+from onediff_sd.errors import CalibrationError, OneDiffError
+from onediff_sd.generation.quantizing import calibrate_and_check
+from onediff_sd.quant.calibration.file import Calibration
+from onediff_sd.quant.layers import quantize
+from onediff_sd.quant.selection import denoiser_name
+
+QUANT_TYPES = {
+    "int8_dynamic": "int8",
+    "fp8_e4m3_e4m3_dynamic": "fp8",
+    "fp8_e4m3_e4m3_dynamic_per_tensor": "fp8",
+}
+
+
+def quantize_pipe(
+    pipe: DiffusionPipeline,
+    quant_submodules_config_path: str | os.PathLike[str] | None = None,
+    top_percentage: float = 90,
+    *,
+    ignores: Collection[str] = (),
+    quant_type: str = "int8_dynamic",
+    **kwargs: Any,
+) -> DiffusionPipeline:
+    """`calibrate_and_check` with `kwargs`, then `quantize`: the denoiser is 8-bit, in place.
+
+    Given OneDiff's JSON of each layer's SSIM, only the best `top_percentage` of them may be quantized.
+    """
+    if quant_type not in QUANT_TYPES:
+        raise OneDiffError(f"The quant_type {quant_type!r} is not supported. Choose {', '.join(QUANT_TYPES)}.")
+    if denoiser_name(pipe) in ignores:
+        return pipe
+    path = quant_submodules_config_path
+    allowed = _best_layers(Path(path), top_percentage) if path else None
+    calibration = calibrate_and_check(pipe, format=QUANT_TYPES[quant_type], **kwargs).calibration
+    if allowed is not None:
+        entries = {name: entry for name, entry in calibration.layers.items() if name in allowed}
+        if not entries:
+            raise CalibrationError(f"The best {top_percentage:g}% in {path} name no layer that can run at 8 bits.")
+        calibration = Calibration(entries)
+    return quantize(pipe, calibration, QUANT_TYPES[quant_type])
+
+
+def _best_layers(path: Path, percentage: float) -> set[str]:
+    if not 0 < percentage <= 100:
+        raise OneDiffError(f"top_percentage must be above 0 and at most 100, not {percentage}.")
+    try:
+        ssims = {name: float(figures["ssim"]) for name, figures in json.loads(path.read_bytes()).items()}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise CalibrationError(f'Cannot read {path} as {{"layer": {{"ssim": number}}, ...}}: {error}') from error
+    ranked = sorted(ssims, key=ssims.__getitem__, reverse=True)
+    return set(ranked[: int(len(ranked) * percentage / 100)])
