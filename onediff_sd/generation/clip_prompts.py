@@ -120,7 +120,7 @@ def _encode_texts(
         chunks.append([])
     rows = [_framed(tokenizer, chunk) for chunk in chunks]
     ids = upload(torch.tensor([[token.id for token in row] for row in rows]), device)
-    options = {"output_hidden_states": True} if is_xl or clip_skip else {}
+    options: dict[str, object] = {"output_hidden_states": True} if is_xl or clip_skip else {}
     if not is_xl and getattr(model.config, "use_attention_mask", False):
         lengths = torch.tensor([[len(chunk) + 2] for chunk in chunks])
         options["attention_mask"] = upload((torch.arange(ids.shape[1]) < lengths).long(), device)

@@ -8,11 +8,13 @@ from typing import Any
 
 from diffusers import DiffusionPipeline
 
+from onediff_sd.compiler.module import CompiledModule
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.generation.quantizing import calibrate_and_check
 from onediff_sd.quant.calibration.file import Calibration
+from onediff_sd.quant.calibration.runs import twin_of
 from onediff_sd.quant.layers import quantize
-from onediff_sd.quant.selection import denoiser_name
+from onediff_sd.quant.selection import denoiser_name, denoiser_of
 
 QUANT_TYPES = {
     "int8_dynamic": "int8",
@@ -40,13 +42,19 @@ def quantize_pipe(
         return pipe
     path = quant_submodules_config_path
     allowed = _best_layers(Path(path), top_percentage) if path else None
-    calibration = calibrate_and_check(pipe, format=QUANT_TYPES[quant_type], **kwargs).calibration
+    calibration = calibrate_and_check(_uncompiled(pipe), format=QUANT_TYPES[quant_type], **kwargs).calibration
     if allowed is not None:
         entries = {name: entry for name, entry in calibration.layers.items() if name in allowed}
         if not entries:
             raise CalibrationError(f"The best {top_percentage:g}% in {path} name no layer that can run at 8 bits.")
         calibration = Calibration(entries)
     return quantize(pipe, calibration, QUANT_TYPES[quant_type])
+
+
+def _uncompiled(pipe: DiffusionPipeline) -> DiffusionPipeline:
+    """OneDiff's scripts compile first, and a compiled denoiser would give notice of the calibration's hooks."""
+    denoiser = denoiser_of(pipe)
+    return twin_of(pipe, denoiser._runtime.module) if isinstance(denoiser, CompiledModule) else pipe
 
 
 def _best_layers(path: Path, percentage: float) -> set[str]:

@@ -54,7 +54,7 @@ def scheduler_for(
     """A new scheduler for one image, with the noise schedule and prediction type of the model's own."""
     import diffusers
 
-    kind = type(own_scheduler)
+    kind: Any = type(own_scheduler)
     config = dict(own_scheduler.config)
     settings = {key: config[key] for key in TRAINING if key in config}
     if name is not None:

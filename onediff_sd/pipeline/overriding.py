@@ -22,14 +22,15 @@ class _Alike(type):
 
 def override(instance: object, members: Members) -> None:
     """Does nothing the second time. `members` must be a module's function, so that it can be pickled."""
-    if not isinstance(type(instance), _Alike):
-        instance.__class__ = _subclass(type(instance), members)
+    kind: type = type(instance)
+    if not isinstance(kind, _Alike):
+        instance.__class__ = _subclass(kind, members)
 
 
 @functools.cache
 def _subclass(kind: type, members: Members) -> type:
     def reduce(self: object, protocol: int) -> tuple[Any, ...]:
-        _, _, *state = object.__reduce_ex__(self, max(protocol, 2))
+        state = object.__reduce_ex__(self, max(protocol, 2))[2:]
         return _new, (kind, members), *state
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}

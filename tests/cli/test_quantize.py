@@ -54,14 +54,15 @@ def test_packs_a_model_that_generate_opens(command):
 def test_it_runs_the_scheduler_spacing_and_guidance_given(command):
     def record(module, args):
         if isinstance(module, diffusers.UNet2DConditionModel):
-            calls.add((len(args[0]), int(args[1])))
+            calls.append((len(args[0]), int(args[1])))
 
-    calls = set()
+    calls = []
     models.sd_pipeline().save_pretrained("model")
     usage = ["--steps", 2, "--scheduler", "dpm++", "--timestep_spacing", "leading", "--guidance_scale", 0]
     with torch.nn.modules.module.register_module_forward_pre_hook(record):
         assert command("quantize", "--model", "model", *QUICK, *usage).returncode == 0
-    assert calls == {(1, 667), (1, 334)}  # guidance would double the batch, and Euler would start at 501
+    assert calls[:2] == [(1, 667), (1, 334)]  # guidance would double the batch, and Euler would start at 501
+    assert {timestep for _, timestep in calls} == {667, 334}
 
 
 def test_a_lora_shapes_the_input_ranges_but_is_not_stored(command):

@@ -1,19 +1,25 @@
 import json
 
 import pytest
+import torch
 
 import onediff_sd as od
 from tests import models
-from tests.quant.common import CONV, int8_layers, step
+from tests.quant.common import CONV, int8_layers
 
 QUICK = {"prompt": "a star", "check_prompts": ["a ring"], "num_inference_steps": 1, "height": 32, "width": 32}
 
 
-def test_it_quantizes_a_compiled_pipeline_as_onediffs_scripts_do():
+def test_it_quantizes_a_compiled_pipeline_as_onediffs_scripts_do(caplog):
+    def latents(pipe):
+        size = {"height": 32, "width": 32, "output_type": "latent"}
+        return pipe("a moon", num_inference_steps=1, generator=torch.manual_seed(5), **size).images
+
     pipe = od.compile_pipe(models.sd_pipeline(), ignores=["text_encoder", "vae"])
     assert od.quantize_pipe(pipe, ignores=[], quant_type="int8_dynamic", **QUICK) is pipe
     assert CONV in int8_layers(pipe.unet)
-    assert 0 < models.relative_error(step(pipe.unet), step(models.unet())) < 0.05
+    assert "uncompiled" not in caplog.text
+    assert 0 < models.relative_error(latents(pipe), latents(models.sd_pipeline())) < 0.05
 
 
 def test_a_config_keeps_its_worst_layers_in_float(tmp_path):
