@@ -2,12 +2,12 @@
 
 import io
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import SymInt, Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._inductor import aot_compile
 from torch._inductor.exc import CppCompileError, InductorError, InvalidCxxCompiler
@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from onediff_sd.backends.inductor.package import Fixed, plain_tensors
 from onediff_sd.backends.inductor.pieces import Piece
 from onediff_sd.errors import OneDiffError
 
@@ -26,67 +27,112 @@ _building = threading.Lock()  # Inductor's settings are the whole process's
 
 
 def build(
-    piece: Piece, fixed: list[Any], inputs: list[Tensor], device: torch.device, settings: Mapping[str, Any]
+    piece: Piece,
+    fixed: list[Fixed],
+    inputs: list[Tensor],
+    device: torch.device,
+    settings: Mapping[str, Any],
 ) -> tuple[str, bytes]:
-    """What it assumed of the integers in `fixed` and of the inputs' sizes, and the package."""
-    if unknown := settings.keys() - torch._inductor.list_options():
+    """The guards on the integers in `fixed` and on the inputs' sizes, and the package's archive."""
+    unknown = settings.keys() - torch._inductor.list_options()
+    if unknown:
         raise OneDiffError(f"Inductor has no option {unknown.pop()!r}; torch._inductor.list_options() names them.")
-    shape_env, sizes = ShapeEnv(duck_shape=False), list[Any]()
 
-    def symbol(example: int, varies: bool = True) -> Any:
-        sizes.append(example)
-        if varies and example > 1:
-            expression = shape_env.create_symbol(example, ConstantSource(f"n{len(sizes)}"), DimDynamic.DYNAMIC)
-            sizes[-1] = shape_env.create_symintnode(expression, hint=example)
-        return sizes[-1]
+    def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(tensors)
+        arguments = [_whole(like, remaining) for like in fixed]
+        interpreter = _Interpreter(fx.GraphModule({}, piece.graph))
+        return tuple(interpreter.run(*arguments, *remaining))
 
-    def fakes(argument: Any) -> list[Tensor]:
-        if isinstance(argument, int):
-            return [torch.empty(symbol(argument), dtype=torch.uint8, device=device)]
-        if is_traceable_wrapper_subclass(argument):
-            return [fake for name in argument.__tensor_flatten__()[0] for fake in fakes(getattr(argument, name))]
-        return [torch.empty_strided(argument.shape, argument.stride(), dtype=argument.dtype, device=argument.device)]
-
-    def forward(*tensors: Tensor) -> tuple[Any, ...]:
-        rest = iter(tensors)
-        return tuple(_Interpreter(fx.GraphModule({}, piece.graph)).run(*(_whole(like, rest) for like in fixed), *rest))
-
+    examples = _Examples(device)
     with _building:
-        with FakeTensorMode(shape_env=shape_env):
-            examples = [fake for argument in fixed for fake in fakes(argument)]
-            for x, node in zip(inputs, piece.inputs):
-                varies = [isinstance(size, str) for size in node.meta.get("shape", ())] or [True] * x.ndim
-                examples.append(torch.empty([*map(symbol, x.shape, varies)], dtype=x.dtype, device=x.device))
-        lowered = make_fx(forward, tracing_mode="symbolic")(*examples)
-        options = {**_defaults(piece, sizes), **settings, "aot_inductor.package": True}
-        try:
-            files: Any = aot_compile(lowered, tuple(examples), options=options)
-        except (InductorError, InvalidCxxCompiler) as error:  # as RuntimeErrors, they would be blamed on a graph file
-            of_tools = isinstance(getattr(error, "inner_exception", error), CppCompileError | InvalidCxxCompiler)
-            raise OneDiffError(f"Inductor could not build a package: {error}{NEEDS * of_tools}") from error
-        package_aoti(archive := io.BytesIO(), files)
-    return shape_env.produce_guards_expression(sizes, ignore_static=False) or "True", archive.getvalue()
+        with FakeTensorMode(shape_env=examples.shape_env):
+            for argument in fixed:
+                examples.add_fixed(argument)
+            for tensor, node in zip(inputs, piece.inputs):
+                examples.add_input(tensor, node)
+        lowered = make_fx(forward, tracing_mode="symbolic")(*examples.tensors)
+        options = {**_defaults(piece, examples.sizes), **settings, "aot_inductor.package": True}
+        archive = _compile(lowered, examples.tensors, options)
+    return examples.guards(), archive
 
 
-def _defaults(piece: Piece, sizes: list[Any]) -> dict[str, Any]:
+class _Examples:
+    """Fake tensors to trace with, and their sizes, in the order in which a package takes them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.shape_env = ShapeEnv(duck_shape=False)  # sizes that are equal now may differ later
+        self.tensors: list[Tensor] = []
+        self.sizes: list[int | SymInt] = []
+
+    def add_fixed(self, argument: Fixed) -> None:
+        if isinstance(argument, int):
+            length = self._size(argument, varies=True)
+            self.tensors.append(torch.empty(length, dtype=torch.uint8, device=self.device))
+            return
+        for x in plain_tensors(argument):
+            self.tensors.append(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device))
+
+    def add_input(self, x: Tensor, node: fx.Node) -> None:
+        # A size that varies was captured as an expression. With no captured shape, any may vary.
+        varies = [isinstance(size, str) for size in node.meta.get("shape", ())] or [True] * x.ndim
+        shape = list(map(self._size, x.shape, varies))
+        self.tensors.append(torch.empty(shape, dtype=x.dtype, device=x.device))
+
+    def guards(self) -> str:
+        """All that tracing and compiling have assumed of the sizes."""
+        sizes: list[Any] = self.sizes
+        return self.shape_env.produce_guards_expression(sizes, ignore_static=False) or "True"
+
+    def _size(self, example: int, varies: bool) -> int | SymInt:
+        size: int | SymInt = example
+        if varies and example > 1:  # PyTorch specializes on 0 and 1
+            source = ConstantSource(f"n{len(self.sizes) + 1}")
+            symbol = self.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+            size = self.shape_env.create_symintnode(symbol, hint=example)
+        self.sizes.append(size)
+        return size
+
+
+def _compile(module: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]) -> bytes:
+    try:
+        files: Any = aot_compile(module, tuple(examples), options=options)
+    except (InductorError, InvalidCxxCompiler) as error:
+        # As RuntimeErrors, they would be blamed on a graph file.
+        cause = getattr(error, "inner_exception", error)
+        advice = NEEDS if isinstance(cause, CppCompileError | InvalidCxxCompiler) else ""
+        raise OneDiffError(f"Inductor could not build a package: {error}{advice}") from error
+    archive = io.BytesIO()
+    package_aoti(archive, files)
+    return archive.getvalue()
+
+
+def _defaults(piece: Piece, sizes: list[int | SymInt]) -> dict[str, Any]:
     return {
-        # A timestep that skips its rounding to bfloat16 is another timestep. In the blocks, rounding only costs time.
+        # A timestep that skips its rounding to bfloat16 is another timestep.
+        # In the blocks, rounding only costs time.
         "emulate_precision_casts": not piece.repeated,
-        "layout_optimization": all(isinstance(size, int) for size in sizes),  # it fails on a UNet's symbolic strides
-        "aot_inductor.compile_wrapper_opt_level": "O0",  # that code only starts kernels, and is slow to optimize
+        # It fails on a UNet's symbolic strides.
+        "layout_optimization": all(isinstance(size, int) for size in sizes),
+        # That code only launches kernels, and is slow to optimize.
+        "aot_inductor.compile_wrapper_opt_level": "O0",
     }
 
 
-def _whole(like: Any, tensors: Any) -> Any:
+def _whole(like: Fixed, tensors: Iterator[Tensor]) -> Fixed:
     """One of the graph's arguments, from the tensors that a package takes for it."""
     if isinstance(like, int):
         return next(tensors).shape[0]
     if is_traceable_wrapper_subclass(like):
         names, context = like.__tensor_flatten__()
-        return like.__tensor_unflatten__({name: next(tensors) for name in names}, context, like.shape, like.stride())
+        inner = {name: next(tensors) for name in names}
+        return like.__tensor_unflatten__(inner, context, like.shape, like.stride())
     return next(tensors)
 
 
 class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return (F.linear if target is torch.ops.aten.linear.default else target)(*args, **kwargs)  # torchao awaits that
+        if target is torch.ops.aten.linear.default:
+            target = F.linear  # the one that torchao's tensors override
+        return target(*args, **kwargs)

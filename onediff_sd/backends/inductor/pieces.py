@@ -5,7 +5,6 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from torch import fx
 
@@ -22,28 +21,27 @@ class Piece:
     """
 
     def __init__(self, nodes: Sequence[fx.Node], repeated: bool = False) -> None:
-        self.repeated, inside = repeated, set(nodes)
+        self.repeated = repeated
+        inside = set(nodes)
         read = [x for node in nodes for x in node.all_input_nodes if x not in inside]
-        sizes = [*dict.fromkeys(filter(is_size, read))]  # each piece works these out, to see how they are related
-        outside = dict.fromkeys(y for x in read for y in (x.all_input_nodes if is_size(x) else [x]))
-        self.fixed, self.inputs = [*filter(is_fixed, outside)], [x for x in outside if not is_fixed(x)]
-        self.outputs = [node for node in nodes if not node.users.keys() <= inside]
-        self.graph, copies = fx.Graph(), dict[fx.Node, Any]()
-        for index, node in enumerate((*self.fixed, *self.inputs, *sizes, *nodes)):
-            if node in outside:
-                copies[node] = self.graph.placeholder(f"n{index}")
-            else:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)  # type: ignore[misc]
-                copies[node] = self.graph.create_node(node.op, node.target, args, kwargs, name=f"n{index}")
-            copies[node].meta = node.meta
-        self.graph.output([copies[node] for node in self.outputs])
+        # Each piece computes its sizes itself, so that Inductor sees how they are related.
+        sizes = list(dict.fromkeys(filter(is_size, read)))
+        outside: dict[fx.Node, None] = {}
+        for node in read:
+            outside |= dict.fromkeys(node.all_input_nodes if is_size(node) else [node])
+
+        self.fixed = [node for node in outside if is_fixed(node)]
+        self.inputs = [node for node in outside if not is_fixed(node)]
+        self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        self.graph = _subgraph(self.fixed + self.inputs, [*sizes, *nodes], self.outputs)
         self.code = self.graph.python_code("self").src
 
 
 def cut(graph: fx.Graph) -> list[Piece]:
     """A piece for each block of a common kind, and one for all that lies between two such blocks."""
     blocks = [(block, _kind(block)) for block in _blocks(graph) if block]
-    counts, pieces = Counter(kind for _, kind in blocks), list[Piece]()
+    counts = Counter(kind for _, kind in blocks)
+    pieces: list[Piece] = []
     for common, run in itertools.groupby(blocks, lambda entry: counts[entry[1]] >= MIN_REPEATS):
         if common:
             pieces += [Piece(block, repeated=True) for block, _ in run]
@@ -60,28 +58,55 @@ def is_fixed(node: fx.Node) -> bool:
     return node.op == "placeholder" and node.meta["source"][0] not in ("input", "floats")
 
 
+def _subgraph(arguments: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
+    """Its nodes are named by their position, so that equal blocks give equal code."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in arguments:
+        copies[node] = graph.placeholder(f"n{len(copies)}")
+    for node in nodes:
+        args = fx.map_arg(node.args, copies.__getitem__)
+        kwargs = fx.map_arg(node.kwargs, copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, name=f"n{len(copies)}")
+    for node, copy in copies.items():
+        copy.meta = node.meta
+    graph.output([copies[node] for node in outputs])
+    return graph
+
+
 def _blocks(graph: fx.Graph) -> list[list[fx.Node]]:
-    """Each node goes with the first block that needs it, so a block's closing sum can fuse with the next one's norm."""
+    """The nodes of each block, and last those that follow all blocks.
+
+    A node goes with the first block that needs it, so a block's closing sum can fuse with the next one's norm.
+    """
     nodes = [node for node in graph.nodes if node.op == "call_function" and not is_size(node)]
-    order: dict[str, int] = {}
-    own = {node: [order.setdefault(name, len(order)) for name in _blocks_read_by(node)] for node in nodes}
-    place: dict[fx.Node, int] = {}
+    names = dict.fromkeys(name for node in nodes for name in _blocks_read_by(node))
+    indices = {name: index for index, name in enumerate(names)}
+    last = len(indices)
+
+    block_of: dict[fx.Node, int] = {}
     for node in reversed(nodes):
-        place[node] = min([len(order), *own[node], *(place[user] for user in node.users if user in place)])
-    blocks: list[list[fx.Node]] = [[] for _ in range(len(order) + 1)]
+        of_weights = [indices[name] for name in _blocks_read_by(node)]
+        of_users = [block_of[user] for user in node.users if user in block_of]
+        block_of[node] = min(of_weights + of_users, default=last)
+
+    blocks: list[list[fx.Node]] = [[] for _ in range(last + 1)]
     for node in nodes:
         if node.target is operator.getitem:  # only tensors pass between packages
-            place[node] = place[source(node)]
+            block_of[node] = block_of[source(node)]
         elif any(x.meta.get("source", [None])[0] == "floats" for x in node.all_input_nodes):
-            place[node] = 0  # each block picks another of the floats, which would make it another kind
-        blocks[place[node]].append(node)
+            block_of[node] = 0  # each block picks another of the floats, which would make it another kind
+        blocks[block_of[node]].append(node)
     return blocks
 
 
 def _blocks_read_by(node: fx.Node) -> list[str]:
-    return [found[0] for x in node.all_input_nodes for name in names_of(x) if (found := BLOCK.match(name))]
+    matches = [BLOCK.match(name) for x in node.all_input_nodes for name in names_of(x)]
+    return [match[0] for match in matches if match]
 
 
 def _kind(block: list[fx.Node]) -> str:
+    """Equal for blocks that one package can serve."""
     piece = Piece(block)
-    return piece.code + str([(x.meta.get("shape"), x.meta.get("dtype")) for x in (*piece.fixed, *piece.inputs)])
+    types = [(x.meta.get("shape"), x.meta.get("dtype")) for x in piece.fixed + piece.inputs]
+    return piece.code + str(types)

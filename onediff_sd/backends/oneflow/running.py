@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import oneflow as flow
@@ -21,7 +22,7 @@ class Graph(flow.nn.Graph):
         super().__init__()
         self.translation = translation
 
-    def build(self, *fed: Any) -> list[Any]:
+    def build(self, *fed: flow.Tensor) -> list[flow.Tensor]:
         return self.translation(*fed)
 
     def finish_complie_and_init_runtime(self) -> None:
@@ -29,19 +30,20 @@ class Graph(flow.nn.Graph):
 
         OneFlow notes a run only after waking them, and corrupts its heap if a short run has ended by then.
         """
-        before = os.sched_getscheduler(0), os.sched_getparam(0)
+        policy = os.sched_getscheduler(0)
+        priority = os.sched_getparam(0)
         with contextlib.suppress(OSError):  # some sandboxes have only one policy
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         try:
             super().finish_complie_and_init_runtime()
         finally:
-            os.sched_setscheduler(0, *before)
+            os.sched_setscheduler(0, policy, priority)
 
 
 class Built(NamedTuple):
     translation: Translation
     function: Graph | Translation
-    places: dict[str, int]  # the addresses of the weights that it reads in place
+    addresses: dict[str, int]  # of the weights that it reads in place
 
 
 class OnOneFlow(Executable):
@@ -49,8 +51,10 @@ class OnOneFlow(Executable):
 
     def __init__(self, graph: fx.Graph, device: torch.device, backend: OneFlow) -> None:
         super().__init__(graph, device)
-        self._graph, self._varying, self._backend = graph, varying_nodes(graph), backend
-        self._placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+        self._graph = graph
+        self._varying = varying_nodes(graph)
+        self._backend = backend
+        self._placeholders = graph.find_nodes(op="placeholder")
 
     def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
         arguments = dict(zip(self._placeholders, [*fixed, *inputs]))
@@ -58,23 +62,35 @@ class OnOneFlow(Executable):
             translation, function, _ = self._built(arguments)
             return translation.outputs(function(*translation.inputs(arguments)))
 
-    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
+    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Hashable) -> None:
         """A call builds what it needs."""
 
     def _built(self, arguments: dict[fx.Node, Any]) -> Built:
-        graphs, options = self._backend.graphs, self._backend.options
+        graphs = self._backend.graphs
+        options = self._backend.options
         lazy = options.use_graph and options.max_cached_graph_size > 0 and bool(self._varying)
-        places = {node.meta["source"][1]: x.data_ptr() for node, x in shared_weights(arguments, self.device).items()}
-        key = (self, lazy, *(x.shape if isinstance(x, Tensor) else x for x in arguments.values()))
-        if key not in graphs or graphs[key].places != places:
-            for other, built in list(graphs.items()):  # those on other weights would keep them in memory
-                if other == key or any(places.get(name, place) != place for name, place in built.places.items()):
-                    del graphs[other]
-            while len(graphs) >= max(1, options.max_cached_graph_size):
-                graphs.popitem(last=False)
+        weights = shared_weights(arguments, self.device)
+        addresses = {node.meta["source"][1]: weight.data_ptr() for node, weight in weights.items()}
+        shapes = [x.shape if isinstance(x, Tensor) else x for x in arguments.values()]
+        key = (self, lazy, *shapes)
+        if key not in graphs or graphs[key].addresses != addresses:
+            graphs.pop(key, None)
+            self._evict(addresses)
             translation = Translation(self._graph, self._varying, arguments, self.device)
-            if lazy:  # what is an exception in an eager run would end the process in a graph
+            if lazy:
+                # Run it eagerly first: what is an exception there would end the process in a graph.
                 translation.outputs(translation(*translation.inputs(arguments)))
-            graphs[key] = Built(translation, Graph(translation) if lazy else translation, places)
+            function = Graph(translation) if lazy else translation
+            graphs[key] = Built(translation, function, addresses)
         graphs.move_to_end(key)
         return graphs[key]
+
+    def _evict(self, addresses: dict[str, int]) -> None:
+        """Makes room for one more graph, and drops those that would keep replaced weights in memory."""
+        graphs = self._backend.graphs
+        for key, built in list(graphs.items()):
+            common = addresses.keys() & built.addresses.keys()
+            if any(addresses[name] != built.addresses[name] for name in common):
+                del graphs[key]
+        while len(graphs) >= max(1, self._backend.options.max_cached_graph_size):
+            graphs.popitem(last=False)

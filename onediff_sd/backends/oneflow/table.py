@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import oneflow as flow
 import oneflow.nn.functional as F
@@ -14,46 +14,65 @@ from onediff_sd.backends.oneflow.tensors import DTYPES, TORCH_DTYPES, flow_dtype
 from onediff_sd.ir.shapes import pair
 from onediff_sd.kernels.int8 import FP8
 
-Tensor = Any  # OneFlow's
+Tensor: TypeAlias = flow.Tensor
+Op: TypeAlias = Callable[..., Any]
 
 
 class Indexed(NamedTuple):
     """OneFlow ends the process at an index out of range, so indices are clamped, and counted for the caller."""
 
     values: Tensor
-    strays: Tensor
+    out_of_range: Tensor
 
 
-def _promoted(x: Tensor, y: Any, at_least: Any = False) -> tuple[Tensor, Any]:
-    """In the type that PyTorch would compute in. OneFlow's rules differ. `at_least` is a number of the least kind."""
-    like = [
-        torch.empty([1] * z.ndim, dtype=TORCH_DTYPES[z.dtype], device="meta") if flow.is_tensor(z) else z
-        for z in (x, y)
-    ]
-    dtype = DTYPES[torch.result_type(torch.empty(1, dtype=torch.result_type(*like), device="meta"), at_least)]
-    return x.to(dtype), y.to(dtype) if flow.is_tensor(y) else y
+def _promoted(x: Tensor, y: Any, at_least: float = False) -> tuple[Tensor, Any]:
+    """A tensor, and a tensor or number, in the type that PyTorch would compute in. OneFlow's rules differ.
+
+    `at_least` is a number of the lowest kind allowed: False for any, 0 for integers, 1.0 for floats.
+    """
+    common = torch.result_type(_meta(x), _meta(y))
+    common = torch.result_type(torch.empty(1, dtype=common, device="meta"), at_least)
+    dtype = DTYPES[common]
+    if flow.is_tensor(y):
+        y = y.to(dtype)
+    return x.to(dtype), y
 
 
-def _unary(function: Any) -> Any:
+def _meta(value: Any) -> Any:
+    """A stand-in for PyTorch's rules of promotion, which look at the dtype and the rank."""
+    if not flow.is_tensor(value):
+        return value
+    return torch.empty([1] * value.ndim, dtype=TORCH_DTYPES[value.dtype], device="meta")
+
+
+def _unary(function: Op) -> Op:
     return lambda x: function(_promoted(x, 1.0)[0])
 
 
-def _binary(function: Any, at_least: Any = False) -> Any:
-    def translated(x: Tensor, y: Any, alpha: Any = 1) -> Tensor:
+def _binary(function: Op, at_least: float = False) -> Op:
+    def translated(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
         x, y = _promoted(x, y, at_least)
         if x.dtype != flow.bool:
             return function(x, y if alpha == 1 else y * alpha)
-        return function(*_promoted(x, y, 0)).to(flow.bool)
+        return function(*_promoted(x, y, at_least=0)).to(flow.bool)
 
     return translated
 
 
-def _compared(function: Any) -> Any:
+def _compared(function: Op) -> Op:
     def translated(x: Tensor, y: Any) -> Tensor:
         x, y = _promoted(x, y, at_least=0)
-        return function(x, y if flow.is_tensor(y) else flow.tensor(y, dtype=x.dtype, device=x.device))
+        if not flow.is_tensor(y):
+            y = flow.tensor(y, dtype=x.dtype, device=x.device)
+        return function(x, y)
 
     return translated
+
+
+def _clamp(x: Tensor, low: float | None, high: float | None) -> Tensor:
+    x, _ = _promoted(x, low or 0)
+    x, _ = _promoted(x, high or 0)
+    return x.clamp(low, high)
 
 
 def _to(x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -67,20 +86,27 @@ def _wide(x: Tensor) -> Tensor:
     return x.float() if x.dtype == flow.float16 else x
 
 
-def _along_axes(function: Any) -> Any:
+def _along_axes(function: Op) -> Op:
     """PyTorch lets these name a scalar's axis, at which OneFlow ends the process."""
-    return lambda x, *args: function(x, *args) if x.ndim else function(x.reshape(1), *args).reshape(())
+
+    def translated(x: Tensor, *args: Any) -> Tensor:
+        if x.ndim == 0:
+            return function(x.reshape(1), *args).reshape(())
+        return function(x, *args)
+
+    return translated
 
 
-def _reduced(function: Any) -> Any:
-    def translated(x: Tensor, dim: Any, keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
+def _reduced(function: Op) -> Op:
+    def translated(x: Tensor, dim: list[int] | None, keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
         return function(_to(x, dtype), dim=dim or list(range(x.ndim)), keepdim=keepdim)
 
     return _along_axes(translated)
 
 
 def _cat(tensors: list[Tensor], dim: int) -> Tensor:
-    dtype = DTYPES[functools.reduce(torch.promote_types, (TORCH_DTYPES[x.dtype] for x in tensors))]
+    dtypes = [TORCH_DTYPES[x.dtype] for x in tensors]
+    dtype = DTYPES[functools.reduce(torch.promote_types, dtypes)]
     return flow.cat([x.to(dtype) for x in tensors], dim)
 
 
@@ -101,28 +127,45 @@ def _split(x: Tensor, size: int, dim: int) -> list[Tensor]:
 
 def _gathered(rows: Tensor, index: Tensor, first: int = 0) -> Indexed:
     safe = index.clamp(first, len(rows) - 1)
-    strays = (safe != index).float().sum()
-    safe = safe + (safe < 0).to(safe.dtype) * len(rows)
-    return Indexed(flow._C.gather(rows, safe.reshape(-1), 0).reshape(*index.shape, *rows.shape[1:]), strays)
+    out_of_range = (safe != index).float().sum()
+    safe = safe + (safe < 0).to(safe.dtype) * len(rows)  # negative ones count from the end
+    values = flow._C.gather(rows, safe.reshape(-1), 0)
+    return Indexed(values.reshape(*index.shape, *rows.shape[1:]), out_of_range)
 
 
 def _index(x: Tensor, indices: list[Tensor]) -> Indexed:
     if any(index is None or index.dtype not in (flow.int32, flow.int64) for index in indices):
         raise NotImplementedError("only integers that index the first axes are translated")
-    rows, strays = 0, 0
+    # The indexed axes are flattened into one, and the indices into offsets along it.
+    offsets = 0
+    out_of_range = 0
     for index, size in zip(indices, x.shape):
         found = _gathered(flow.arange(size, device=x.device), index, -size)
-        rows, strays = rows * size + found.values, strays + found.strays
-    return Indexed(_gathered(x.reshape(-1, *x.shape[len(indices) :]), rows).values, strays)
+        offsets = offsets * size + found.values
+        out_of_range = out_of_range + found.out_of_range
+    rows = x.reshape(-1, *x.shape[len(indices) :])
+    return Indexed(_gathered(rows, offsets).values, out_of_range)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    y = flow.matmul(x.reshape(-1, x.shape[-1]), weight.reshape(-1, x.shape[-1]), transpose_b=True)
-    return (y if bias is None else y + bias).reshape(*x.shape[:-1], *weight.shape[:-1])
+    width = x.shape[-1]
+    y = flow.matmul(x.reshape(-1, width), weight.reshape(-1, width), transpose_b=True)
+    if bias is not None:
+        y = y + bias
+    return y.reshape(*x.shape[:-1], *weight.shape[:-1])
 
 
-def _conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:
-    y = F.conv2d(x.reshape(-1, *x.shape[-3:]), weight, bias, pair(stride), pair(padding), pair(dilation), groups)
+def _conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    batched = x.reshape(-1, *x.shape[-3:])
+    y = F.conv2d(batched, weight, bias, pair(stride), pair(padding), pair(dilation), groups)
     return y.reshape(*x.shape[:-3], *y.shape[1:])
 
 
@@ -132,7 +175,8 @@ def _normalized(x: Tensor, width: int, weight: Tensor, bias: Tensor, eps: float,
     y = y - y.mean(1, keepdim=True)
     y = (y * flow.rsqrt(y.square().mean(1, keepdim=True) + eps)).reshape(x.shape)
     for function, term in ((operator.mul, weight), (operator.add, bias)):
-        y = y if term is None else function(y, term.to(y.dtype).reshape(*term.shape, *[1] * trailing))
+        if term is not None:
+            y = function(y, term.to(y.dtype).reshape(*term.shape, *[1] * trailing))
     return y.to(x.dtype)
 
 
@@ -145,14 +189,22 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Tensor, bias: Tensor, eps: 
 
 
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, causal: bool, scale: Any, grouped: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
 ) -> Tensor:
     if dropout or grouped:
         raise NotImplementedError("dropout and grouped queries are not translated")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = flow.matmul(_wide(query) * scale, _wide(key), transpose_b=True)
     if causal:
-        rows, columns = (flow.arange(size, device=query.device) for size in scores.shape[-2:])
+        rows = flow.arange(scores.shape[-2], device=query.device)
+        columns = flow.arange(scores.shape[-1], device=query.device)
         mask = columns.unsqueeze(0) <= rows.unsqueeze(1)
     if mask is None:
         return flow.matmul(flow.softmax(scores, -1).to(value.dtype), value)
@@ -162,7 +214,7 @@ def _attention(
     return flow.matmul(weights.to(value.dtype), value)
 
 
-def _upsample(x: Tensor, size: Any, factors: Any) -> Tensor:
+def _upsample(x: Tensor, size: list[int] | None, factors: list[float] | None) -> Tensor:
     """PyTorch says which rows and columns to take, since OneFlow rounds their positions otherwise."""
     for axis in (0, 1):
         positions = torch.arange(x.shape[2 + axis], dtype=torch.float32, device="cpu").view(1, 1, -1, 1)
@@ -180,7 +232,7 @@ def _pad(x: Tensor, sides: list[int], mode: str, value: float | None) -> Tensor:
 
 
 # By an op's name, or by its packet's where all overloads take the same arguments.
-TABLE: dict[str, Callable[..., Any]] = {
+TABLE: dict[str, Op] = {
     **{name: _unary(getattr(flow, name)) for name in ("cos", "exp", "rsqrt", "sigmoid", "silu", "sin", "sqrt", "tanh")},
     **{name: _compared(getattr(operator, name)) for name in ("eq", "ge", "gt", "le", "lt", "ne")},
     "abs": flow.abs,
@@ -189,7 +241,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "argmax": _along_axes(lambda x, dim, keepdim: flow.argmax(x, dim, keepdim).to(flow.int64)),
     "cat": _cat,
     "chunk": lambda x, chunks, dim: _split(x, math.ceil(x.shape[dim] / chunks), dim),
-    "clamp.default": lambda x, low, high: _promoted(_promoted(x, low or 0)[0], high or 0)[0].clamp(low, high),
+    "clamp.default": _clamp,
     "clamp_min.default": lambda x, low: _promoted(x, low)[0].clamp(min=low),
     "concat": _cat,
     "conv2d.default": _conv2d,
@@ -234,4 +286,6 @@ def translation_of(op: Any) -> Any:
     """None for an op outside the table."""
     if op is operator.getitem:
         return op
-    return (TABLE.get(op.__name__) or TABLE.get(op.overloadpacket.__name__)) if op.namespace == "aten" else None
+    if op.namespace != "aten":
+        return None
+    return TABLE.get(op.__name__) or TABLE.get(op.overloadpacket.__name__)

@@ -1,6 +1,6 @@
 """Tensors between PyTorch and OneFlow."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import oneflow as flow
 import torch
@@ -13,16 +13,16 @@ DTYPES = {getattr(torch, name): getattr(flow, name) for name in NAMES}
 TORCH_DTYPES = {theirs: ours for ours, theirs in DTYPES.items()}
 
 
-def flow_dtype(dtype: torch.dtype, on_gpu: bool) -> Any:
+def flow_dtype(dtype: torch.dtype, on_gpu: bool) -> flow.dtype:
     if dtype not in DTYPES or (dtype == torch.float16 and not on_gpu):
         where = "a GPU" if on_gpu else "a CPU"
         raise OneDiffError(f"OneFlow cannot compute in {dtype} on {where}. Use float32 or the default backend.")
     return DTYPES[dtype]
 
 
-def check_not_empty(tensor: Any) -> None:
+def check_not_empty(shape: Sequence[int]) -> None:
     """Some of OneFlow's kernels would divide by zero."""
-    if 0 in tensor.shape:
+    if 0 in shape:
         raise OneDiffError("OneFlow cannot compute on a tensor with no elements. Use the default backend.")
 
 
@@ -31,18 +31,19 @@ def can_share(tensor: Tensor, device: torch.device) -> bool:
     return tensor.device == device and tensor.dtype != torch.bool and tensor.is_contiguous()
 
 
-def to_flow(tensor: Tensor, device: torch.device) -> Any:
+def to_flow(tensor: Tensor, device: torch.device) -> flow.Tensor:
     """On the same memory, if `can_share`."""
     dtype = flow_dtype(tensor.dtype, device.type == "cuda")
     if tensor.dtype == torch.bool:
         return to_flow(tensor.to(torch.uint8), device).to(dtype)
-    check_not_empty(tensor)
-    dense = tensor.detach().to(device).contiguous().view(-1).view(tensor.shape)  # with plain strides on axes of one
+    check_not_empty(tensor.shape)
+    dense = tensor.detach().to(device).contiguous()
+    dense = dense.view(-1).view(tensor.shape)  # with plain strides on axes of length one
     wait_for_torch(device)
     return flow.from_dlpack(torch.to_dlpack(dense))
 
 
-def to_torch(tensor: Any) -> Tensor:
+def to_torch(tensor: flow.Tensor) -> Tensor:
     """A copy, made once OneFlow has computed it."""
     if tensor.dtype == flow.bool:
         return to_torch(tensor.to(flow.uint8)).bool()

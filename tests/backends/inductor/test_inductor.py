@@ -100,7 +100,7 @@ def test_a_package_built_with_max_autotune_serves_other_lengths():
         x = torch.randn(2, length, 64).to("cuda", torch.bfloat16)
         assert relative_error(compiled(x), module(x)) < TOLERANCES["cuda"]
     (package,) = compiled._runtime.backend.built
-    assert b"triton_tem_" in package.archive  # a product from Inductor's templates, in place of cuBLAS
+    assert b"triton_tem_" in package.archive  # a GEMM from Inductor's templates, in place of cuBLAS
 
 
 def test_the_text_encoder_is_put_back_when_building_fails(device, monkeypatch):
