@@ -1,7 +1,13 @@
 PYTHON ?= python3
 PYTHON310 ?= python3.10
 BIN := .venv/bin
+OLDEST := .venv-oldest/bin
+INSTALL := -m pip install --no-compile
 
+# Python compiles only the files that are imported, and must be allowed to keep them.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install-newest test-oldest
 .PHONY: demo lint dist test test-transformers test-onnx test-ray test-dist test-oneflow
 
 demo: .venv/demo.installed
@@ -33,34 +39,44 @@ test-ray: .venv/test.installed .venv/ray.installed
 test-dist: .venv/test.installed dist
 	$(BIN)/python -m pytest tests/dist
 
-test-oneflow: .venv-oneflow/installed
-	.venv-oneflow/bin/python -m pytest tests/backends/oneflow/installed
+test-oldest: .venv-oldest/installed
+	$(OLDEST)/python -m pytest -n 2 tests/cli/test_script.py tests/cli/test_onediff_script.py tests/stored \
+		tests/scenarios/test_lora.py
+
+test-oneflow: .venv-oldest/installed
+	$(OLDEST)/python -m pytest tests/backends/oneflow/installed
+
+# Without this, the other targets keep whatever versions .venv has.
+install-newest: | $(BIN)/python
+	$(BIN)/python $(INSTALL) -r requirements-newest.txt -e ".[lint,onnx,ray,test]"
+	cd .venv && touch demo.installed lint.installed onnx.installed ray.installed test.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/demo.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python $(INSTALL) -e .
 	touch $@
 
 .venv/build.installed: | $(BIN)/python
-	$(BIN)/python -m pip install build
+	$(BIN)/python $(INSTALL) build
 	touch $@
 
 # Apart from the other packages, because it prints warnings whenever diffusers is imported.
 .venv/torchao: | $(BIN)/python
-	$(BIN)/python -m pip install --no-deps --target $@ "torchao==0.17.*"
+	$(BIN)/python $(INSTALL) --no-deps --target $@ torchao
 
 # Optimum needs transformers 4. The tests put this folder first on the path of the process that runs it.
 .venv/optimum: | $(BIN)/python
-	$(BIN)/python -m pip install --no-deps --no-compile --target $@ "optimum-onnx==0.1.*" "optimum==2.1.*" \
+	$(BIN)/python $(INSTALL) --no-deps --target $@ "optimum-onnx==0.1.*" "optimum==2.1.*" \
 		"transformers==4.57.*" "tokenizers==0.22.*" "huggingface_hub==0.36.*" "diffusers==0.35.*"
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[$*]"
+	$(BIN)/python $(INSTALL) -e ".[$*]"
 	touch $@
 
-.venv-oneflow/installed: pyproject.toml
-	$(PYTHON310) -m venv .venv-oneflow
-	.venv-oneflow/bin/python -m pip install -e ".[oneflow,test]"
+# The oldest Python and libraries that we support. OneFlow needs that Python, so it is tested here too.
+.venv-oldest/installed: pyproject.toml requirements-oldest.txt
+	$(PYTHON310) -m venv .venv-oldest
+	$(OLDEST)/python $(INSTALL) -r requirements-oldest.txt -e ".[oneflow,test]"
 	touch $@

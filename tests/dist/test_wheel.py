@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -27,10 +28,11 @@ def built(suffix):
 
 def run(folder, script, status=0, network=False):
     """Without `network`, the environment in `folder` comes first on the path, and there is no home folder."""
-    command = (
-        ["sh", "-ec", script] if network else ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", script]
-    )
-    env = ENV if network else ENV | {"PATH": f"{folder}/env/bin:{ENV['PATH']}", "HOME": f"{folder}/home"}
+    command = ["sh", "-ec", script]
+    env = ENV
+    if not network:
+        command = ["unshare", "--map-root-user", "--net", "--mount", *command]
+        env = ENV | {"PATH": f"{folder}/env/bin:{ENV['PATH']}", "HOME": f"{folder}/home"}
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, encoding="utf-8")
     assert done.returncode == status, done.stderr
     return done
@@ -39,11 +41,15 @@ def run(folder, script, status=0, network=False):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A folder with an environment that was installed, with no network, from the wheel and those it needs."""
-    folder, python = tmp_path_factory.mktemp("site"), shlex.quote(sys.executable)
+    folder = tmp_path_factory.mktemp("site")
+    python = shlex.quote(sys.executable)
+    wheel = shlex.quote(str(built(".whl")))
     torch = metadata.version("torch").partition("+")[0]
-    run(folder, f"{python} -m pip download -d wheels {shlex.quote(str(built('.whl')))} torch=={torch}", network=True)
+    run(folder, f"{python} -m pip download -d wheels {wheel} torch=={torch}", network=True)
     run(folder, f"{python} -m venv env; env/bin/pip install --no-compile --no-index --find-links wheels onediff-sd")
-    return folder
+    shutil.rmtree(folder / "wheels")
+    yield folder
+    shutil.rmtree(folder / "env")  # several GB, and pytest keeps the folders of its last runs
 
 
 def test_the_wheel_has_the_whole_package_and_the_sdist_can_run_its_tests():
@@ -53,6 +59,7 @@ def test_the_wheel_has_the_whole_package_and_the_sdist_can_run_its_tests():
     with tarfile.open(built(".tar.gz")) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     assert names >= {"Makefile", "LICENSE", "tests/conftest.py", "scripts/text_to_image_sd_enterprise.py"}
+    assert names >= {"requirements-newest.txt", "requirements-oldest.txt"}
 
 
 def test_help_answers_in_under_a_second(site):
