@@ -55,7 +55,7 @@ class Names:
             self._pieces[denoiser] = _original_names(components[denoiser], bare - self._layers[denoiser].keys())
 
     def find(self, name: str) -> list[Target] | None:
-        """None if the model has no such layer, and none at all if the pipeline was loaded without its component."""
+        """None if the model has no such layer, and an empty list if the pipeline does without it."""
         readings = [(component, rest) for component, rest in _readings(name) if component in self._components]
         for component, rest in readings:
             if component not in self._layers:
@@ -64,7 +64,8 @@ class Names:
             pieces = self._pieces[component].get(rest, [Piece(rest)])
             if all(piece.name in layers for piece in pieces):
                 return [Target(component, *layers[piece.name], piece.swapped) for piece in pieces]
-        is_left_out = any(component not in self._layers for component, _ in readings)
+        # Extracted files have CLIP's projection even where the pipeline takes its output from before that layer.
+        is_left_out = any(component not in self._layers or rest == "text_projection" for component, rest in readings)
         return [] if is_left_out else None
 
 

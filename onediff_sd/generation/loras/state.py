@@ -32,10 +32,12 @@ class RecentAdapters(OrderedDict[Hashable, Adapter]):
         if device.type == "cuda":
             room = min(room, int(CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory))
         for key, adapter in reversed(list(self.items())):
-            if key not in active:
+            if key in active:
+                continue
+            if adapter.nbytes <= room:
                 room -= adapter.nbytes
-                if room < 0:
-                    del self[key]
+            else:
+                del self[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RecentAdapters, ()  # a copy of the module starts with none

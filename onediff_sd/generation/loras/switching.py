@@ -76,7 +76,8 @@ def components_of(pipe: DiffusionPipeline) -> dict[str, nn.Module | None]:
 
 def _checked(loras: Iterable[Any]) -> list[tuple[Source, float]]:
     weighted: list[tuple[Source, float]] = []
-    for entry in [loras] if isinstance(loras, str | os.PathLike) else loras:
+    entries: Iterable[Any] = [loras] if isinstance(loras, str | os.PathLike) else loras
+    for entry in entries:
         is_pair = isinstance(entry, tuple | list) and len(entry) == 2
         if not (is_pair and isinstance(entry[0], str | os.PathLike | LoraDict)):
             raise OneDiffError(f'Give LoRAs as a list of pairs, such as [("ink.safetensors", 0.8)], not {entry!r}.')

@@ -94,27 +94,34 @@ class MergedWeights:
 
     def set(self, module: nn.Module, wanted: Mapping[Place, Changes]) -> None:
         """After a `review`, leave exactly these changes in the weights. If it fails, calling it again repairs all."""
-        for place in [place for place in self._merged if place not in wanted]:
-            self._restore(module, place)
-        for place, changes in wanted.items():
-            parameter = _writable_parameter(module, place)
-            merged = self._merged.get(place)
-            if merged and merged.changes == changes and merged.stamp.holds(parameter):
-                continue
+        parameters = {place: _writable_parameter(module, place) for place in wanted}
+        unwanted = [place for place in self._merged if place not in wanted]
+        outdated = [place for place in wanted if not self._has(place, parameters[place], wanted[place])]
+        for place in unwanted + outdated:
             _refuse_fused_projection(module, place)
-            if merged is None:
-                merged = _keep_original(parameter, place)
-                self._merged[place] = merged
-            merged.changes = []  # until the write is whole
-            _write(parameter, merged.original, changes)
-            if isinstance(parameter, QuantizedWeight):
-                parameter.history.fused = None
-            merged.changes = changes
-            merged.stamp = Stamp(parameter)
+        for place in unwanted:
+            self._restore(place, _writable_parameter(module, place))
+        for place in outdated:
+            self._merge(place, parameters[place], wanted[place])
+        if unwanted or outdated:
+            for place, parameter in parameters.items():  # last, since views of one buffer share their version
+                self._merged[place].stamp = Stamp(parameter)
 
-    def _restore(self, module: nn.Module, place: Place) -> None:
-        _refuse_fused_projection(module, place)
-        parameter = _writable_parameter(module, place)
+    def _has(self, place: Place, parameter: Tensor, changes: Changes) -> bool:
+        merged = self._merged.get(place)
+        return merged is not None and merged.changes == changes and merged.stamp.holds(parameter)
+
+    def _merge(self, place: Place, parameter: Tensor, changes: Changes) -> None:
+        if place not in self._merged:
+            self._merged[place] = _keep_original(parameter, place)
+        merged = self._merged[place]
+        merged.changes = []  # until the write is whole
+        _write(parameter, merged.original, changes)
+        if isinstance(parameter, QuantizedWeight):
+            parameter.history.fused = None
+        merged.changes = changes
+
+    def _restore(self, place: Place, parameter: Tensor) -> None:
         merged = self._merged[place]
         merge(_weight(parameter), merged.original, [])
         if isinstance(parameter, QuantizedWeight):

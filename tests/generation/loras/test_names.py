@@ -96,6 +96,15 @@ def test_diffusers_layouts_from_before_peft(pipe, file):
     assert_weights(pipe, expected, atol=1e-6)
 
 
+def test_a_projection_that_the_pipeline_never_runs_is_passed_over(pipe, file):
+    expected = weights_of(pipe)
+    down, up, product = factors(expected["unet.conv_in.weight"])
+    expected["unet.conv_in.weight"] += product
+    tensors = kohya("lora_unet_conv_in", down, up) | kohya("lora_te_text_projection", down, up)
+    od.set_loras(pipe, [(save(file, tensors), 1)])
+    assert_weights(pipe, expected, atol=1e-6)
+
+
 def test_flux(file):
     double = f"transformer.{BLOCK}"
     single = "transformer.single_transformer_blocks.1"
