@@ -14,9 +14,10 @@ import torch
 from onediff_sd.bench import architectures, layers
 from onediff_sd.bench.timing import microseconds
 from onediff_sd.kernels import tiles
-from onediff_sd.kernels.jit.launch import Gpu, gpu_of, rehearse
+from onediff_sd.kernels.jit.gpu import Gpu, gpu_of
+from onediff_sd.kernels.jit.launch import precompile
 
-Timing = tuple[tiles.Product, tiles.Tile, float]
+Timing = tuple[tiles.Gemm, tiles.Tile, float]
 
 
 def distinct_layers() -> set[layers.Layer]:
@@ -36,7 +37,7 @@ def timings(gpu: Gpu) -> Iterator[Timing]:
         if choose.called:  # or else cuBLAS has it
             product = choose.call_args.args[1]
             candidates = [tile for tile, _ in tiles.candidates(gpu, product)]
-            with rehearse(), mock.patch.object(tiles, "choose", side_effect=candidates):
+            with precompile(), mock.patch.object(tiles, "choose", side_effect=candidates):
                 for _ in candidates:
                     runs[0]()
             for tile in candidates:
@@ -46,7 +47,7 @@ def timings(gpu: Gpu) -> Iterator[Timing]:
 
 def fit(gpu: Gpu, measured: list[Timing]) -> tuple[list[tiles.Tile], np.ndarray]:
     """Least relative squares, in which a tile counts less where it is far from the best."""
-    best: dict[tiles.Product, float] = defaultdict(lambda: math.inf)
+    best: dict[tiles.Gemm, float] = defaultdict(lambda: math.inf)
     for product, _, us in measured:
         best[product] = min(best[product], us)
     kinds = list(dict.fromkeys(tile._replace(splits=1) for _, tile, _ in measured))
@@ -83,7 +84,7 @@ def main() -> None:
         gpu = gpu_of(torch.device("cuda"))
         path.write_text(json.dumps([gpu, list(timings(gpu))]))
     card, rows = json.loads(path.read_text())
-    measured = [(tiles.Product(tuple(shape), *rest), tiles.Tile(*tile), us) for (shape, *rest), tile, us in rows]
+    measured = [(tiles.Gemm(tuple(shape), *rest), tiles.Tile(*tile), us) for (shape, *rest), tile, us in rows]
     for name, geglu in (("HOPPER", False), ("HOPPER_GEGLU", True)):
         kinds, costs = fit(Gpu(*card), [timing for timing in measured if timing[0].geglu == geglu])
         print(f"{name}: dict[Tile, Cost] = {{")

@@ -1,5 +1,6 @@
 """Runs a fused graph op by op: Triton kernels on a GPU, their PyTorch references elsewhere."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -7,54 +8,61 @@ from torch import Tensor, fx
 
 from onediff_sd.backends.interface import Backend, Executable
 from onediff_sd.errors import log
-from onediff_sd.kernels.jit import build, launch
+from onediff_sd.kernels.jit import gpu, launch
 from onediff_sd.kernels.jit.driver import Binary
+from onediff_sd.kernels.jit.variant import Variant, toolchain
 
 
 class Fused(Backend):
-    name, fuses = "fused", True
-    built: dict[build.Variant, Binary]
+    name = "fused"
+    fuses = True
+    built: dict[Variant, Binary]
 
     def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
         return OpByOp(graph, device, self.built)
 
     def to_json(self) -> Any:
         kernels = [[variant, self.built[variant].to_json()] for variant in sorted(self.built, key=str)]
-        return {"toolchain": build.toolchain(), "kernels": kernels}
+        return {"toolchain": toolchain(), "kernels": kernels}
 
-    def from_json(self, saved: Any, path: Any, device: torch.device) -> dict[build.Variant, Binary]:
-        kernels = {
-            build.Variant._make([*options, tuple(map(tuple, parameters))]): Binary.from_json(binary)
-            for (*options, parameters), binary in saved["kernels"]
-        }
+    def from_json(self, saved: Any, path: Any, device: torch.device) -> dict[Variant, Binary]:
+        kernels = {Variant.from_json(variant): Binary.from_json(binary) for variant, binary in saved["kernels"]}
         if not kernels or not torch.cuda.is_available():
             return {}
         device = device if device.type == "cuda" else torch.device("cuda")  # an offloaded module will run there
-        built_for, toolchain = {variant.capability for variant in kernels}, saved["toolchain"]
-        if toolchain != build.toolchain() or launch.gpu_of(device).capability not in built_for:
-            log.warning("%s has kernels for sm_%d from %s, so they will be rebuilt.", path, min(built_for), toolchain)
-        if toolchain != build.toolchain():
+        capabilities = {variant.capability for variant in kernels}
+        outdated = saved["toolchain"] != toolchain()
+        if outdated or gpu.gpu_of(device).capability not in capabilities:
+            origin = f"sm_{min(capabilities)} from {saved['toolchain']}"
+            log.warning("%s has kernels for %s, so they will be rebuilt.", path, origin)
+        if outdated:
             return {}
         launch.binaries.update(kernels)
         return kernels
 
 
 class OpByOp(Executable):
-    def __init__(self, graph: fx.Graph, device: torch.device, kernels: dict[build.Variant, Binary]) -> None:
+    def __init__(self, graph: fx.Graph, device: torch.device, kernels: dict[Variant, Binary]) -> None:
         """It adds the kernels that it uses to `kernels`."""
         super().__init__(graph, device)
-        self._kernels, self._rehearsed = kernels, set[Any]()
-        namespace = (code := graph.python_code("self")).globals
-        exec(compile(code.src, "<onediff_sd graph>", "exec"), namespace)
-        self._forward = namespace["forward"]
+        self._kernels = kernels
+        self._prepared: set[Hashable] = set()
+        code = graph.python_code("self")
+        exec(compile(code.src, "<onediff_sd graph>", "exec"), code.globals)
+        self._forward = code.globals["forward"]
 
     def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
         return self._forward(None, *fixed, *inputs)
 
-    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
-        if launch.has_kernels(self.device) and shapes not in self._rehearsed:
-            with self.keeping_generators(), launch.rehearse() as rehearsal:
+    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Hashable) -> None:
+        if not gpu.has_kernels(self.device) or shapes in self._prepared:
+            return
+        with self.keeping_generators():
+            with launch.precompile() as precompilation:
                 self(fixed, inputs)
-            self._kernels |= {variant: launch.binaries[variant] for variant in rehearsal.used}
-            launch.load(rehearsal.used, self.device)
-            self._rehearsed.add(shapes)
+            used = precompilation.used
+            if not gpu.is_verified(self.device) and any(launch.binaries[variant].passed is None for variant in used):
+                self(fixed, inputs)  # checks them, which cannot be done while a CUDA graph is recorded
+        self._kernels |= {variant: launch.binaries[variant] for variant in used}
+        launch.load(used, self.device)
+        self._prepared.add(shapes)

@@ -162,8 +162,8 @@ def _gpus() -> Description:
             "CUDA graphs": "no: they need a GPU",
         }
 
-    from onediff_sd.kernels.jit.build import toolchain
-    from onediff_sd.kernels.jit.launch import gpu_of, has_kernels
+    from onediff_sd.kernels.jit.gpu import gpu_of, has_kernels
+    from onediff_sd.kernels.jit.variant import toolchain
 
     description = {"CUDA": f"{torch.version.cuda}"}
     for index in range(torch.cuda.device_count()):
@@ -171,7 +171,11 @@ def _gpus() -> Description:
         gpu = torch.cuda.get_device_properties(device)
         capability = gpu_of(device).capability
         description[f"{device}"] = f"{gpu.name}, sm_{capability}, {gpu.total_memory / 2**30:.0f} GiB"
-        fused = f"yes ({toolchain()})" if has_kernels(device) else "no: they need Ampere (sm_80) or later"
+        fused = (
+            f"yes ({toolchain()})"
+            if has_kernels(device)
+            else "no: they need Triton, and NVIDIA's Ampere (sm_80) or later"
+        )
         description[f"fused kernels on {device}"] = fused
     return description | {"CUDA graphs": "yes"}
 

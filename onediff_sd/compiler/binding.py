@@ -50,7 +50,7 @@ class Binder:
 
 
 def addresses(weights: list[Any]) -> list[int]:
-    parts = (storage_of(w) if isinstance(w, Tensor) else [w.values, w.scale, w.gain] for w in weights)
+    parts = (storage_of(w) if isinstance(w, Tensor) else w.tensors() for w in weights)
     return [tensor.data_ptr() for tensors in parts for tensor in tensors]
 
 

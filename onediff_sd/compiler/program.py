@@ -17,7 +17,7 @@ from onediff_sd.ir import graph as graphs
 from onediff_sd.ir.expressions import function_of
 from onediff_sd.ir.rewrite import prune
 from onediff_sd.kernels.int8 import Int8Weight
-from onediff_sd.kernels.jit.launch import has_kernels
+from onediff_sd.kernels.jit.gpu import has_kernels
 
 
 class Program:

@@ -32,7 +32,7 @@ def int8_of(weight: Tensor) -> Int8Weight | None:
 def storage_of(weight: Tensor) -> list[Tensor]:
     """The plain tensors that hold a weight."""
     if int8 := int8_of(weight):
-        return [int8.values, int8.scale, int8.gain]
+        return int8.tensors()
     if is_traceable_wrapper_subclass(weight):
         return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
     return [weight]

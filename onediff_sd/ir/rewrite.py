@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from onediff_sd.ir.graph import Slot, is_random
-from onediff_sd.kernels.jit.launch import KERNEL_DTYPES
+from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 
 aten = torch.ops.aten
 

@@ -1,124 +1,214 @@
-"""A channels-last convolution as an implicit matrix product, with its bias, time embedding and residual."""
+"""A channels-last convolution as an implicit GEMM, with its bias, time embedding and residual."""
+
+from __future__ import annotations
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from onediff_sd.kernels import tiles
-from onediff_sd.kernels.epilogue import as_rows, finish, k_range, launch_product, load_terms, rescaled
-from onediff_sd.kernels.int8 import Int8Weight, Quantized, values_of
-from onediff_sd.kernels.jit.launch import Value, dense, empty, gpu_of, in_blocks, op
-from onediff_sd.kernels.linear import load_rows, rows_source
+from onediff_sd.kernels.epilogue import VARYING, Accumulator, Epilogue, Output, Region, finish, preload, rescaled
+from onediff_sd.kernels.gemm import epilogue_of, launch_gemm, load_rows, row_source, split_range
+from onediff_sd.kernels.int8 import Activation, Quantized, Weight, values_of
+from onediff_sd.kernels.jit.gpu import gpu_of
+from onediff_sd.kernels.jit.language import Value, jit, tl
+from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
+from onediff_sd.kernels.jit.op import op
 
 
 def reference(
-    x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None, stride: int, padding: int,
-    shift: Tensor | None = None, residual: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Activation,
+    weight: Weight,
+    bias: Tensor | None,
+    stride: int,
+    padding: int,
+    shift: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
     """`x` is [batch, height, width, channels], `weight` is shaped as Conv2d's, and `shift` is [batch, 1, 1, out]."""
-    planes, filters = values_of(x).float().contiguous().movedim(-1, 1), values_of(weight).float()
-    y = rescaled(F.conv2d(planes, filters, None, stride, padding).movedim(1, -1), x, weight, bias).to(x.dtype)
+    pixels = x.centered() if isinstance(x, Quantized) else x.float()
+    planes = pixels.contiguous().movedim(-1, 1)
+    product = F.conv2d(planes, values_of(weight).float(), None, stride, _still_to_pad(x, padding))
+    y = rescaled(product.movedim(1, -1), x, weight, bias).to(x.dtype)
     y = y if shift is None else y + shift
     return y if residual is None else y + residual.reshape(y.shape)
 
 
 @op(reference)
 def conv2d(
-    x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None, stride: int, padding: int,
-    shift: Tensor | None = None, residual: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Activation,
+    weight: Weight,
+    bias: Tensor | None,
+    stride: int,
+    padding: int,
+    shift: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
     if values_of(x).dtype == torch.float32:
         return reference(x, weight, bias, stride, padding, shift, residual)
+    padding = _still_to_pad(x, padding)
     outputs, _, *taps = values_of(weight).shape
     sides = [(side + 2 * padding - tap) // stride + 1 for side, tap in zip(x.shape[1:3], taps)]
     out = empty((x.shape[0], *sides, outputs), x.dtype, x.device)
-    addend = as_rows(residual if shift is None else shift, outputs)  # the kernel adds one tensor
-    convolve(x, weight, out, stride, (padding, padding), bias=bias, addend=addend)
+    addend = residual if shift is None else shift  # the kernel adds one tensor
+    convolve(x, weight, epilogue_of(x, weight, out, bias, addend), out, stride, (padding, padding))
     return out if shift is None or residual is None else out + residual.reshape(out.shape)
 
 
-def loads_in_bulk(x: Tensor | Quantized) -> bool:
+def _still_to_pad(x: Activation, padding: int) -> int:
+    return padding - x.padding if isinstance(x, Quantized) else padding
+
+
+def loads_by_tma(x: Activation) -> bool:
     return gpu_of(x.device).hopper and x.shape[-1] * values_of(x).element_size() % 16 == 0
 
 
+class Geometry(NamedTuple):
+    """A kernel's argument: a convolution's sizes, in pixels."""
+
+    height: Value
+    width: Value
+    out_height: Value
+    out_width: Value
+    stride: Value
+    pad_top: Value
+    pad_left: Value
+    log_patch_height: Value  # a patch's sides are powers of two
+    log_patch_width: Value
+
+
 def convolve(
-    x: Tensor | Quantized, weight: Tensor | Int8Weight, out: Tensor, stride: int, padding: tuple[int, int], **terms: Any
+    x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, stride: int, padding: tuple[int, int]
 ) -> None:
-    """`padding` is that above and to the left. `out` may have gaps if `x` loads in bulk and the stride is 1."""
-    a, w, bulk = dense(values_of(x)), dense(values_of(weight).movedim(1, -1)), loads_in_bulk(x)
-    (_, height, width, channels), (outputs, tall, wide, _), size = a.shape, w.shape, a.element_size()
-    patches = bulk and stride == 1
+    """`padding` is that above and to the left. `out` may have gaps if `x` loads by TMA and the stride is 1."""
+    pixels = dense(values_of(x))
+    filters = dense(values_of(weight).movedim(1, -1))
+    outputs, tall, wide, channels = filters.shape
+    tma = loads_by_tma(x)
+    patches = tma and stride == 1
     shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
-    product = tiles.Product(shape, outputs, channels * size, tall * wide, splittable=out.is_contiguous())
-    tile = tiles.choose(gpu_of(a.device), product)
-    if channels * size <= 32:  # a latent or an image: most of a longer step would be padding
+    gemm = tiles.Gemm(shape, outputs, channels * pixels.element_size(), tall * wide, splittable=out.is_contiguous())
+    tile = tiles.choose(gpu_of(x.device), gemm)
+    if gemm.depth <= 32:  # a latent or an image: most of a longer step would be padding
         tile = tile._replace(k=32, splits=1)
     patch = tiles.block(tile.m, shape) if patches else (1, 1, 1)
-    launch_product(
-        conv2d_tiles, product, tile, x, weight, out=out, bulk_out=patches, **terms,
-        a=in_blocks(a, [*patch, tile.k // size]) if patches else a,
-        w=rows_source(w.flatten(1), tile.n, tile, bulk), w_extra=rows_source(w.flatten(1), tile.extra, tile, bulk),
-        H=height, W=width, C=channels, OH=out.shape[1], OW=out.shape[2], stride=stride, above=padding[0],
-        before=padding[1], log_lines=patch[1].bit_length() - 1, log_columns=patch[2].bit_length() - 1,
-        TALL=tall, WIDE=wide, PATCHES=patches, BULK=bulk,
-    )  # fmt: skip
+    log_patch = [side.bit_length() - 1 for side in patch[1:]]
+    launch_gemm(
+        conv2d_gemm,
+        gemm,
+        tile,
+        pixels.dtype,
+        epilogue,
+        out,
+        tma_output=patches,
+        x=tma_descriptor(pixels, [*patch, tile.k // pixels.element_size()]) if patches else pixels,
+        weight=row_source(filters.flatten(1), tile.n, tile, tma),
+        extra_weight=row_source(filters.flatten(1), tile.extra, tile, tma),
+        C=channels,
+        geometry=Geometry._make([*pixels.shape[1:3], *out.shape[1:3], stride, *padding, *log_patch]),
+        TALL=tall,
+        WIDE=wide,
+        PATCHES=patches,
+        TMA=tma,
+    )
 
 
-SIZES = ["M", "H", "W", "OH", "OW", "stride", "above", "before", "log_lines", "log_columns", "run", "addend_rows"]
+@jit
+def _patch(tile: Value, geometry: Geometry, M: Value, BLOCK_M: tl.constexpr) -> Value:
+    """A tile's first sample, line and column, and its pixels' rows in the output with whether each exists."""
+    log_height = geometry.log_patch_height
+    log_width = geometry.log_patch_width
+    down = ((geometry.out_height - 1) >> log_height) + 1
+    across = ((geometry.out_width - 1) >> log_width) + 1
+    sample = tile // (down * across) * (BLOCK_M >> (log_height + log_width))
+    line = (tile // across % down) << log_height
+    column = (tile % across) << log_width
+
+    i = tl.arange(0, BLOCK_M)
+    samples = sample + (i >> (log_height + log_width))
+    lines = line + ((i >> log_width) & ((1 << log_height) - 1))
+    columns = column + (i & ((1 << log_width) - 1))
+    rows = (samples * geometry.out_height + lines) * geometry.out_width + columns
+    live = (rows < M) & (lines < geometry.out_height) & (columns < geometry.out_width)
+    return sample, line, column, rows, live
 
 
-@triton.jit(do_not_specialize=SIZES)
-def conv2d_tiles(
-    a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, H: Value, W: Value, C: Value,
-    OH: Value, OW: Value, stride: Value, above: Value, before: Value, log_lines: Value, log_columns: Value,
-    w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value,
-    addend: Value, addend_rows: Value, addend_stride: Value,
-    out_map: Value, out_extra: Value, addend_map: Value, addend_extra: Value,
-    TALL: tl.constexpr, WIDE: tl.constexpr, PATCHES: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
-) -> None:  # fmt: skip
-    """A tile's rows are a patch of the images, which the bulk copy engine pads, or else a run of pixels."""
+@jit(do_not_specialize=[*VARYING, *(f"geometry.{size}" for size in Geometry._fields)])
+def conv2d_gemm(
+    x: Value,
+    weight: Value,
+    extra_weight: Value,
+    C: Value,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    output: Output,
+    TALL: tl.constexpr,
+    WIDE: tl.constexpr,
+    PATCHES: tl.constexpr,
+    TMA: tl.constexpr,
+    INT8: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EXTRA_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRELOAD: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+) -> None:
+    """A GEMM whose M is the output's pixels and whose K is the TALL x WIDE taps of C channels.
+
+    Tiles are as in `linear_gemm`. With PATCHES, a tile's rows are a patch of the images, which TMA loads
+    shifted by each tap and pads with zeros. Otherwise they are a run of pixels, loaded through pointers.
+    """
     SUM: tl.constexpr = tl.int32 if INT8 else tl.float32
-    across = tl.cdiv(N, BN + EXTRA)
-    tile, left, i = tl.program_id(0) // across, tl.program_id(0) % across * (BN + EXTRA), tl.arange(0, BM)
+    TAPS: tl.constexpr = TALL * WIDE
+    N = output.N
+    across = tl.cdiv(N, BLOCK_N + EXTRA_N)
+    tile = tl.program_id(0) // across
+    left = tl.program_id(0) % across * (BLOCK_N + EXTRA_N)
     if PATCHES:
-        lines, columns = ((OH - 1) >> log_lines) + 1, ((OW - 1) >> log_columns) + 1
-        b0 = tile // (lines * columns) * (BM >> (log_lines + log_columns))
-        h0, w0 = (tile // columns % lines) << log_lines, (tile % columns) << log_columns
-        oh, ow = h0 + ((i >> log_columns) & ((1 << log_lines) - 1)), w0 + (i & ((1 << log_columns) - 1))
-        row = ((b0 + (i >> (log_lines + log_columns))) * OH + oh) * OW + ow
-        live = (row < M) & (oh < OH) & (ow < OW)
-    else:
-        row = tile * BM + i
-        live = row < M
-        b0, h0, w0 = row // (OH * OW), row // OW % OH * stride, row % OW * stride
-        pixel = a + ((b0.to(tl.int64) * H + h0) * W + w0) * C
+        sample, line, column, rows, live = _patch(tile, geometry, output.M, BLOCK_M)
+    else:  # each row has a place of its own in the input
+        rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        live = rows < output.M
+        sample = rows // (geometry.out_height * geometry.out_width)
+        line = rows // geometry.out_width % geometry.out_height * geometry.stride
+        column = rows % geometry.out_width * geometry.stride
+        pixel = x + ((sample.to(tl.int64) * geometry.height + line) * geometry.width + column) * C
 
-    acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
-    where, beside = (row, live, left + tl.arange(0, BN), N), (row, live, left + BN + tl.arange(0, extra.shape[1]), N)
-    scaling, adding = (w_scale, x_scale, run, bias, biases), (addend, addend_rows, addend_stride)
-    terms = load_terms(where, beside, scaling, adding) if EARLY else None
-    first, last = k_range(TALL * WIDE * tl.cdiv(C, BK))
+    acc = tl.zeros((BLOCK_M, BLOCK_N), SUM)
+    extra_acc = tl.zeros((BLOCK_M, EXTRA_N if EXTRA_N else 16), SUM)  # optimized away if there is none
+    region = Region(rows, live, left + tl.arange(0, BLOCK_N), N, (sample, line, column, left))
+    extra_left = left + BLOCK_N
+    extra_columns = extra_left + tl.arange(0, extra_acc.shape[1])
+    extra_region = Region(rows, live, extra_columns, N, (sample, line, column, extra_left))
+    preloaded = preload(region, epilogue) if PRELOAD else None
+    extra_preloaded = preload(extra_region, epilogue) if PRELOAD else None
+
+    first, last = split_range(TAPS * tl.cdiv(C, BLOCK_K))
     for step in range(first, last):
-        tap, c = step % (TALL * WIDE), step // (TALL * WIDE) * BK
-        dh, dw = tap // WIDE - above, tap % WIDE - before
+        tap = step % TAPS
+        channel = step // TAPS * BLOCK_K
+        dy = tap // WIDE - geometry.pad_top
+        dx = tap % WIDE - geometry.pad_left
         if PATCHES:
-            x = a.load([b0, h0 + dh, w0 + dw, c]).reshape(BM, BK)
+            a = x.load([sample, line + dy, column + dx, channel]).reshape(BLOCK_M, BLOCK_K)
         else:
-            inside = live & (h0 + dh >= 0) & (h0 + dh < H) & (w0 + dw >= 0) & (w0 + dw < W)
-            channel = c + tl.arange(0, BK)
-            at = (pixel + (dh * W + dw) * C)[:, None] + channel[None, :]
-            x = tl.load(at, inside[:, None] & (channel < C)[None, :], 0.0)
-        # Past a tap's last channel these read the next tap's weights, which meet the zeros in `x`.
-        y = load_rows(w, left, tap * C + c, N, TALL * WIDE * C, BN, BK, BULK)
-        if EXTRA:
-            z = load_rows(w_extra, left + BN, tap * C + c, N, TALL * WIDE * C, EXTRA, BK, BULK)
-            extra = tl.dot(x, z.T, extra, out_dtype=SUM)
-        acc = tl.dot(x, y.T, acc, out_dtype=SUM)
-    maps = (out_map, out_extra, addend_map, addend_extra)
-    finish(acc, extra, where, beside, terms, scaling, adding, out, M, maps, (b0, h0, w0), left, EXTRA, SPLIT)
+            inside = live & (line + dy >= 0) & (line + dy < geometry.height)
+            inside &= (column + dx >= 0) & (column + dx < geometry.width)
+            channels = channel + tl.arange(0, BLOCK_K)
+            pointers = (pixel + (dy * geometry.width + dx) * C)[:, None] + channels[None, :]
+            a = tl.load(pointers, inside[:, None] & (channels < C)[None, :], 0.0)
+        # Past a tap's last channel these read the next tap's weights, which meet the zeros in `a`.
+        k = tap * C + channel
+        b = load_rows(weight, left, k, N, TAPS * C, BLOCK_N, BLOCK_K, TMA)
+        if EXTRA_N:
+            extra_b = load_rows(extra_weight, extra_left, k, N, TAPS * C, EXTRA_N, BLOCK_K, TMA)
+            extra_acc = tl.dot(a, extra_b.T, extra_acc, out_dtype=SUM)
+        acc = tl.dot(a, b.T, acc, out_dtype=SUM)
+
+    main = Accumulator(acc, region, preloaded)
+    extra = Accumulator(extra_acc, extra_region, extra_preloaded)
+    finish(main, extra, epilogue, output, EXTRA_N, SPLIT_K)

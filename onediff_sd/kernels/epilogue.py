@@ -1,187 +1,224 @@
-"""What the matrix product and the convolution share: turning accumulators into output, split along K or not."""
+"""The epilogue that all GEMMs share: from a tile's accumulators to the output.
 
-import math
-from typing import Any
+    y = (acc - x_zero[row] * w_sums[column]) * x_scale[row] * w_scale[column] + bias[column]
+    out = gelu(y) * gate[sample] + addend[row]
 
-import torch
-import triton
-import triton.language as tl
+Any term may be None, and then costs nothing. A tile may have two accumulators side by side, since
+128 + 32 columns divide all of SD's widths, and Triton's blocks are powers of two.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
 from torch import Tensor
 
-from onediff_sd.kernels import tiles
-from onediff_sd.kernels.int8 import Int8Weight, Quantized, along, scale_of, values_of
-from onediff_sd.kernels.jit.launch import Value, dense, empty, in_blocks, launch
+from onediff_sd.kernels.int8 import Activation, Int8Weight, Weight, scale_of, times_runs
+from onediff_sd.kernels.jit.language import Value, jit, tl
 
 
-def rescaled(product: Tensor, x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None) -> Tensor:
+def rescaled(product: Tensor, x: Activation, weight: Weight, bias: Tensor | None) -> Tensor:
     """The reference: a float32 product of the operands' values, times their scales, plus the bias."""
     if isinstance(weight, Int8Weight):
         product = product * weight.scale
-    if (scale := scale_of(x)) is not None:
-        runs = product.reshape(len(scale), -1)
-        product = (runs * along(scale, 0, runs)).reshape(product.shape)
+    product = times_runs(product, scale_of(x))
     return product if bias is None else product + bias
 
 
-def as_rows(addend: Tensor | None, columns: int) -> Tensor | None:
-    """As a matrix that the bulk copy engine can read. A slice of merged projections is left where it is."""
-    if addend is None:
-        return None
-    matrix = addend.reshape(-1, columns)
-    aligned = matrix.stride(1) == 1 and (matrix.data_ptr() | matrix.stride(0) * matrix.element_size()) % 16 == 0
-    return matrix if aligned else dense(matrix)
+class Epilogue(NamedTuple):
+    """A kernel's argument: where the terms lie."""
+
+    x_scale: Value = None
+    x_zero: Value = None
+    rows_per_scale: Value = 1
+    w_scale: Value = None
+    w_sums: Value = None
+    bias: Value = None
+    bias_length: Value = 0  # 0 stands for no bias, which would take kernels of its own
+    gate: Value = None  # [samples, N]
+    rows_per_gate: Value = 1
+    addend: Value = None  # a residual, or a convolution's time embedding
+    rows_per_addend: Value = 1
+    addend_stride: Value = 0
 
 
-def launch_product(
-    kernel: Any, product: tiles.Product, tile: tiles.Tile, x: Tensor | Quantized, weight: Tensor | Int8Weight, *,
-    out: Tensor, bulk_out: bool, bias: Tensor | None, addend: Tensor | None = None, **arguments: Any,
-) -> None:  # fmt: skip
-    """Launch `kernel`. If the tile splits K, each split writes its sums, and `sum_splits` adds them in order.
+class Output(NamedTuple):
+    """A kernel's argument: the [M, N] output, and TMA descriptors for each accumulator where TMA fits."""
 
-    `addend` is a matrix with a row for each of the output's, or for each of a convolution's samples.
-    """
-    rows, columns, x_scale, dtype = math.prod(product.shape), out.shape[-1], scale_of(x), values_of(x).dtype
-    terms: dict[str, Any] = {
-        "w_scale": scale_of(weight),
-        "x_scale": x_scale,
-        "bias": out.new_empty(0, dtype=x.dtype) if bias is None else dense(bias),  # None would take kernels of its own
-        "addend": addend,
-    }
-    sizes: dict[str, Any] = {
-        "M": rows,
-        "N": columns,
-        "biases": 0 if bias is None else len(bias),
-        "run": 1 if x_scale is None else rows // len(x_scale),
-        "addend_rows": 1 if addend is None else rows // len(addend),
-        "addend_stride": columns if addend is None else addend.stride(0),
-    }
-
-    def blocks(tensor: Tensor | None, count: int) -> Any:
-        if tensor is None or not count or not bulk_out or tile.splits > 1 or columns * out.element_size() % 16:
-            return None
-        return in_blocks(tensor.view(*product.shape, columns), [*tiles.block(tile.m, product.shape), count])
-
-    # A sample's row is read through strides of zero, so that one kernel serves both kinds of addend.
-    late = None if addend is None or tile.early else addend[:, None].expand(-1, sizes["addend_rows"], -1)
-    arguments |= {
-        "out_map": blocks(out, tile.n // 2 if product.geglu else tile.n), "out_extra": blocks(out, tile.extra),
-        "addend_map": blocks(late, tile.n), "addend_extra": blocks(late, tile.extra),
-        "BM": tile.m, "BN": tile.n, "EXTRA": tile.extra, "BK": tile.k // dtype.itemsize, "EARLY": tile.early,
-        "INT8": dtype == torch.int8, "warps": tile.warps, "stages": tile.stages, "registers": tile.registers,
-    }  # fmt: skip
-    grid = (tiles.programs(tile, product), tile.splits)
-    if tile.splits == 1:
-        launch(kernel, grid, out=out, SPLIT=False, **terms, **sizes, **arguments)
-        return
-    sums = empty((tile.splits, rows, columns), torch.int32 if dtype == torch.int8 else torch.float32, out.device)
-    arguments |= dict.fromkeys(terms)
-    launch(kernel, grid, out=sums, SPLIT=True, **sizes, **arguments)
-    grid = (triton.cdiv(rows, 8), triton.cdiv(columns, 128))
-    launch(sum_splits, grid, sums=sums, splits=tile.splits, out=out, **terms, **sizes, BM=8, BN=128)
+    pointer: Value
+    M: Value
+    N: Value
+    tma: Value = None
+    extra_tma: Value = None
+    addend_tma: Value = None
+    extra_addend_tma: Value = None
 
 
-@triton.jit
-def k_range(steps: Value) -> Value:
-    """This split's share of the steps along K."""
-    return steps * tl.program_id(1) // tl.num_programs(1), steps * (tl.program_id(1) + 1) // tl.num_programs(1)
+# The sizes that change with the image's, and so must not choose the machine code.
+VARYING = ["output.M", "epilogue.rows_per_scale", "epilogue.rows_per_gate", "epilogue.rows_per_addend"]
 
 
-@triton.jit
-def load_scales(
-    row: Value, live: Value, n: Value, N: Value, w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value
-) -> Value:
-    """The factors and the bias for rows `row`, where `live`, and columns `n`."""
-    one = tl.full((), 1.0, tl.float32)
-    by_row, by_column, offset = one, one, 0 * one
-    if x_scale is not None:
-        by_row = tl.load(x_scale + row // run, live)[:, None]
-    if w_scale is not None:
-        by_column = tl.load(w_scale + n, n < N)[None, :]
-    if bias is not None:
-        offset = tl.load(bias + n, n < biases, 0.0)[None, :]
-    return by_row, by_column, offset
+class Region(NamedTuple):
+    """Inside a kernel: where one accumulator lies in the output."""
+
+    rows: Value
+    live: Value  # whether each row exists
+    columns: Value
+    N: Value
+    corner: Value  # its first element, in the descriptors' coordinates
 
 
-@triton.jit
-def rescale(acc: Value, scales: Value) -> Value:
-    by_row, by_column, offset = scales
-    return acc.to(tl.float32) * by_row * by_column + offset
+class Terms(NamedTuple):
+    """Inside a kernel: a region's terms, shaped to broadcast over it."""
+
+    x_scale: Value
+    x_zero: Value
+    w_scale: Value
+    w_sums: Value
+    bias: Value
 
 
-@triton.jit
-def _load_addend(row: Value, live: Value, n: Value, N: Value, addend: Value, rows: Value, stride: Value) -> Value:
+@jit
+def load_terms(region: Region, epilogue: Epilogue) -> Terms:
+    x_scale = tl.full((), 1.0, tl.float32)
+    w_scale = x_scale
+    bias = 0 * x_scale
+    x_zero = tl.full((), 0, tl.int32)
+    w_sums = x_zero
+    run = region.rows // epilogue.rows_per_scale
+    exists = region.columns < region.N
+    if epilogue.x_scale is not None:
+        x_scale = tl.load(epilogue.x_scale + run, region.live)[:, None]
+    if epilogue.x_zero is not None:
+        x_zero = tl.load(epilogue.x_zero + run, region.live)[:, None]
+        w_sums = tl.load(epilogue.w_sums + region.columns, exists)[None, :]
+    if epilogue.w_scale is not None:
+        w_scale = tl.load(epilogue.w_scale + region.columns, exists)[None, :]
+    if epilogue.bias is not None:
+        bias = tl.load(epilogue.bias + region.columns, region.columns < epilogue.bias_length, 0.0)[None, :]
+    return Terms(x_scale, x_zero, w_scale, w_sums, bias)
+
+
+@jit
+def rescale(acc: Value, terms: Terms) -> Value:
+    centered = acc - terms.x_zero * terms.w_sums  # exact, in int32
+    return centered.to(tl.float32) * terms.x_scale * terms.w_scale + terms.bias
+
+
+@jit
+def _inside(region: Region) -> Value:
+    return region.live[:, None] & (region.columns < region.N)[None, :]
+
+
+@jit
+def load_addend(region: Region, epilogue: Epilogue) -> Value:
     block = tl.full((), 0.0, tl.float32)
-    if addend is not None:
-        at = (row // rows).to(tl.int64)[:, None] * stride + n[None, :]
-        block = tl.load(addend + at, live[:, None] & (n < N)[None, :])
+    if epilogue.addend is not None:
+        rows = (region.rows // epilogue.rows_per_addend).to(tl.int64)
+        offsets = rows[:, None] * epilogue.addend_stride + region.columns[None, :]
+        block = tl.load(epilogue.addend + offsets, _inside(region))
     return block
 
 
-@triton.jit
-def _add(y: Value, loaded: Value, where: Value, adding: Value, addend_map: Value, corner: Value) -> Value:
-    if addend_map is not None:
-        y += addend_map.load(corner).reshape(y.shape)
-    elif adding[0] is not None:
-        y += _load_addend(*where, *adding) if loaded is None else loaded
+@jit
+def preload(region: Region, epilogue: Epilogue) -> Value:
+    """All that `finish` would load. A tile with registers to spare hides that wait behind its main loop."""
+    return load_terms(region, epilogue), load_addend(region, epilogue)
+
+
+@jit
+def activated(
+    acc: Value, region: Region, preloaded: Value, epilogue: Epilogue, out: Value, GELU: tl.constexpr
+) -> Value:
+    """A region's output, but for its addend."""
+    if preloaded is None:
+        terms = load_terms(region, epilogue)
+    else:
+        terms, _ = preloaded
+    y = rescale(acc, terms)
+    if GELU:  # the form with tanh; (1 + tanh(u)) / 2 is sigmoid(2u)
+        y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))
+    if epilogue.gate is not None:
+        starts = region.rows // epilogue.rows_per_gate * region.N
+        y *= tl.load(epilogue.gate + starts[:, None] + region.columns[None, :], _inside(region))
+    else:
+        y = y.to(out.dtype.element_ty)  # PyTorch rounds a layer's result before it adds
     return y
 
 
-@triton.jit
-def store(y: Value, row: Value, live: Value, n: Value, N: Value, out: Value, out_map: Value, corner: Value) -> None:
+@jit
+def plus_addend(y: Value, region: Region, preloaded: Value, epilogue: Epilogue, addend_tma: Value) -> Value:
+    if addend_tma is not None:
+        y += addend_tma.load(region.corner).reshape(y.shape)
+    elif epilogue.addend is not None:
+        if preloaded is None:
+            addend = load_addend(region, epilogue)
+        else:
+            _, addend = preloaded
+        y += addend
+    return y
+
+
+@jit
+def store(y: Value, region: Region, out: Value, tma: Value) -> None:
     y = y.to(out.dtype.element_ty)
-    if out_map is not None:
-        out_map.store(corner, y.reshape(out_map.block_shape))
+    if tma is not None:
+        tma.store(region.corner, y.reshape(tma.block_shape))
     else:
-        tl.store(out + row.to(tl.int64)[:, None] * N + n[None, :], y, live[:, None] & (n < N)[None, :])
+        offsets = region.rows.to(tl.int64)[:, None] * region.N + region.columns[None, :]
+        tl.store(out + offsets, y, _inside(region))
 
 
-@triton.jit
-def load_terms(where: Value, beside: Value, scaling: Value, adding: Value) -> Value:
-    """All that `finish` reads. Loading it before the loop hides the wait."""
-    scales, scales_extra = load_scales(*where, *scaling), load_scales(*beside, *scaling)
-    return scales, scales_extra, _load_addend(*where, *adding), _load_addend(*beside, *adding)
+class Accumulator(NamedTuple):
+    """Inside a kernel, after its main loop."""
+
+    sums: Value
+    region: Region
+    preloaded: Value  # from `preload`, or None
 
 
-@triton.jit
+@jit
 def finish(
-    acc: Value, extra: Value, where: Value, beside: Value, terms: Value, scaling: Value, adding: Value,
-    out: Value, M: Value, maps: Value, top: Value, left: Value, EXTRA: tl.constexpr, SPLIT: tl.constexpr,
-    GATED: tl.constexpr = False,
-) -> None:  # fmt: skip
-    """Write a tile's two accumulators, which lie at `where` and `beside`: each is `row, live, n, N`.
-
-    `terms` are from `load_terms`, or None to load each when it is due. `maps` are the bulk copy engine's for the
-    output's and the addend's two parts, and `top` and `left` are the tile's corner in them.
-    """
-    if SPLIT:
-        out += tl.program_id(1).to(tl.int64) * M * where[3]
-        y, y_extra = acc, extra
+    main: Accumulator,
+    extra: Accumulator,
+    epilogue: Epilogue,
+    output: Output,
+    EXTRA_N: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    GELU: tl.constexpr = False,
+) -> None:
+    """Write a tile. With split-K that is its raw sums, into this split's own [M, N] of the output."""
+    out = output.pointer
+    if SPLIT_K:
+        out += tl.program_id(1).to(tl.int64) * output.M * output.N
+        y = main.sums
+        extra_y = extra.sums
     else:
-        TERM: tl.constexpr = tl.float32 if GATED else out.dtype.element_ty  # PyTorch rounds a layer's result, then adds
-        y = rescale(acc, load_scales(*where, *scaling) if terms is None else terms[0]).to(TERM)
-        y_extra = rescale(extra, load_scales(*beside, *scaling) if terms is None else terms[1]).to(TERM)
-    corner, corner_extra = top + (left,), top + (left + acc.shape[1],)  # noqa: RUF005
-    y = _add(y, None if terms is None else terms[2], where, adding, maps[2], corner)
-    if EXTRA:
-        y_extra = _add(y_extra, None if terms is None else terms[3], beside, adding, maps[3], corner_extra)
-    store(y, *where, out, maps[0], corner)
-    if EXTRA:
-        store(y_extra, *beside, out, maps[1], corner_extra)
+        # Both accumulators go through each stage together, so that their loads overlap.
+        y = activated(main.sums, main.region, main.preloaded, epilogue, out, GELU)
+        extra_y = activated(extra.sums, extra.region, extra.preloaded, epilogue, out, GELU)
+        y = plus_addend(y, main.region, main.preloaded, epilogue, output.addend_tma)
+        if EXTRA_N:
+            extra_y = plus_addend(extra_y, extra.region, extra.preloaded, epilogue, output.extra_addend_tma)
+    store(y, main.region, out, output.tma)
+    if EXTRA_N:
+        store(extra_y, extra.region, out, output.extra_tma)
 
 
-@triton.jit(do_not_specialize=["splits", "M", "run", "addend_rows"])
-def sum_splits(
-    sums: Value, splits: Value, out: Value, M: Value, N: Value, w_scale: Value, x_scale: Value, run: Value,
-    bias: Value, biases: Value, addend: Value, addend_rows: Value, addend_stride: Value,
-    BM: tl.constexpr, BN: tl.constexpr,
-) -> None:  # fmt: skip
-    row, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
-    scales = load_scales(row, row < M, n, N, w_scale, x_scale, run, bias, biases)
-    added = _load_addend(row, row < M, n, N, addend, addend_rows, addend_stride)
-    acc = tl.zeros((BM, BN), sums.dtype.element_ty)
-    for first in range(0, splits, 4):
-        for i in tl.static_range(4):
-            at = ((first + i) * M + row)[:, None] * N + n[None, :]
-            acc += tl.load(sums + at, (row < M)[:, None] & (n < N)[None, :] & (first + i < splits), 0)
-    y = rescale(acc, scales).to(out.dtype.element_ty)
-    store(y + added.to(y.dtype), row, row < M, n, N, out, None, None)
+@jit
+def _gelu(x: Value) -> Value:
+    # A fit of log2 of the normal distribution's tail: within 1e-6 of erf's result, for a third of the work.
+    t = tl.abs(x)
+    p = (((-4.968187074e-4 * t + 7.257746944e-3) * t - 5.228404860e-2) * t - 0.4594675306) * t - 1.1510401935
+    return tl.maximum(x, 0.0) - t * tl.exp2(p * t - 1.0)
+
+
+@jit
+def apply_geglu(values: Value, gates: Value, region: Region, epilogue: Epilogue, gain: Value) -> Value:
+    """The layer has 2N outputs, whose second half are the gates. `gain` is that of the next layer, or None."""
+    gates_region = Region(region.rows, region.live, region.N + region.columns, 2 * region.N, region.corner)
+    y = _gelu(rescale(gates, load_terms(gates_region, epilogue)))
+    y *= rescale(values, load_terms(region, epilogue))
+    if gain is not None:
+        y *= tl.load(gain + region.columns, region.columns < region.N, 0.0)[None, :]
+    return y

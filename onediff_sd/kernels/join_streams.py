@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from onediff_sd.kernels import norm_rotary
-from onediff_sd.kernels.jit.launch import empty, op
+from onediff_sd.kernels.jit.launch import empty
+from onediff_sd.kernels.jit.op import op
 
 
 def reference(x: Tensor, second: Tensor, steps: Sequence[Mapping[str, Any]]) -> Tensor:

@@ -1,17 +1,18 @@
-"""LayerNorm or RMSNorm, with a gated residual addition before it and the rounding for an 8-bit layer after it."""
+"""LayerNorm or RMSNorm, with a gated residual addition before it and the quantizing for an 8-bit layer after it."""
+
+from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.kernels.int8 import TINY, Int8Weight, Quantized, rounded_for
-from onediff_sd.kernels.jit.launch import Value, dense, empty, launch, op
-from onediff_sd.kernels.quantize import written_for
+from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized
+from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
+from onediff_sd.kernels.jit.launch import dense, empty, launch
+from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.quantize import row_blocks, store_rows, written_for
 
 MAX_CHANNELS = 16384  # a row stays in registers
 
@@ -23,9 +24,15 @@ def normalized(x: Tensor, weight: Tensor | None, eps: float, centered: bool) -> 
 
 
 def reference(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, to: Int8Weight | None = None,
-    skip: Tensor | None = None, gate: Tensor | None = None, centered: bool = True,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    to: Int8Weight | None = None,
+    skip: Tensor | None = None,
+    gate: Tensor | None = None,
+    centered: bool = True,
+) -> Activation | tuple[Activation, Tensor]:
     """`weight`, `bias` and `gate` are [channels], or [batch, 1, channels] to modulate each sample.
 
     Given `skip`, normalizes `x * gate + skip`, and returns the result and that sum.
@@ -39,79 +46,126 @@ def reference(
 
 @op(reference)
 def layer_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, to: Int8Weight | None = None,
-    skip: Tensor | None = None, gate: Tensor | None = None, centered: bool = True,
-) -> Any:  # fmt: skip
-    rows, channels = math.prod(x.shape[:-1]), x.shape[-1]
-    # Two blocks cover a row, since SD's widths are a power of two and a quarter of it: 1280 = 1024 + 256.
-    head = triton.next_power_of_2(channels + 1) // 2 if channels & (channels - 1) else max(1, channels // 2)
-    tail = triton.next_power_of_2(max(1, channels - head))
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    to: Int8Weight | None = None,
+    skip: Tensor | None = None,
+    gate: Tensor | None = None,
+    centered: bool = True,
+) -> Activation | tuple[Activation, Tensor]:
+    rows = math.prod(x.shape[:-1])
+    channels = x.shape[-1]
+    head, tail = row_blocks(channels)
     block_rows = max(1, 2048 // head)
     out = empty(x.shape, to.values.dtype if to else x.dtype, x.device)
     scale = empty((rows,), torch.float32, x.device) if to and not to.static else None
     total = None if skip is None else empty(x.shape, x.dtype, x.device)
-    samples = max((row.numel() // channels for row in (weight, bias, gate) if row is not None), default=1)
-    weight, bias, gate = (None if row is None else dense(row.expand(samples, 1, -1)) for row in (weight, bias, gate))
+    samples = max((term.numel() // channels for term in (weight, bias, gate) if term is not None), default=1)
+
+    def for_each_sample(term: Tensor | None) -> Tensor | None:
+        return None if term is None else dense(term.expand(samples, 1, -1))
+
     launch(
-        layer_norm_rows, (samples * triton.cdiv(rows // samples, block_rows),), warps=min(8, max(2, head // 512)),
-        x=dense(x), skip=dense(skip), gate=gate, total=total, weight=weight, bias=bias, gain=to and to.gain,
-        scale=scale, out=out, rows=rows // samples, eps=float(eps), CENTERED=centered, C=channels, BR=block_rows,
-        HEAD=head, TAIL=tail,
-    )  # fmt: skip
+        layer_norm_rows,
+        (samples * cdiv(rows // samples, block_rows),),
+        warps=min(8, max(2, head // 512)),
+        x=dense(x),
+        gate=for_each_sample(gate),
+        skip=dense(skip),
+        total=total,
+        weight=for_each_sample(weight),
+        bias=for_each_sample(bias),
+        eps=float(eps),
+        gain=to and to.gain,
+        out=out,
+        scale=scale,
+        sample_rows=rows // samples,
+        CENTERED=centered,
+        C=channels,
+        BLOCK_ROWS=block_rows,
+        HEAD=head,
+        TAIL=tail,
+    )
     result = Quantized(out, scale, x.dtype) if to else out
-    return result if skip is None else (result, total)
+    return result if total is None else (result, total)
 
 
-@triton.jit
-def _term(term: Value, otherwise: tl.constexpr, sample: Value, c: Value, C: tl.constexpr) -> Value:
+@jit
+def _load_term(term: Value, otherwise: tl.constexpr, sample: Value, channels: Value, C: tl.constexpr) -> Value:
     y = tl.full((), otherwise, tl.float32)
     if term is not None:
-        y = tl.load(term + sample * C + c, c < C, 0.0).to(tl.float32)
+        y = tl.load(term + sample * C + channels, channels < C, 0.0).to(tl.float32)
     return y
 
 
-@triton.jit
-def _affine(weight: Value, bias: Value, gain: Value, sample: Value, c: Value, C: tl.constexpr) -> Value:
-    slope, offset = _term(weight, 1.0, sample, c, C), _term(bias, 0.0, sample, c, C)
+@jit
+def _affine(weight: Value, bias: Value, gain: Value, sample: Value, channels: Value, C: tl.constexpr) -> Value:
+    slope = _load_term(weight, 1.0, sample, channels, C)
+    offset = _load_term(bias, 0.0, sample, channels, C)
     if gain is not None:
-        gains = tl.load(gain + c, c < C, 0.0)
-        slope, offset = slope * gains, offset * gains
+        gains = tl.load(gain + channels, channels < C, 0.0)
+        slope *= gains
+        offset *= gains
     return slope, offset
 
 
-@triton.jit(do_not_specialize=["rows"])
+@jit(do_not_specialize=["sample_rows"])
 def layer_norm_rows(
-    x: Value, skip: Value, gate: Value, total: Value, weight: Value, bias: Value, gain: Value, scale: Value, out: Value,
-    rows: Value, eps: Value,
-    CENTERED: tl.constexpr, C: tl.constexpr, BR: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each sample has `rows`, and its own weight, bias and gate."""
-    sample, block = tl.program_id(0) // tl.cdiv(rows, BR), tl.program_id(0) % tl.cdiv(rows, BR)
-    within = (block * BR + tl.arange(0, BR))[:, None]
-    row, live = sample.to(tl.int64) * rows + within, within < rows
-    head, tail = tl.arange(0, HEAD)[None, :], HEAD + tl.arange(0, TAIL)[None, :]
-    a, b = tl.load(x + row * C + head, live, 0.0), tl.load(x + row * C + tail, live & (tail < C), 0.0)
+    x: Value,
+    gate: Value,
+    skip: Value,
+    total: Value,
+    weight: Value,
+    bias: Value,
+    eps: Value,
+    gain: Value,
+    out: Value,
+    scale: Value,
+    sample_rows: Value,
+    CENTERED: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """A program holds BLOCK_ROWS whole rows of one sample, each as a block of HEAD channels and one of TAIL.
+
+    All loads come before the first store, which Triton would not move them past.
+    """
+    blocks = tl.cdiv(sample_rows, BLOCK_ROWS)
+    sample = tl.program_id(0) // blocks
+    within = (tl.program_id(0) % blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    rows = sample.to(tl.int64) * sample_rows + within
+    head_channels = tl.arange(0, HEAD)[None, :]
+    tail_channels = HEAD + tl.arange(0, TAIL)[None, :]
+    head_offsets = rows * C + head_channels
+    tail_offsets = rows * C + tail_channels
+    live = within < sample_rows
+    tail_live = live & (tail_channels < C)
+
+    head = tl.load(x + head_offsets, live, 0.0)
+    tail = tl.load(x + tail_offsets, tail_live, 0.0)
     if gate is not None:
-        a, b = a * _term(gate, 1.0, sample, head, C), b * _term(gate, 1.0, sample, tail, C)
+        head *= _load_term(gate, 1.0, sample, head_channels, C)
+        tail *= _load_term(gate, 1.0, sample, tail_channels, C)
     if skip is not None:
-        a = (a + tl.load(skip + row * C + head, live, 0.0)).to(x.dtype.element_ty)
-        b = (b + tl.load(skip + row * C + tail, live & (tail < C), 0.0)).to(x.dtype.element_ty)
-    slope_a, offset_a = _affine(weight, bias, gain, sample, head, C)
-    slope_b, offset_b = _affine(weight, bias, gain, sample, tail, C)
+        head = (head + tl.load(skip + head_offsets, live, 0.0)).to(x.dtype.element_ty)
+        tail = (tail + tl.load(skip + tail_offsets, tail_live, 0.0)).to(x.dtype.element_ty)
+    head_slope, head_bias = _affine(weight, bias, gain, sample, head_channels, C)
+    tail_slope, tail_bias = _affine(weight, bias, gain, sample, tail_channels, C)
     if skip is not None:
-        tl.store(total + row * C + head, a, live)
-        tl.store(total + row * C + tail, b, live & (tail < C))
-    a, b = a.to(tl.float32), b.to(tl.float32)
+        tl.store(total + head_offsets, head, live)
+        tl.store(total + tail_offsets, tail, tail_live)
+
+    head = head.to(tl.float32)
+    tail = tail.to(tl.float32)
     if CENTERED:
-        mean = (tl.sum(a, 1) + tl.sum(b, 1))[:, None] / C
-        a, b = a - mean, tl.where(tail < C, b - mean, 0.0)
-    inverse = tl.rsqrt((tl.sum(a * a, 1) + tl.sum(b * b, 1))[:, None] / C + eps)
-    a, b = a * inverse * slope_a + offset_a, b * inverse * slope_b + offset_b
-    if scale is not None:
-        step = tl.maximum(tl.maximum(tl.max(tl.abs(a), 1), tl.max(tl.abs(b), 1)) / 127, TINY)[:, None]
-        tl.store(scale + row, step, live)
-        a, b = a * (1 / step), b * (1 / step)
-    a, b = rounded_for(out, a), rounded_for(out, b)
-    # Eight to a thread, as they were loaded: sixteen bytes of int8 would take a shuffle.
-    tl.store(tl.max_contiguous(out + row * C + head, (1, 8)), a, live)
-    tl.store(tl.max_contiguous(out + row * C + tail, (1, 8)), b, live & (tail < C))
+        mean = (tl.sum(head, 1) + tl.sum(tail, 1))[:, None] / C
+        head -= mean
+        tail = tl.where(tail_channels < C, tail - mean, 0.0)
+    inverse = tl.rsqrt((tl.sum(head * head, 1) + tl.sum(tail * tail, 1))[:, None] / C + eps)
+    head = head * inverse * head_slope + head_bias
+    tail = tail * inverse * tail_slope + tail_bias
+    store_rows(head, tail, out, scale, rows, live, C)

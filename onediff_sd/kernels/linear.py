@@ -1,44 +1,56 @@
-"""The matrix product of a Linear layer, at 8 or 16 bits, with its bias, and GELU, GEGLU, a gate or a residual."""
+"""A Linear layer's GEMM at 8 or 16 bits, with its bias, and GELU, GEGLU, a gate or a residual."""
 
-from typing import Any
+from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from onediff_sd.kernels import tiles
 from onediff_sd.kernels.epilogue import (
-    as_rows,
+    VARYING,
+    Accumulator,
+    Epilogue,
+    Output,
+    Region,
+    apply_geglu,
     finish,
-    k_range,
-    launch_product,
-    load_scales,
-    load_terms,
-    rescale,
+    preload,
     rescaled,
     store,
 )
-from onediff_sd.kernels.int8 import Int8Weight, Quantized, rounded_for, values_of
-from onediff_sd.kernels.jit.launch import Value, dense, empty, gpu_of, in_blocks, op
+from onediff_sd.kernels.gemm import epilogue_of, launch_gemm, load_rows, row_source, split_range
+from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, rounded_for, values_of
+from onediff_sd.kernels.jit.gpu import gpu_of
+from onediff_sd.kernels.jit.language import Value, jit, tl
+from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
+from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.quantize import quantize, written_for
 
-CUBLAS_ELEMENTS = 3 << 19  # in the weight and in the output, from which cuBLAS is faster where there is nothing to fuse
+# At 16 bits cuBLAS is faster where there is nothing to fuse, from so many elements in the weight and the output.
+CUBLAS_ELEMENTS = 3 << 19
 # From so many multiplications, in sums so long, it is faster even with a second kernel for the epilogue.
-CUBLAS_PRODUCTS, CUBLAS_DEPTH = 1 << 36, 2048
+CUBLAS_MULTIPLICATIONS = 1 << 36
+CUBLAS_DEPTH = 2048
 
 
 def reference(
-    x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None,
-    residual: Tensor | None = None, geglu: bool = False, to: Int8Weight | None = None,
-    gelu: bool = False, gate: Tensor | None = None,
-) -> Tensor | Quantized:  # fmt: skip
-    """`weight` may be a 1x1 convolution's, and `residual` any shape of the right size. `to` needs `geglu`.
+    x: Activation,
+    weight: Weight,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    geglu: bool = False,
+    to: Int8Weight | None = None,
+    gelu: bool = False,
+    gate: Tensor | None = None,
+) -> Activation:
+    """`weight` may be a 1x1 convolution's, and `residual` any shape of the right size.
 
-    `gelu` is the form with tanh. `gate` is a factor of [batch, 1, outputs], and its product is added unrounded.
+    `to` is the layer that GEGLU's result is quantized for. `gelu` is the form with tanh. `gate` is a factor
+    of [batch, 1, outputs], and its product is added unrounded.
     """
-    y = rescaled(F.linear(values_of(x).float(), values_of(weight).flatten(1).float()), x, weight, bias)
+    product = F.linear(values_of(x).float(), values_of(weight).flatten(1).float())
+    y = rescaled(product, x, weight, bias)
     if geglu:
         values, gates = y.chunk(2, -1)
         return written_for(values * F.gelu(gates), to, x.dtype)
@@ -49,38 +61,67 @@ def reference(
 
 @op(reference)
 def linear(
-    x: Tensor | Quantized, weight: Tensor | Int8Weight, bias: Tensor | None,
-    residual: Tensor | None = None, geglu: bool = False, to: Int8Weight | None = None,
-    gelu: bool = False, gate: Tensor | None = None,
-) -> Any:  # fmt: skip
+    x: Activation,
+    weight: Weight,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    geglu: bool = False,
+    to: Int8Weight | None = None,
+    gelu: bool = False,
+    gate: Tensor | None = None,
+) -> Activation:
     if to and not to.static:  # no program sees a whole row, so none knows its range
-        return quantize(linear(x, weight, bias, geglu=geglu), to)
-    a, w = dense(values_of(x)).view(-1, x.shape[-1]), dense(values_of(weight).flatten(1))
-    (rows, depth), size, gpu = a.shape, a.element_size(), gpu_of(a.device)
-    if size == 4:
+        return quantize(values_of(linear(x, weight, bias, geglu=geglu)), to)
+    if values_of(x).dtype == torch.float32:
         return reference(x, weight, bias, residual, geglu, to, gelu, gate)
-    plain = not (geglu or gelu) and gate is None
-    bare_and_wide = plain and residual is None and min(w.numel(), rows * len(w)) >= CUBLAS_ELEMENTS
-    huge = rows * w.numel() >= CUBLAS_PRODUCTS and depth >= CUBLAS_DEPTH
-    if size == 2 and not geglu and (bare_and_wide or huge):
-        return _gated(_by_cublas(a, w, bias, gelu).view(*x.shape[:-1], len(w)), gate, residual)
-    out = empty((*x.shape[:-1], len(w) // 2 if geglu else len(w)), to.values.dtype if to else x.dtype, a.device)
-    product = tiles.Product((rows,), len(w), depth * size, geglu=geglu, splittable=plain)
-    tile, bulk = tiles.choose(gpu, product), gpu.hopper and depth * size % 16 == 0
-    halves = in_blocks(w.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k // size]) if geglu and bulk else None
-    launch_product(
-        linear_tiles, product, tile, x, weight, out=out, bulk_out=bulk, bias=bias, addend=as_rows(residual, len(w)),
-        a=rows_source(a, tile.m, tile, bulk), w=halves or rows_source(w, tile.n, tile, bulk),
-        w_extra=rows_source(w, tile.extra, tile, bulk), gain=to and to.gain, K=depth, GEGLU=geglu, BULK=bulk,
-        GELU=gelu, gate=dense(gate), gate_rows=1 if gate is None else rows // len(gate),
-    )  # fmt: skip
+    rows = dense(values_of(x)).view(-1, x.shape[-1])
+    matrix = dense(values_of(weight).flatten(1))
+    linear_epilogue = not (geglu or gelu) and gate is None
+    if not geglu and _suits_cublas(rows, matrix, bare=linear_epilogue and residual is None):
+        y = _by_cublas(rows, matrix, bias, gelu).view(*x.shape[:-1], len(matrix))
+        return _gated(y, gate, residual)
+
+    outputs = len(matrix) // 2 if geglu else len(matrix)
+    out = empty((*x.shape[:-1], outputs), to.values.dtype if to else x.dtype, x.device)
+    gpu = gpu_of(x.device)
+    gemm = tiles.Gemm((len(rows),), len(matrix), rows[0].nbytes, geglu=geglu, splittable=linear_epilogue)
+    tile = tiles.choose(gpu, gemm)
+    tma = gpu.hopper and gemm.depth % 16 == 0
+    if geglu and tma:
+        weights = tma_descriptor(matrix.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k // rows.element_size()])
+    else:
+        weights = row_source(matrix, tile.n, tile, tma)
+    launch_gemm(
+        linear_gemm,
+        gemm,
+        tile,
+        rows.dtype,
+        epilogue_of(x, weight, out, bias, residual, gate),
+        out,
+        tma_output=tma,
+        x=row_source(rows, tile.m, tile, tma),
+        weight=weights,
+        extra_weight=row_source(matrix, tile.extra, tile, tma),
+        K=rows.shape[1],
+        next_gain=to and to.gain,
+        GEGLU=geglu,
+        GELU=gelu,
+        TMA=tma,
+    )
     return Quantized(out, None, x.dtype) if to else out
 
 
-def _by_cublas(a: Tensor, w: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
+    wide = min(matrix.numel(), len(rows) * len(matrix)) >= CUBLAS_ELEMENTS
+    huge = len(rows) * matrix.numel() >= CUBLAS_MULTIPLICATIONS and rows.shape[1] >= CUBLAS_DEPTH
+    return rows.element_size() == 2 and ((bare and wide) or huge)
+
+
+def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
     if not gelu:
-        return F.linear(a, w, bias)
-    return torch._addmm_activation(w.new_zeros(len(w)) if bias is None else bias, a, w.T, use_gelu=True)
+        return F.linear(rows, matrix, bias)
+    bias = matrix.new_zeros(len(matrix)) if bias is None else bias
+    return torch._addmm_activation(bias, rows, matrix.T, use_gelu=True)
 
 
 def _gated(y: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -91,103 +132,92 @@ def _gated(y: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
     return y.add_(residual) if gate is None else torch.addcmul(residual, y, gate, out=y)
 
 
-def rows_source(matrix: Tensor, rows: int, tile: tiles.Tile, bulk: bool) -> Any:
-    """What `load_rows` takes, to load so many rows a step."""
-    if not rows:
-        return None
-    return in_blocks(matrix, [rows, tile.k // matrix.element_size()]) if bulk else matrix
-
-
-@triton.jit
-def load_rows(
-    matrix: Value, top: Value, k: Value, rows: Value, K: Value, BR: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr
+@jit
+def _load_geglu_rows(
+    weight: Value,
+    top: Value,
+    k: Value,
+    N: Value,
+    K: Value,
+    ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> Value:
-    """A block of a row-major matrix, zero outside it: by Hopper's bulk copy engine, or through pointers."""
-    if BULK:
-        block = matrix.load([top, k])
+    """The weights of ROWS / 2 values, and below them those of their gates, which lie N rows further on."""
+    if TMA:
+        block = weight.load([0, top, k]).reshape(ROWS, BLOCK_K)
     else:
-        row, column = top + tl.arange(0, BR), k + tl.arange(0, BK)
-        inside = (row < rows)[:, None] & (column < K)[None, :]
-        block = tl.load(matrix + row.to(tl.int64)[:, None] * K + column[None, :], inside, 0.0)
+        outputs = top + tl.arange(0, ROWS) % (ROWS // 2)
+        rows = outputs + tl.arange(0, ROWS) // (ROWS // 2) * N
+        columns = k + tl.arange(0, BLOCK_K)
+        inside = (outputs < N)[:, None] & (columns < K)[None, :]
+        block = tl.load(weight + rows.to(tl.int64)[:, None] * K + columns[None, :], inside, 0.0)
     return block
 
 
-@triton.jit
-def _load_halves(
-    w: Value, top: Value, k: Value, N: Value, K: Value, BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr
-) -> Value:
-    """GEGLU's weights for BN / 2 values, then those for their gates."""
-    if BULK:
-        block = w.load([0, top, k]).reshape(BN, BK)
-    else:
-        row, column = top + tl.arange(0, BN) % (BN // 2), k + tl.arange(0, BK)
-        at = (row + tl.arange(0, BN) // (BN // 2) * N).to(tl.int64)[:, None] * K + column[None, :]
-        block = tl.load(w + at, (row < N)[:, None] & (column < K)[None, :], 0.0)
-    return block
+@jit(do_not_specialize=VARYING)
+def linear_gemm(
+    x: Value,
+    weight: Value,
+    extra_weight: Value,
+    K: Value,
+    epilogue: Epilogue,
+    next_gain: Value,
+    output: Output,
+    GEGLU: tl.constexpr,
+    GELU: tl.constexpr,
+    TMA: tl.constexpr,
+    INT8: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EXTRA_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRELOAD: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+) -> None:
+    """output[M, N] = epilogue(x[M, K] @ weight[N, K].T), one tile a program and one split of K along axis 1.
 
-
-@triton.jit
-def _gelu(x: Value) -> Value:
-    # A fit of log2 of the normal distribution's tail. The result is within 1e-6 of erf's, for a third of the work.
-    t = tl.abs(x)
-    p = (((-4.968187074e-4 * t + 7.257746944e-3) * t - 5.228404860e-2) * t - 0.4594675306) * t - 1.1510401935
-    return tl.maximum(x, 0.0) - t * tl.exp2(p * t - 1.0)
-
-
-@triton.jit
-def _activated(acc: Value, where: Value, scaling: Value, gate: Value, gate_rows: Value, GELU: tl.constexpr) -> Value:
-    row, live, n, N = where
-    y = rescale(acc, load_scales(*where, *scaling))
-    if GELU:
-        y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))  # (1 + tanh(u)) / 2 is sigmoid(2u)
-    if gate is not None:
-        y *= tl.load(gate + (row // gate_rows * N)[:, None] + n[None, :], live[:, None] & (n < N)[None, :])
-    return y
-
-
-@triton.jit(do_not_specialize=["M", "run", "addend_rows", "gate_rows"])
-def linear_tiles(
-    a: Value, w: Value, w_extra: Value, out: Value, M: Value, N: Value, K: Value, gain: Value,
-    gate: Value, gate_rows: Value,
-    w_scale: Value, x_scale: Value, run: Value, bias: Value, biases: Value,
-    addend: Value, addend_rows: Value, addend_stride: Value,
-    out_map: Value, out_extra: Value, addend_map: Value, addend_extra: Value,
-    GEGLU: tl.constexpr, GELU: tl.constexpr, BULK: tl.constexpr, INT8: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, EXTRA: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr, SPLIT: tl.constexpr,
-) -> None:  # fmt: skip
-    WIDTH: tl.constexpr = BN // 2 if GEGLU else BN + EXTRA
+    A tile is BLOCK_M rows of BLOCK_N + EXTRA_N columns, in two accumulators. With GEGLU it is one
+    accumulator that holds BLOCK_N / 2 values and then their gates. The operands are TMA descriptors or
+    pointers; `extra_weight` is `weight` again, in blocks of EXTRA_N rows.
+    """
+    WIDTH: tl.constexpr = BLOCK_N // 2 if GEGLU else BLOCK_N + EXTRA_N
     SUM: tl.constexpr = tl.int32 if INT8 else tl.float32
-    down, across = tl.cdiv(M, BM), tl.cdiv(N, WIDTH)
-    i, j = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, down, across, 16)
-    top, left = i * BM, j * WIDTH
-    row, n = top + tl.arange(0, BM), left + tl.arange(0, WIDTH if GEGLU else BN)
+    M = output.M
+    N = output.N
+    across = tl.cdiv(N, WIDTH)
+    # Programs that run together share 16 rows of tiles, and so find their operands in L2.
+    i, j = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, tl.cdiv(M, BLOCK_M), across, 16)
+    top = i * BLOCK_M
+    left = j * WIDTH
 
-    acc, extra = tl.zeros((BM, BN), SUM), tl.zeros((BM, EXTRA if EXTRA else 16), SUM)
-    where, beside = (row, row < M, n, N), (row, row < M, left + BN + tl.arange(0, extra.shape[1]), N)
-    scaling, adding = (w_scale, x_scale, run, bias, biases), (addend, 1, addend_stride)
-    GATED: tl.constexpr = gate is not None
-    ACTIVATED: tl.constexpr = GELU or GATED
-    scaling_left = (None, None, run, None, biases) if ACTIVATED else scaling
-    terms = load_terms(where, beside, scaling_left, adding) if EARLY else None
-    first, last = k_range(tl.cdiv(K, BK))
+    acc = tl.zeros((BLOCK_M, BLOCK_N), SUM)
+    extra_acc = tl.zeros((BLOCK_M, EXTRA_N if EXTRA_N else 16), SUM)  # optimized away if there is none
+    rows = top + tl.arange(0, BLOCK_M)
+    region = Region(rows, rows < M, left + tl.arange(0, WIDTH if GEGLU else BLOCK_N), N, (top, left))
+    extra_left = left + BLOCK_N
+    extra_region = Region(rows, rows < M, extra_left + tl.arange(0, extra_acc.shape[1]), N, (top, extra_left))
+    preloaded = preload(region, epilogue) if PRELOAD else None
+    extra_preloaded = preload(extra_region, epilogue) if PRELOAD else None
+
+    first, last = split_range(tl.cdiv(K, BLOCK_K))
     for step in range(first, last):
-        k = step * BK
-        x = load_rows(a, top, k, M, K, BM, BK, BULK)
-        y = _load_halves(w, left, k, N, K, BN, BK, BULK) if GEGLU else load_rows(w, left, k, N, K, BN, BK, BULK)
-        if EXTRA:  # the small product first: the large one keeps the tensor cores busy until the next step
-            extra = tl.dot(x, load_rows(w_extra, left + BN, k, N, K, EXTRA, BK, BULK).T, extra, out_dtype=SUM)
-        acc = tl.dot(x, y.T, acc, out_dtype=SUM)
+        k = step * BLOCK_K
+        a = load_rows(x, top, k, M, K, BLOCK_M, BLOCK_K, TMA)
+        if GEGLU:
+            b = _load_geglu_rows(weight, left, k, N, K, BLOCK_N, BLOCK_K, TMA)
+        else:
+            b = load_rows(weight, left, k, N, K, BLOCK_N, BLOCK_K, TMA)
+        if EXTRA_N:  # the small one first: the large one keeps the tensor cores busy until the next step
+            extra_b = load_rows(extra_weight, extra_left, k, N, K, EXTRA_N, BLOCK_K, TMA)
+            extra_acc = tl.dot(a, extra_b.T, extra_acc, out_dtype=SUM)
+        acc = tl.dot(a, b.T, acc, out_dtype=SUM)
 
     if GEGLU:
-        values, gates = acc.reshape(BM, 2, WIDTH).permute(0, 2, 1).split()
-        result = _gelu(rescale(gates, load_scales(row, row < M, N + n, 2 * N, *scaling)))
-        result *= rescale(values, load_scales(*where, *scaling))
-        if gain is not None:
-            result *= tl.load(gain + n, n < N, 0.0)[None, :]
-        store(rounded_for(out, result), *where, out, out_map, (top, left))
+        values, gates = acc.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1).split()
+        y = apply_geglu(values, gates, region, epilogue, next_gain)
+        store(rounded_for(output.pointer, y), region, output.pointer, output.tma)
     else:
-        if ACTIVATED:
-            acc = _activated(acc, where, scaling, gate, gate_rows, GELU)
-            extra = _activated(extra, beside, scaling, gate, gate_rows, GELU)
-        maps = (out_map, out_extra, addend_map, addend_extra)
-        finish(acc, extra, where, beside, terms, scaling_left, adding, out, M, maps, (top,), left, EXTRA, SPLIT, GATED)
+        main = Accumulator(acc, region, preloaded)
+        extra = Accumulator(extra_acc, extra_region, extra_preloaded)
+        finish(main, extra, epilogue, output, EXTRA_N, SPLIT_K, GELU)

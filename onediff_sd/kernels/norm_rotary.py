@@ -1,22 +1,28 @@
 """What a transformer does to its queries and keys: a norm without a bias, and the rotary embedding."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.kernels.jit.launch import Value, dense, empty, launch, op
+from onediff_sd.kernels.jit.language import Value, cdiv, jit, next_power_of_2, tl
+from onediff_sd.kernels.jit.launch import dense, empty, launch
+from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.layer_norm import normalized
 
 BLOCK = 4096  # elements
 
 
 def reference(
-    x: Tensor, weight: Tensor | None = None, eps: float | None = None, centered: bool = False,
-    cos: Tensor | None = None, sin: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    centered: bool = False,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> Tensor:
     """`x` is [batch, tokens, heads, width] or [batch, tokens, channels]. Given `eps`, its last axis is normalized.
 
     `cos` and `sin` are [batch or 1, tokens, 1, period], and repeat along each token's channels.
@@ -30,40 +36,81 @@ def reference(
 
 @op(reference)
 def norm_rotary(x: Tensor, **steps: Any) -> Tensor:
-    write(x if x.ndim == 4 else x.unsqueeze(2), out := empty(x.shape, x.dtype, x.device), **steps)
+    out = empty(x.shape, x.dtype, x.device)
+    write(x if x.ndim == 4 else x.unsqueeze(2), out, **steps)
     return out
 
 
 def write(
-    x: Tensor, out: Tensor, weight: Tensor | None = None, eps: float | None = None, centered: bool = False,
-    cos: Tensor | None = None, sin: Tensor | None = None,
-) -> None:  # fmt: skip
+    x: Tensor,
+    out: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    centered: bool = False,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> None:
     """Each sample of `out` is contiguous."""
     batch, tokens, heads, width = x.shape
     x = x if x.stride()[2:] == (width, 1) else dense(x)
     samples, _, _, period = x.shape if cos is None else cos.shape
     cos, sin = (None if table is None else dense(table.expand(samples, tokens, 1, period)) for table in (cos, sin))
-    block_width = triton.next_power_of_2(width)
-    block_heads = min(triton.next_power_of_2(heads), max(1, BLOCK // block_width))
+    block_width = next_power_of_2(width)
+    block_heads = min(next_power_of_2(heads), max(1, BLOCK // block_width))
     launch(
-        norm_rotary_heads, (batch * tokens, triton.cdiv(heads, block_heads)), warps=max(4, block_width // 512), x=x,
-        weight=dense(weight), cos=cos, sin=sin, out=out, eps=None if eps is None else float(eps),
-        sample_stride=x.stride(0), token_stride=x.stride(1), out_stride=out.stride(0), tokens=tokens, heads=heads,
-        table_rows=samples * tokens, CENTERED=centered, PERIOD=period, D=width, BD=block_width, BH=block_heads,
-    )  # fmt: skip
+        norm_rotary_heads,
+        (batch * tokens, cdiv(heads, block_heads)),
+        warps=max(4, block_width // 512),
+        x=x,
+        sample_stride=x.stride(0),
+        token_stride=x.stride(1),
+        weight=dense(weight),
+        eps=None if eps is None else float(eps),
+        cos=cos,
+        sin=sin,
+        table_rows=samples * tokens,
+        out=out,
+        out_stride=out.stride(0),
+        tokens=tokens,
+        heads=heads,
+        CENTERED=centered,
+        PERIOD=period,
+        D=width,
+        BLOCK_D=block_width,
+        BLOCK_HEADS=block_heads,
+    )
 
 
-@triton.jit(do_not_specialize=["tokens", "heads", "table_rows"])
+@jit(do_not_specialize=["tokens", "heads", "table_rows"])
 def norm_rotary_heads(
-    x: Value, weight: Value, cos: Value, sin: Value, out: Value, eps: Value, sample_stride: Value, token_stride: Value,
-    out_stride: Value, tokens: Value, heads: Value, table_rows: Value,
-    CENTERED: tl.constexpr, PERIOD: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BH: tl.constexpr,
-) -> None:  # fmt: skip
-    row, head, d = tl.program_id(0), tl.program_id(1) * BH + tl.arange(0, BH), tl.arange(0, BD)[None, :]
-    sample, token = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
-    at, live = head[:, None] * D + d, (head < heads)[:, None] & (d < D)
-    y = tl.load(x + sample * sample_stride + token * token_stride + at, live, 0.0).to(tl.float32)
-    d = tl.broadcast_to(d, at.shape)  # loads of one shape get one layout, and need no shuffles
+    x: Value,
+    sample_stride: Value,
+    token_stride: Value,
+    weight: Value,
+    eps: Value,
+    cos: Value,
+    sin: Value,
+    table_rows: Value,
+    out: Value,
+    out_stride: Value,
+    tokens: Value,
+    heads: Value,
+    CENTERED: tl.constexpr,
+    PERIOD: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    """A program takes BLOCK_HEADS heads of one token. Each pair of neighbouring channels is a complex number."""
+    row = tl.program_id(0)
+    sample = (row // tokens).to(tl.int64)
+    token = (row % tokens).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    d = tl.arange(0, BLOCK_D)[None, :]
+    offsets = head[:, None] * D + d
+    live = (head < heads)[:, None] & (d < D)
+    y = tl.load(x + sample * sample_stride + token * token_stride + offsets, live, 0.0).to(tl.float32)
+    d = tl.broadcast_to(d, offsets.shape)  # loads of one shape get one layout, and need no shuffles
     if CENTERED:
         y = tl.where(d < D, y - tl.sum(y, 1)[:, None] / D, 0.0)
     if eps is not None:
@@ -71,7 +118,8 @@ def norm_rotary_heads(
     if weight is not None:
         y *= tl.load(weight + d, d < D, 0.0)
     if cos is not None:
-        real, imaginary = y.reshape(BH, BD // 2, 2).split()
-        turned, angle = tl.join(-imaginary, real).reshape(BH, BD), (row % table_rows).to(tl.int64) * PERIOD + d % PERIOD
+        real, imaginary = y.reshape(BLOCK_HEADS, BLOCK_D // 2, 2).split()
+        turned = tl.join(-imaginary, real).reshape(BLOCK_HEADS, BLOCK_D)
+        angle = (row % table_rows).to(tl.int64) * PERIOD + d % PERIOD
         y = y * tl.load(cos + angle) + turned * tl.load(sin + angle)
-    tl.store(out + sample * out_stride + token * heads * D + at, y, live)
+    tl.store(out + sample * out_stride + token * heads * D + offsets, y, live)

@@ -1,105 +1,340 @@
-"""Rounds an activation for an 8-bit layer, where no producer does so as it writes."""
+"""Quantizes an activation for an 8-bit layer, where its producer does not do so as it writes.
+
+A dynamic range is each row's own. A convolution mixes rows, so there it is each sample's.
+"""
+
+from __future__ import annotations
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
+import torch.nn.functional as F
 from torch import Tensor
 
-from onediff_sd.kernels.int8 import TINY, Int8Weight, Quantized, rounded, rounded_for
-from onediff_sd.kernels.jit.launch import Value, dense, empty, launch, op
+from onediff_sd.kernels.int8 import (
+    KERNEL_MIN_SCALE,
+    MIN_SCALE,
+    Activation,
+    Int8Weight,
+    Quantized,
+    nearest_integer,
+    rounded,
+    rounded_for,
+)
+from onediff_sd.kernels.jit.gpu import gpu_of
+from onediff_sd.kernels.jit.language import Value, cdiv, jit, next_power_of_2, tl
+from onediff_sd.kernels.jit.launch import dense, empty, launch
+from onediff_sd.kernels.jit.op import op
 
-WIDEST_BLOCK = 2048
+MAX_ROW = 32768  # channels; a row stays in registers
+BLOCK_PIXELS = 32
+BLOCK_CHANNELS = 64
+MAX_BOUNDS = 512  # for one sample
 
 
-def reference(x: Tensor, to: Int8Weight, per_sample: bool = False, beside: Tensor | None = None) -> Quantized:
-    """A range measured at run time is each row's own, or each sample's for a convolution, which mixes rows.
-
-    `beside` are more channels, after those of `x`.
-    """
+def reference(
+    x: Tensor, to: Int8Weight, per_sample: bool = False, beside: Tensor | None = None, padding: int = 0
+) -> Quantized:
+    """`beside` are more channels, after those of `x`. `padding` is that of the convolution `to`."""
     x = x if beside is None else torch.cat([x, beside], -1)
-    y, scale = x.float() * to.gain, None
-    if not to.static:
-        runs = y.flatten(1) if per_sample else y.reshape(-1, x.shape[-1])
-        scale = (runs.abs().amax(1) / 127).clamp_min(TINY.value)
-        y = (runs / scale[:, None]).reshape(x.shape)
-    return Quantized(rounded(y, to.values.dtype), scale, x.dtype)
+    y = x.float() * to.gain
+    if to.static:
+        return Quantized(rounded(y, to.values.dtype), None, x.dtype)
+    if to.sums is not None:
+        return _asymmetric(F.pad(y, (0, 0, *[padding] * 4)), x.dtype, padding)
+    runs = y.flatten(1) if per_sample else y.reshape(-1, x.shape[-1])
+    scale = (runs.abs().amax(1) / 127).clamp_min(MIN_SCALE)
+    return Quantized(rounded(runs / scale[:, None], to.values.dtype).reshape(x.shape), scale, x.dtype)
 
 
-def written_for(y: Tensor, to: Int8Weight | None, dtype: torch.dtype, per_sample: bool = False) -> Tensor | Quantized:
-    """How a producer's reference ends: its float32 result as `dtype`, or rounded for the layer that reads it."""
-    if to is None:
-        return y.to(dtype)
-    rounded = reference(y, to, per_sample)
-    return Quantized(rounded.values, rounded.scale, dtype)
+def _asymmetric(y: Tensor, dtype: torch.dtype, padding: int) -> Quantized:
+    """All 256 levels span each sample's range, with zero exactly on one of them."""
+    samples = y.flatten(1)
+    low = samples.amin(1).clamp_max(0)
+    scale = ((samples.amax(1).clamp_min(0) - low) / 255).clamp_min(MIN_SCALE)
+    zero = (-128 - low / scale).round()
+    values = (samples / scale[:, None]).round_().add_(zero[:, None]).clamp_(-128, 127)
+    return Quantized(values.to(torch.int8).reshape(y.shape), scale, dtype, zero.int(), padding)
+
+
+def written_for(
+    y: Tensor, to: Int8Weight | None, dtype: torch.dtype, per_sample: bool = False, padding: int = 0
+) -> Activation:
+    """How a producer's reference ends: its float32 result as `dtype`, or quantized for the layer that reads it."""
+    return y.to(dtype) if to is None else replace(reference(y, to, per_sample, padding=padding), dtype=dtype)
+
+
+class Joined(NamedTuple):
+    """A kernel's argument: two [rows, channels] tensors side by side. `second` may be None."""
+
+    first: Value
+    second: Value
+    split: Value  # the first's channels
+    C: Value  # both's
+
+    @classmethod
+    def of(cls, first: Tensor, second: Tensor | None = None) -> Joined:
+        more = 0 if second is None else second.shape[-1]
+        return cls(dense(first), dense(second), first.shape[-1], first.shape[-1] + more)
 
 
 @op(reference)
-def quantize(x: Tensor, to: Int8Weight, per_sample: bool = False, beside: Tensor | None = None) -> Quantized:
-    rows, channels = math.prod(x.shape[:-1]), len(to.gain)
-    block = min(channels & -channels if channels % 64 == 0 else triton.next_power_of_2(channels), WIDEST_BLOCK)
-    block_rows = max(1, 1024 // block)
-    out = empty((*x.shape[:-1], channels), to.values.dtype, x.device)
+def quantize(
+    x: Tensor, to: Int8Weight, per_sample: bool = False, beside: Tensor | None = None, padding: int = 0
+) -> Quantized:
+    joined = Joined.of(x, beside)
+    if per_sample and not to.static:
+        return quantize_in_bounds(joined, _measured_bounds(joined, to), to, padding)
+    if joined.C > MAX_ROW:
+        return reference(x, to, per_sample, beside)
+    rows = math.prod(x.shape[:-1])
+    out = empty((*x.shape[:-1], joined.C), to.values.dtype, x.device)
     scale = None if to.static else empty((rows,), torch.float32, x.device)
-    common = {"x": dense(x), "beside": dense(beside), "first": x.shape[-1], "gain": to.gain, "rows": rows}
-    common |= {"C": channels, "BR": block_rows, "BC": block}
-    grid = (triton.cdiv(rows, block_rows),)
-    if scale is not None and per_sample:
-        launch(measure_rows, grid, out=scale, **common)
-        scale = scale.view(len(x), -1).amax(1)
-    run = 1 if scale is None else rows // len(scale)
-    launch(quantize_rows, grid, out=out, scale=scale, run=run, MEASURE=not (to.static or per_sample), **common)
+    head, tail = row_blocks(joined.C)
+    block_rows = max(1, 2048 // head)
+    launch(
+        quantize_rows,
+        (cdiv(rows, block_rows),),
+        warps=min(16, max(4, head // 1024)),
+        x=joined,
+        gain=to.gain,
+        out=out,
+        scale=scale,
+        rows=rows,
+        BLOCK_ROWS=block_rows,
+        HEAD=head,
+        TAIL=tail,
+    )
     return Quantized(out, scale, x.dtype)
 
 
-@triton.jit
-def load_joined(x: Value, skip: Value, row: Value, live: Value, c: Value, first: Value, C: Value) -> Value:
-    """Channels `c` of `x`, which has the `first` of them, and then of `skip`."""
-    y = tl.load(x + row * first + c, live & (c < first), 0.0)
-    if skip is not None:
-        y = tl.where(c < first, y, tl.load(skip + row * (C - first) + c - first, live & (c >= first) & (c < C), 0.0))
+def row_blocks(channels: int) -> tuple[int, int]:
+    """Two powers of two that cover a row. SD's widths take no more: 1280 is 1024 + 256."""
+    head = max(1, next_power_of_2(channels) // 2)
+    return head, next_power_of_2(max(1, channels - head))
+
+
+def _measured_bounds(x: Joined, to: Int8Weight) -> Tensor:
+    batch = len(x.first)
+    pixels = math.prod(x.first.shape[1:-1])
+    blocks = cdiv(x.C, BLOCK_CHANNELS)
+    chunk_pixels, chunks = chunked(pixels, batch * blocks, max(1, MAX_BOUNDS // blocks), x.first.device)
+    bounds = empty((batch, blocks * chunks, 2), torch.float32, x.first.device)
+    launch(
+        measure_samples,
+        (batch * blocks, chunks),
+        x=x,
+        gain=to.gain,
+        bounds=bounds,
+        pixels=pixels,
+        chunk_pixels=chunk_pixels,
+        BLOCK_PIXELS=BLOCK_PIXELS,
+        BLOCK_C=BLOCK_CHANNELS,
+    )
+    return bounds
+
+
+def chunked(pixels: int, programs: int, most: int, device: torch.device, per_sm: int = 3) -> tuple[int, int]:
+    """The pixels in a chunk and the number of chunks, so that `programs` for each chunk fill the GPU."""
+    wanted = min(most, cdiv(per_sm * gpu_of(device).sms, programs))
+    chunk_pixels = cdiv(pixels, wanted * BLOCK_PIXELS) * BLOCK_PIXELS
+    return chunk_pixels, cdiv(pixels, chunk_pixels)
+
+
+def quantize_in_bounds(
+    x: Joined, bounds: Tensor, to: Int8Weight, padding: int, affine: Tensor | None = None, silu: bool = False
+) -> Quantized:
+    """With a scale for each sample. `bounds` is [batch, any, 2]: lows and highs that its result stays within.
+
+    `affine` is [batch, 3, channels]: a mean to subtract, a slope and an offset, before any SiLU.
+    """
+    batch, *sides, _ = x.first.shape
+    device = x.first.device
+    asymmetric = to.sums is not None
+    padding = padding if asymmetric else 0
+    out = empty((batch, *(side + 2 * padding for side in sides), x.C), to.values.dtype, device)
+    scale = empty((batch,), torch.float32, device)
+    zero = empty((batch,), torch.int32, device) if asymmetric else None
+    programs = batch * cdiv(x.C, BLOCK_CHANNELS)
+    chunk_pixels, chunks = chunked(math.prod(out.shape[1:-1]), programs, 1 << 15, device, per_sm=6)
+    launch(
+        quantize_samples,
+        (programs, chunks),
+        stages=3,
+        x=x,
+        affine=affine,
+        gain=to.gain,
+        bounds=bounds,
+        bound_count=bounds.shape[1],
+        out=out,
+        scale=scale,
+        zero=zero,
+        height=math.prod(sides[:-1]),
+        width=math.prod(sides[-1:]),
+        padding=padding,
+        chunk_pixels=chunk_pixels,
+        SILU=silu,
+        BLOCK_BOUNDS=max(128, next_power_of_2(bounds.shape[1])),
+        BLOCK_PIXELS=BLOCK_PIXELS,
+        BLOCK_C=BLOCK_CHANNELS,
+    )
+    return Quantized(out, scale, x.first.dtype, zero, padding)
+
+
+@jit
+def load_joined(x: Joined, rows: Value, live: Value, channels: Value) -> Value:
+    """Zero outside the tensors."""
+    y = tl.load(x.first + rows * x.split + channels, live & (channels < x.split), 0.0)
+    if x.second is not None:
+        pointers = x.second + rows * (x.C - x.split) + channels - x.split
+        y = tl.where(channels < x.split, y, tl.load(pointers, live & (channels >= x.split) & (channels < x.C), 0.0))
     return y
 
 
-@triton.jit
-def _gained(parts: Value, gain: Value, row: Value, rows: Value, c: Value, C: Value) -> Value:
-    y = load_joined(parts[0], parts[1], row[:, None], (row < rows)[:, None], c[None, :], parts[2], C)
-    return y.to(tl.float32) * tl.load(tl.broadcast_to(gain + c[None, :], y.shape), (c < C)[None, :], 0.0)
+@jit
+def apply_silu(x: Value) -> Value:
+    return tl.fdiv(x, 1 + tl.exp(-x))
 
 
-@triton.jit
-def _row_scales(
-    parts: Value, gain: Value, row: Value, rows: Value, C: Value, BR: tl.constexpr, BC: tl.constexpr
-) -> Value:
-    top = tl.zeros((BR, BC), tl.float32)
-    for start in tl.range(0, C, BC, loop_unroll_factor=5):
-        top = tl.maximum(top, tl.abs(_gained(parts, gain, row, rows, start + tl.arange(0, BC), C)))
-    return tl.maximum(tl.max(top, 1) / 127, TINY)
+@jit
+def _gained(x: Joined, gain: Value, rows: Value, live: Value, channels: Value) -> Value:
+    y = load_joined(x, rows, live, channels).to(tl.float32)
+    # Loaded in the shape of `y`, the gains get its layout and need no shuffle.
+    return y * tl.load(tl.broadcast_to(gain + channels, y.shape), channels < x.C, 0.0)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def measure_rows(
-    x: Value, beside: Value, first: Value, gain: Value, out: Value, rows: Value, C: Value,
-    BR: tl.constexpr, BC: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
-    tl.store(out + row, _row_scales((x, beside, first), gain, row, rows, C, BR, BC), row < rows)
+@jit
+def store_rows(head: Value, tail: Value, out: Value, scale: Value, rows: Value, live: Value, C: Value) -> None:
+    """Writes whole rows that are held as two blocks. Given `scale`, each is quantized to its own range."""
+    if scale is not None:
+        peak = tl.maximum(tl.max(tl.abs(head), 1), tl.max(tl.abs(tail), 1))
+        step = tl.maximum(peak / 127, KERNEL_MIN_SCALE)[:, None]
+        tl.store(scale + rows, step, live)
+        head *= 1 / step
+        tail *= 1 / step
+    head_channels = tl.arange(0, head.shape[1])[None, :]
+    tail_channels = head.shape[1] + tl.arange(0, tail.shape[1])[None, :]
+    # Eight to a thread, as they were loaded: sixteen bytes of int8 would take a shuffle.
+    head_pointers = tl.max_contiguous(out + rows * C + head_channels, (1, 8))
+    tail_pointers = tl.max_contiguous(out + rows * C + tail_channels, (1, 8))
+    tl.store(head_pointers, rounded_for(out, head), live)
+    tl.store(tail_pointers, rounded_for(out, tail), live & (tail_channels < C))
 
 
-@triton.jit(do_not_specialize=["rows", "run"])
+@jit(do_not_specialize=["rows"])
 def quantize_rows(
-    x: Value, beside: Value, first: Value, gain: Value, scale: Value, out: Value, rows: Value, run: Value, C: Value,
-    MEASURE: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
-    step = tl.full((BR,), 1.0, tl.float32)
-    if MEASURE:
-        step = _row_scales((x, beside, first), gain, row, rows, C, BR, BC)
-        tl.store(scale + row, step, row < rows)
-    elif scale is not None:
-        step = tl.load(scale + row // run, row < rows, 1.0)
-    for start in tl.range(0, C, BC, loop_unroll_factor=5):
-        c = start + tl.arange(0, BC)
-        y = rounded_for(out, _gained((x, beside, first), gain, row, rows, c, C) * (1 / step)[:, None])
-        tl.store(out + row[:, None] * C + c[None, :], y, (row < rows)[:, None] & (c < C)[None, :])
+    x: Joined,
+    gain: Value,
+    out: Value,
+    scale: Value,
+    rows: Value,
+    BLOCK_ROWS: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """A program holds BLOCK_ROWS whole rows, so it reads them once."""
+    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    live = row < rows
+    head = _gained(x, gain, row, live, tl.arange(0, HEAD)[None, :])
+    tail = _gained(x, gain, row, live, HEAD + tl.arange(0, TAIL)[None, :])
+    store_rows(head, tail, out, scale, row, live, x.C)
+
+
+@jit
+def sample_and_channels(C: Value, BLOCK_C: tl.constexpr) -> Value:
+    """Axis 0 of a grid counts the blocks of channels within each sample."""
+    blocks = tl.cdiv(C, BLOCK_C)
+    block = tl.program_id(0) % blocks
+    return (tl.program_id(0) // blocks).to(tl.int64), block, block * BLOCK_C + tl.arange(0, BLOCK_C)
+
+
+@jit(do_not_specialize=["pixels"])
+def measure_samples(
+    x: Joined,
+    gain: Value,
+    bounds: Value,
+    pixels: Value,
+    chunk_pixels: Value,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """Each program writes the low and the high of one block of channels over one chunk of a sample."""
+    sample, _, channels = sample_and_channels(x.C, BLOCK_C)
+    first = tl.program_id(1) * chunk_pixels
+    low = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
+    high = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
+    for start in range(first, tl.minimum(first + chunk_pixels, pixels), BLOCK_PIXELS):
+        pixel = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
+        y = _gained(x, gain, sample * pixels + pixel, pixel < pixels, channels[None, :])
+        low = tl.minimum(low, y)
+        high = tl.maximum(high, y)
+    own = bounds + 2 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
+    tl.store(own, tl.min(low))
+    tl.store(own + 1, tl.max(high))
+
+
+@jit(do_not_specialize=["bound_count", "height", "width", "padding"])
+def quantize_samples(
+    x: Joined,
+    affine: Value,
+    gain: Value,
+    bounds: Value,
+    bound_count: Value,
+    out: Value,
+    scale: Value,
+    zero: Value,
+    height: Value,
+    width: Value,
+    padding: Value,
+    chunk_pixels: Value,
+    SILU: tl.constexpr,
+    BLOCK_BOUNDS: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """Each program writes one block of channels over one chunk of a sample's padded pixels."""
+    sample, block, channels = sample_and_channels(x.C, BLOCK_C)
+    exists = channels < x.C
+    gains = tl.load(gain + channels, exists, 0.0)
+    if affine is not None:
+        own = affine + sample * 3 * x.C + channels
+        mean = tl.load(own, exists, 0.0)[None, :]
+        slope = tl.load(own + x.C, exists, 0.0)[None, :]
+        offset = tl.load(own + 2 * x.C, exists, 0.0)[None, :]
+
+    each = tl.arange(0, BLOCK_BOUNDS)
+    pairs = bounds + 2 * (sample * bound_count + each)
+    low = tl.minimum(tl.min(tl.load(pairs, each < bound_count, 0.0)), 0.0)
+    high = tl.maximum(tl.max(tl.load(pairs + 1, each < bound_count, 0.0)), 0.0)
+    leads = (block == 0) & (tl.program_id(1) == 0)
+    if zero is None:
+        step = tl.maximum(tl.maximum(high, -low) / 127, KERNEL_MIN_SCALE)
+    else:
+        step = tl.maximum((high - low) / 255, KERNEL_MIN_SCALE)
+        zero_point = tl.floor(-127.5 - low / step)
+        tl.store(zero + sample, zero_point.to(tl.int32), leads)
+    tl.store(scale + sample, step, leads)
+    gains = (gains / step)[None, :]
+
+    padded_width = width + 2 * padding
+    padded_pixels = (height + 2 * padding) * padded_width
+    first = tl.program_id(1) * chunk_pixels
+    for start in tl.range(first, tl.minimum(first + chunk_pixels, padded_pixels), BLOCK_PIXELS, num_stages=4):
+        padded = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
+        line = padded // padded_width - padding
+        column = padded % padded_width - padding
+        inside = (line >= 0) & (line < height) & (column >= 0) & (column < width)
+        y = load_joined(x, (sample * height + line) * width + column, inside, channels[None, :]).to(tl.float32)
+        if affine is not None:
+            y = (y - mean) * slope + offset
+        if SILU:
+            y = apply_silu(y)
+        y = tl.where(inside, y, 0.0) * gains
+        if zero is None:
+            values = rounded_for(out, y)
+        else:
+            values = nearest_integer(tl.minimum(tl.maximum(y + zero_point, -128.0), 127.0)).to(tl.int8)
+        pointers = out + (sample * padded_pixels + padded) * x.C + channels[None, :]
+        tl.store(tl.max_contiguous(pointers, (1, 8)), values, (padded < padded_pixels) & exists[None, :])

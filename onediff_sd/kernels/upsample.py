@@ -1,11 +1,16 @@
 """Nearest-neighbour upsampling of a channels-last image."""
 
+from __future__ import annotations
+
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from onediff_sd.kernels.jit.launch import Value, dense, empty, launch, op
+from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
+from onediff_sd.kernels.jit.launch import dense, empty, launch
+from onediff_sd.kernels.jit.op import op
+
+BLOCK_PIXELS = 32
+BLOCK_CHANNELS = 128
 
 
 def reference(x: Tensor, size: list[int] | None) -> Tensor:
@@ -18,28 +23,51 @@ def upsample(x: Tensor, size: list[int] | None) -> Tensor:
     batch, height, width, channels = x.shape
     out_height, out_width = size or (2 * height, 2 * width)
     out = empty((batch, out_height, out_width, channels), x.dtype, x.device)
-    rows = batch * out_height * out_width
+    pixels = batch * out_height * out_width
     launch(
-        upsample_nearest, (triton.cdiv(rows, 32), triton.cdiv(channels, 128)), x=dense(x), out=out,
-        rows=rows, H=height, W=width, OH=out_height, OW=out_width, C=channels, BR=32, BC=128,
-    )  # fmt: skip
+        upsample_nearest,
+        (cdiv(pixels, BLOCK_PIXELS), cdiv(channels, BLOCK_CHANNELS)),
+        x=dense(x),
+        out=out,
+        pixels=pixels,
+        height=height,
+        width=width,
+        out_height=out_height,
+        out_width=out_width,
+        C=channels,
+        BLOCK_PIXELS=BLOCK_PIXELS,
+        BLOCK_C=BLOCK_CHANNELS,
+    )
     return out
 
 
-@triton.jit
+@jit
 def _nearest(index: Value, size: Value, out_size: Value) -> Value:
     # PyTorch's float32 arithmetic, which at some sizes picks another pixel than integers would.
     ratio = tl.div_rn(size.to(tl.float32), out_size.to(tl.float32))
     return tl.minimum((index.to(tl.float32) * ratio).to(tl.int32), size - 1)
 
 
-@triton.jit(do_not_specialize=["rows", "H", "W", "OH", "OW"])
+@jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width"])
 def upsample_nearest(
-    x: Value, out: Value, rows: Value, H: Value, W: Value, OH: Value, OW: Value, C: Value,
-    BR: tl.constexpr, BC: tl.constexpr,
-) -> None:  # fmt: skip
-    row, c = tl.program_id(0) * BR + tl.arange(0, BR), (tl.program_id(1) * BC + tl.arange(0, BC))[None, :]
-    source = (row // (OH * OW) * H + _nearest(row // OW % OH, H, OH)) * W + _nearest(row % OW, W, OW)
-    inside = (row < rows)[:, None] & (c < C)
-    y = tl.load(x + source.to(tl.int64)[:, None] * C + c, inside)
-    tl.store(out + row.to(tl.int64)[:, None] * C + c, y, inside)
+    x: Value,
+    out: Value,
+    pixels: Value,
+    height: Value,
+    width: Value,
+    out_height: Value,
+    out_width: Value,
+    C: Value,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """Each program fills a block of channels in a run of the output's pixels."""
+    pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    channels = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]
+    sample = pixel // (out_height * out_width)
+    line = _nearest(pixel // out_width % out_height, height, out_height)
+    column = _nearest(pixel % out_width, width, out_width)
+    source = (sample * height + line) * width + column
+    inside = (pixel < pixels)[:, None] & (channels < C)
+    y = tl.load(x + source.to(tl.int64)[:, None] * C + channels, inside)
+    tl.store(out + pixel.to(tl.int64)[:, None] * C + channels, y, inside)

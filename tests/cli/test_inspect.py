@@ -11,7 +11,7 @@ import onediff_sd as od
 from onediff_sd.backends.oneflow import OneFlow
 from onediff_sd.cli import inspection
 from onediff_sd.compiler import graph_file
-from onediff_sd.kernels.jit import launch
+from onediff_sd.kernels.jit import gpu
 from tests.cli.common import ROOT, python
 
 
@@ -44,7 +44,7 @@ def test_a_graph_file(inspect, device):
     assert shown["torch"] == torch.__version__
     assert f"input: torch.float16[2 axes] on {device.type}" in shown["graph 1"]
     assert shown["graph 1 ran at"] == "input [3, 64]\ninput [5, 64]"
-    assert (f"for sm_{launch.gpu_of(device).capability}" if device.type == "cuda" else "none") in shown["kernels"]
+    assert (f"for sm_{gpu.gpu_of(device).capability}" if device.type == "cuda" else "none") in shown["kernels"]
 
 
 def test_a_graph_file_from_elsewhere(inspect):
@@ -122,7 +122,7 @@ def test_each_gpu_is_judged_on_its_own(inspect, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpus[device.index])
-    monkeypatch.setattr(launch, "gpu_of", launch.gpu_of.__wrapped__)  # its cache is for real GPUs
+    monkeypatch.setattr(gpu, "gpu_of", gpu.gpu_of.__wrapped__)  # its cache is for real GPUs
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (gpus[device.index].major, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpus[device.index].name)
     monkeypatch.setattr(OneFlow, "__init__", lambda *_: None)  # as if it were installed

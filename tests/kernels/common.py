@@ -22,12 +22,12 @@ def tables(samples, tokens, period):
     return dict(zip(("cos", "sin"), randn(2, samples, tokens, 1, period, dtype=torch.float32)))
 
 
-def consumer(channels, ranges):
+def consumer(channels, ranges, taps=()):
     """An 8-bit layer that reads so many channels."""
     if ranges is None:
         return None
     gain = (torch.rand(channels, device=DEVICE) + 0.5) * 30
-    return Int8Weight.from_float(randn(8, channels), gain, ranges != "measured", FORMATS[ranges])
+    return Int8Weight.from_float(randn(8, channels, *taps), gain, ranges != "measured", FORMATS[ranges])
 
 
 def operands(x_shape, weight_shape, ranges, runs, dtype=torch.float16):
@@ -50,11 +50,27 @@ def assert_matches(actual, expected, ranges=None):
         tolerance = max(tolerance, 1e-2) if ranges == "fp8" else tolerance  # its tensor cores keep 14 bits of a sum
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
         return
+    assert actual.padding == expected.padding
+    if expected.zero is not None:
+        assert_within_a_step(actual, expected)
+        return
     torch.testing.assert_close(actual.scale, expected.scale, rtol=5e-3, atol=0)
     apart = (actual.values.float() - expected.values.float()).abs()
     step = (expected.values.float().abs() / 8).clamp_min(0.1) if expected.values.dtype == FP8 else 1
     assert (apart <= step).all()
     assert (apart > 0).float().mean() < 0.05
+
+
+def assert_within_a_step(actual, expected):
+    """For a zero point. A GroupNorm's range is a bound from its input's extremes, which can be a little wider."""
+    widening = actual.scale / expected.scale
+    assert ((widening > 0.995) & (widening < 1.05)).all()
+    apart = (actual.dequantize() - expected.dequantize()).abs().flatten(1).amax(1)
+    assert (apart <= 1.1 * actual.scale).all()
+    if border := expected.padding:
+        steps = actual.centered()
+        steps[:, border:-border, border:-border] = 0
+        assert not steps.any()
 
 
 def every_tile(on_hopper):

@@ -8,10 +8,14 @@ from unittest import mock
 import torch
 
 from onediff_sd.kernels import attention, conv2d, group_norm, layer_norm, linear, tiles, upsampled_conv2d
+from onediff_sd.kernels.checksum import Checksum
 from onediff_sd.kernels.jit import build, launch
+from onediff_sd.kernels.jit import gpu as gpus
 from onediff_sd.kernels.jit.main_loop import PTX_LOOP
+from onediff_sd.kernels.jit.variant import parameters_of
+from onediff_sd.kernels.merge_lora import merge_lora
 from onediff_sd.kernels.norm_rotary import norm_rotary
-from onediff_sd.kernels.quantize import quantize
+from onediff_sd.kernels.quantize import quantize, reference
 from tests.kernels import common
 from tests.kernels.common import consumer, operands, randn, tables
 
@@ -31,24 +35,30 @@ def calls(gpu):
     tokens = operands((2, 2048, 640), (1280, 640), "measured", runs=4096)
     linear.linear(*tokens, randn(1280), randn(2, 2048, 1280), gelu=True, gate=randn(2, 1, 1280))
     norm_rotary(randn(1, 4, 5120), weight=randn(5120), eps=1e-6, centered=True, **tables(1, 4, 128))
-    conv2d.conv2d(*operands((2, 64, 64, 320), (320, 320, 3, 3), "measured", 2), randn(320), 1, 1, randn(2, 1, 1, 320))
+    filters = operands((320,), (320, 320, 3, 3), "measured", runs=1)[1]
+    pixels = reference(randn(2, 64, 64, 320), filters, True, padding=1)
+    conv2d.conv2d(pixels, filters, randn(320), 1, 1, randn(2, 1, 1, 320))
+    merge_lora(weight.clone(), weight, randn(1280, 4), randn(4, 1280))
+    Checksum([randn(8)])()
     conv2d.conv2d(*operands((2, 8, 8, 1280), (640, 1280, 3, 3), "static", runs=1), randn(640), 1, 1)
     upsampled_conv2d.upsampled_conv2d(randn(2, 32, 32, 640), None, randn(640, 640, 3, 3), None)
     upsampled_conv2d.upsample.upsample(randn(1, 8, 8, 128), None)
     attention.attention(*(randn(1, 154, 2, 128).transpose(1, 2) for _ in range(3)))
-    for ranges in ("static", "measured"):
-        image, to = randn(1, 16, 16, 320), consumer(640, ranges)
-        group_norm.group_norm(image, 32, randn(640), randn(640), 1e-5, True, to, image)
+    for side, ranges in ((16, "static"), (64, "static"), (64, "measured")):
+        image, to = randn(1, side, side, 320), consumer(640, ranges, (3, 3))
+        group_norm.group_norm(image, 32, randn(640), randn(640), 1e-5, True, to, image, 1)
+    quantize(randn(1, 4, 4, 320), to, per_sample=True, beside=randn(1, 4, 4, 320), padding=1)
+    to = consumer(640, "measured")
     layer_norm.layer_norm(randn(4, 640), randn(640), None, 1e-5, to, randn(4, 640), randn(640))
-    quantize(randn(1, 4, 320), to, per_sample=True, beside=randn(1, 4, 320))
+    quantize(randn(1, 4, 320), to, beside=randn(1, 4, 320))
 
 
 def main(gpu):
     found = []
 
-    def compile_only(kernel, variant):
+    def compile_only(kernel, variant, rewrite):
         _, (outputs, metadata) = build.lower(kernel, variant)
-        types = dict(zip(kernel.arg_names, variant.parameters))
+        types = {parameter.name: kind for parameter, kind in zip(parameters_of(kernel), variant.parameters)}
         ranks = [kind.count(",") + 1 for kind, _ in variant.parameters if kind.startswith("tensordesc")]
         loops = [loop[0] for loop in PTX_LOOP.finditer(outputs["ptx"]) if "mma" in loop[0]]
         found.append({
@@ -57,16 +67,19 @@ def main(gpu):
             "shared": metadata["shared"],
             "parameters": len(re.findall(r"^\s*\.param .*_param_\d+", outputs["ptx"], re.M)),
             "passed": sum(kind != "constexpr" for kind, _ in variant.parameters) + 2 * sum(ranks) + 2,
+            "has_a_path": b"onediff_sd/kernels" in outputs["cubin"],
             "loop": "".join(loops),
         })  # fmt: skip
         return mock.Mock()
 
     with (
         mock.patch.object(common, "DEVICE", "cpu"),
-        mock.patch.object(launch, "has_kernels"),
-        mock.patch.object(launch.driver, "start"),
+        mock.patch.object(gpus, "has_kernels"),
+        mock.patch.object(gpus, "is_verified"),
+        mock.patch.object(launch.driver, "Launch"),
+        mock.patch.object(torch.cuda, "device"),
         mock.patch.object(build, "build", compile_only),
-        mock.patch.object(launch, "gpu_of", return_value=gpu),
+        mock.patch.object(gpus, "gpu_of", return_value=gpu),
         mock.patch.object(linear, "gpu_of", return_value=gpu),
         mock.patch.object(conv2d, "gpu_of", return_value=gpu),
         torch.no_grad(),
@@ -76,4 +89,4 @@ def main(gpu):
 
 
 if __name__ == "__main__":
-    main(launch.Gpu(int(sys.argv[1]), 108))
+    main(gpus.Gpu(int(sys.argv[1]), 108))

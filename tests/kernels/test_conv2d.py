@@ -1,8 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from onediff_sd.kernels import tiles
 from onediff_sd.kernels.conv2d import conv2d, reference
+from onediff_sd.kernels.quantize import reference as quantize
 from tests.kernels.common import DTYPES, RANGES, assert_matches, every_tile, operands, randn
 
 
@@ -37,10 +39,10 @@ def test_shift_sliced_from_merged_projections(dtype):
     assert_matches(conv2d(*arguments, shift / 4, residual), reference(*arguments, shift / 4, residual))
 
 
-@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("preload", [False, True])
 @pytest.mark.parametrize(("shape", "offset"), [((3, 20, 17, 32), 176), ((5, 4, 4, 32), 176), ((2, 1, 9, 32), 3)])
-def test_each_sample_gets_its_own_shift(monkeypatch, early, shape, offset):
-    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(64, 128, 32, 128, 3, early=early))
+def test_each_sample_gets_its_own_shift(monkeypatch, preload, shape, offset):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(64, 128, 32, 128, 3, preload=preload))
     arguments, _ = check(shape, 176, "measured")
     shift = randn(shape[0], 1, 1, 2 * 176)[..., offset : offset + 176] / 4
     assert_matches(conv2d(*arguments, shift), reference(*arguments, shift), "measured")
@@ -57,3 +59,18 @@ def test_every_tile(loads, monkeypatch, ranges, tile):
 def test_split_along_k(loads, monkeypatch, ranges):
     monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(128, 128, 32, 64, 3, splits=5))
     check((3, 8, 7, 96), 176, ranges)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    "tile", [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 4, preload=True, splits=2)], ids=str
+)
+def test_an_input_with_a_zero_point_is_padded_with_true_zeros(loads, monkeypatch, stride, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    x, weight = F.silu(randn(3, 6, 5, 32) * 2), operands((32,), (176, 32, 3, 3), "measured", runs=1)[1]
+    quantized, bias = quantize(x, weight, True, padding=1), randn(176)
+    assert (quantized.zero < -64).all()
+    floats = (quantized.dequantize()[:, 1:-1, 1:-1] / weight.gain).movedim(-1, 1).double()
+    expected = F.conv2d(floats, weight.dequantize().double(), bias.double(), stride, 1)
+    assert_matches(conv2d(quantized, weight, bias, stride, 1), expected.movedim(1, -1).half())
+    assert_matches(reference(quantized, weight, bias, stride, 1), expected.movedim(1, -1).half())

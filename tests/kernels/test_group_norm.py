@@ -42,6 +42,26 @@ def test_variance_survives_a_large_mean():
 
 
 def test_a_large_image(monkeypatch):
-    monkeypatch.setattr(module, "BLOCK_ROWS", 256)  # fewer programs to interpret
+    monkeypatch.setattr(module, "BLOCK_PIXELS", 256)  # fewer programs to interpret
     arguments = (randn(1, 129, 130, 8) + 1, 2, randn(8), randn(8), 1e-6, True)
     assert_matches(group_norm(*arguments), reference(*arguments))
+
+
+@pytest.mark.parametrize("silu", [True, False])
+@pytest.mark.parametrize(("shape", "groups"), [((2, 9, 7, 80), 16), ((1, 35, 2, 6), 3)])
+def test_quantized_with_a_zero_point_for_a_padded_convolution(shape, groups, silu):
+    x, skip, channels = randn(*shape) + randn(shape[-1]), randn(*shape), 2 * shape[-1]
+    arguments = (
+        x,
+        groups,
+        randn(channels),
+        randn(channels),
+        1e-5,
+        silu,
+        consumer(channels, "measured", (3, 3)),
+        skip,
+        1,
+    )
+    (result, joined), (expected, exact) = group_norm(*arguments), reference(*arguments)
+    assert_matches(result, expected)
+    assert torch.equal(joined, exact)

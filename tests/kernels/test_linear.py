@@ -6,7 +6,7 @@ from onediff_sd.kernels import tiles
 from onediff_sd.kernels.linear import linear, reference
 from tests.kernels.common import DEVICE, DTYPES, RANGES, assert_matches, consumer, every_tile, operands, randn
 
-LATE_AND_EARLY = [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 6, early=True)]
+LATE_AND_PRELOADED = [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 128, 6, preload=True)]
 
 
 @pytest.mark.parametrize("ranges", RANGES)
@@ -42,7 +42,7 @@ def test_geglu(loads, ranges, onward, columns):
 
 
 @pytest.mark.parametrize("ranges", RANGES)
-@pytest.mark.parametrize("tile", LATE_AND_EARLY, ids=str)
+@pytest.mark.parametrize("tile", LATE_AND_PRELOADED, ids=str)
 def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((3, 45, 80), (176, 80), ranges, runs=135)
@@ -51,7 +51,7 @@ def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
         assert_matches(linear(x, weight, bias, **options), reference(x, weight, bias, **options), ranges)
 
 
-@pytest.mark.parametrize("tile", LATE_AND_EARLY, ids=str)
+@pytest.mark.parametrize("tile", LATE_AND_PRELOADED, ids=str)
 def test_a_gated_product_past_float16_is_brought_back_by_its_residual(loads, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, gate = torch.full((2, 5, 160), 4e4, device=DEVICE).half(), torch.full((2, 1, 160), -2.0, device=DEVICE)
@@ -61,9 +61,9 @@ def test_a_gated_product_past_float16_is_brought_back_by_its_residual(loads, mon
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_largest_products_get_their_epilogue_after_cublas(monkeypatch, dtype):
-    monkeypatch.setattr("onediff_sd.kernels.linear.CUBLAS_PRODUCTS", 0)
+    monkeypatch.setattr("onediff_sd.kernels.linear.CUBLAS_MULTIPLICATIONS", 0)
     monkeypatch.setattr("onediff_sd.kernels.linear.CUBLAS_DEPTH", 0)
-    monkeypatch.delattr("onediff_sd.kernels.linear.launch_product")
+    monkeypatch.delattr("onediff_sd.kernels.linear.launch_gemm")
     x, weight = operands((3, 45, 80), (176, 80), None, runs=135, dtype=dtype)
     gate, residual = {"gate": randn(3, 1, 352, dtype=dtype)[..., 176:]}, {"residual": randn(135, 176, dtype=dtype)}
     for bias in (randn(176, dtype=dtype), None):

@@ -1,4 +1,5 @@
 import pytest
+import torch.nn.functional as F
 
 from onediff_sd.kernels.quantize import quantize, reference
 from tests.kernels.common import RANGES, assert_matches, consumer, randn
@@ -23,3 +24,14 @@ def test_zeros_stay_zeros():
     rounded = quantize(randn(3, 32) * 0, consumer(32, "measured"))
     assert not rounded.values.any()
     assert rounded.scale.isfinite().all()
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 5), (3, 7, 9, 80), (2, 40, 3, 16)])
+def test_a_convolutions_input_takes_all_256_levels_and_carries_its_padding(shape, padding):
+    x, to = F.silu(randn(*shape) * 3), consumer(shape[-1], "measured", (3, 3))
+    actual = quantize(x, to, True, padding=padding)
+    assert_matches(actual, reference(x, to, True, padding=padding))
+    exact = F.pad(x * to.gain, (0, 0, *[padding] * 4))
+    step = (exact.flatten(1).amax(1).clamp_min(0) - exact.flatten(1).amin(1).clamp_max(0)) / 255
+    assert ((actual.dequantize() - exact).abs().flatten(1).amax(1) <= 0.51 * step).all()

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onediff_sd.kernels import tiles
-from onediff_sd.kernels.jit.launch import Gpu
+from onediff_sd.kernels.jit.gpu import Gpu
 
 sizes = st.integers(1, 300)
 
@@ -10,7 +10,7 @@ sizes = st.integers(1, 300)
 @settings(derandomize=True, deadline=None)
 @given(st.sampled_from([80, 90]), st.tuples(sizes) | st.tuples(sizes, sizes, sizes), sizes, sizes, st.booleans())
 def test_tiles_cover_the_product_and_no_split_is_empty(capability, shape, columns, depth, splittable):
-    product = tiles.Product(shape, 8 * columns, 16 * depth, taps=len(shape) ** 2, splittable=splittable)
+    product = tiles.Gemm(shape, 8 * columns, 16 * depth, taps=len(shape) ** 2, splittable=splittable)
     tile = tiles.choose(Gpu(capability, 132), product)
     block = tiles.block(tile.m, shape)
     rows = covered = 1
@@ -22,6 +22,6 @@ def test_tiles_cover_the_product_and_no_split_is_empty(capability, shape, column
 
 
 def test_a_small_feature_map_is_split_to_fill_the_gpu():
-    gpu, product = Gpu(90, 132), tiles.Product((2, 8, 8), 1280, 2560, taps=9)
+    gpu, product = Gpu(90, 132), tiles.Gemm((2, 8, 8), 1280, 2560, taps=9)
     tile = tiles.choose(gpu, product)
-    assert tiles.programs(tile, product) * tile.splits >= 0.9 * gpu.processors
+    assert tiles.programs(tile, product) * tile.splits >= 0.9 * gpu.sms

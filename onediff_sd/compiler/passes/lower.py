@@ -14,7 +14,7 @@ from onediff_sd.ir.shapes import is_pointwise, square
 from onediff_sd.kernels.attention import attention
 from onediff_sd.kernels.conv2d import conv2d
 from onediff_sd.kernels.group_norm import MAX_GROUP_WIDTH, group_norm
-from onediff_sd.kernels.jit.launch import KERNEL_DTYPES
+from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
 from onediff_sd.kernels.linear import linear
 from onediff_sd.kernels.upsample import upsample

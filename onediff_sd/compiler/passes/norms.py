@@ -9,7 +9,7 @@ from torch import fx
 
 from onediff_sd.ir.patterns import matches, unrounded, unwidened
 from onediff_sd.ir.rewrite import aten, for_each_sample, insert, is_like, operands, shape_of, source
-from onediff_sd.kernels.jit.launch import KERNEL_DTYPES
+from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
 
 MEAN_SQUARE = (aten.mean.dim, (aten.pow.Tensor_Scalar, "x", 2), [-1], True)

@@ -27,7 +27,9 @@ def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
             if not _round_in_producer(node, weight, int8):
                 x = source(node)
                 first, second = channel_halves(x) or (x, None)
-                options = {"to": weight, "per_sample": node.target is conv2d, "beside": second}
+                options = {"to": weight, "beside": second}
+                if node.target is conv2d:
+                    options |= {"per_sample": True, "padding": node.kwargs["padding"]}
                 node.update_arg(0, insert(node, quantize, first, shape=shape_of(x), **options))
 
 
@@ -48,6 +50,8 @@ def _round_in_producer(layer: Any, weight: fx.Node, int8: Mapping[str, Int8Weigh
     if layer.target is conv2d and not static and (reshapes or producer.target is not group_norm):
         return False  # a convolution needs one scale for each of its samples
     producer.update_kwarg("to", weight)
+    if layer.target is conv2d and not static:
+        producer.update_kwarg("padding", layer.kwargs["padding"])
     for reshape in reshapes:
         reshape.replace_all_uses_with(insert(reshape, Quantized.reshape, *reshape.args))
     return True

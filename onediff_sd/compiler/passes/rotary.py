@@ -12,7 +12,7 @@ from torch import fx
 
 from onediff_sd.ir.patterns import Names, matches, unwidened
 from onediff_sd.ir.rewrite import aten, insert, is_like, shape_of, source
-from onediff_sd.kernels.jit.launch import KERNEL_DTYPES
+from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
 from onediff_sd.kernels.norm_rotary import norm_rotary
 

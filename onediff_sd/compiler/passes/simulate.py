@@ -1,6 +1,6 @@
 """Finds ATen's linears and convolutions with 8-bit weights, for a backend that computes in floats.
 
-Leaves their input rounded as `ops.quantize` would round it, and scaled back.
+Leaves their input rounded as `quantize` would round it, but with no zero point, and scaled back.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from torch import fx
 from onediff_sd.ir.graph import by_name
 from onediff_sd.ir.rewrite import aten, insert, names_of, placeholder, shape_of, source
 from onediff_sd.ir.shapes import is_pointwise, square
-from onediff_sd.kernels.int8 import FP8, TINY, Int8Weight
+from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight
 
 
 def simulate_rounding(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
@@ -50,7 +50,7 @@ def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.No
         ranges = [1 if axis in axes else size for axis, size in enumerate(whole, -len(whole))]
         largest = then(aten.amax.default, then(aten.abs.default, y), list(axes), True, shape=ranges)
         scale = then(aten.div.Tensor, largest, 127, shape=ranges)
-        scale = then(aten.clamp_min.default, scale, TINY.value, shape=ranges)
+        scale = then(aten.clamp_min.default, scale, MIN_SCALE, shape=ranges)
         y = then(aten.div.Tensor, y, scale)
     if weight.values.dtype == FP8:
         y = then(aten.to.dtype, then(aten.clamp.default, y, -448, 448), FP8, dtype=FP8)

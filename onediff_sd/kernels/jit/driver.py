@@ -1,19 +1,21 @@
 """Loads and launches compiled kernels through the CUDA driver.
 
-Triton's own launcher is C source that it compiles on first use. Going to the driver lets a graph file's kernels run at
-once, on a machine with no C compiler and no Triton cache.
+Triton's own launcher is C source that it compiles on first use. Going to the driver lets a graph
+file's kernels run at once, on a machine with no C compiler and no Triton cache.
 """
 
 import base64
 import ctypes
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from onediff_sd.kernels.jit.language import TensorDescriptor
 
 MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType; a plain copy cares only for the size
@@ -31,6 +33,7 @@ class Binary:
     shared: int  # bytes
     parameters: dict[str, str]  # name -> Triton type, in order
     tensor_maps: dict[str, list[int]]  # descriptor's name -> CUtensorMapSwizzle, and the columns of one copy
+    passed: bool | None = None  # the check against its reference, where one was made
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"cubin": base64.b64encode(self.cubin).decode()}
@@ -42,7 +45,7 @@ class Binary:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def _call(name: str, *args: Any) -> None:
@@ -61,7 +64,8 @@ def _context(index: int) -> c_void_p:
 
 @functools.cache
 def _function(cubin: bytes, name: str, shared: int, index: int) -> c_void_p:
-    module, function = c_void_p(), c_void_p()
+    module = c_void_p()
+    function = c_void_p()
     _call("cuModuleLoadData", byref(module), cubin)
     _call("cuModuleGetFunction", byref(function), module, name.encode())
     _call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE, shared)
@@ -69,7 +73,9 @@ def _function(cubin: bytes, name: str, shared: int, index: int) -> c_void_p:
 
 
 def _tensor_map(descriptor: TensorDescriptor, swizzle: int, columns: int) -> Any:
-    rank, size = len(descriptor.shape), descriptor.base.element_size()
+    """The 128 aligned bytes that tell TMA a tensor's address, shape and block."""
+    rank = len(descriptor.shape)
+    size = descriptor.base.element_size()
     room = ctypes.create_string_buffer(256)
     tensor_map = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 128)
     _call(
@@ -90,29 +96,46 @@ def _tensor_map(descriptor: TensorDescriptor, swizzle: int, columns: int) -> Any
     return tensor_map
 
 
-def pack(binary: Binary, arguments: dict[str, Any]) -> list[Any]:
-    """The C values of a kernel's parameters, as Triton lays them out."""
-    values: list[Any] = []
-    for name, kind in binary.parameters.items():
-        value = arguments[name]
-        if name in binary.tensor_maps:
-            values.append(_tensor_map(value, *binary.tensor_maps[name]))
-            values += [*map(c_int, value.shape), *map(c_int64, value.strides)]
-        else:
-            values.append(SCALARS[kind](value) if kind in SCALARS else c_void_p(value.data_ptr()))
-    return [*values, c_void_p(), c_void_p()]  # Triton's two scratch buffers, which our kernels do not use
-
-
 def loaded(binary: Binary, device: torch.device) -> c_void_p:
     """The kernel's handle on the current device."""
     _call("cuCtxSetCurrent", _context(device.index))  # a new thread has none yet
     return _function(binary.cubin, binary.name, binary.shared, device.index)
 
 
-def start(binary: Binary, grid: Sequence[int], arguments: dict[str, Any], device: torch.device) -> None:
-    """Queue the kernel on the device's current stream."""
-    with torch.cuda.device(device):
-        function, values = loaded(binary, device), pack(binary, arguments)
-        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream, block = c_void_p(torch.cuda.current_stream(device).cuda_stream), (32 * binary.warps, 1, 1)
-        _call("cuLaunchKernel", function, *(*grid, 1, 1)[:3], *block, binary.shared, stream, pointers, None)
+class Launch:
+    """One call of a kernel on the current device. It can be started again, on other memory."""
+
+    def __init__(self, binary: Binary, grid: Sequence[int], arguments: Mapping[str, Any], device: torch.device) -> None:
+        self._device = device.index
+        block = (32 * binary.warps, 1, 1)
+        self._configuration = (loaded(binary, device), *(*grid, 1, 1)[:3], *block, binary.shared)
+        self._values: list[Any] = []  # in C, as Triton lays the parameters out
+        self.addresses: dict[int, int] = {}  # of each tensor, by its place among those
+        for name, kind in binary.parameters.items():
+            argument = arguments[name]
+            if kind in SCALARS:
+                self._values.append(SCALARS[kind](argument))
+            elif name in binary.tensor_maps:
+                self.addresses[len(self._values)] = argument.base.data_ptr()
+                self._values.append(_tensor_map(argument, *binary.tensor_maps[name]))
+                self._values += [*map(c_int, argument.shape), *map(c_int64, argument.strides)]
+            else:
+                self.addresses[len(self._values)] = argument.data_ptr()
+                self._values.append(c_void_p(argument.data_ptr()))
+        self._values += [c_void_p(), c_void_p()]  # Triton's scratch buffers, which our kernels do not use
+        self._pointers = (c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
+
+    def move(self, place: int, address: int) -> None:
+        if self.addresses[place] == address:
+            return
+        self.addresses[place] = address
+        value = self._values[place]
+        if isinstance(value, c_void_p):
+            value.value = address
+        else:
+            _call("cuTensorMapReplaceAddress", value, c_void_p(address))
+
+    def start(self) -> None:
+        """Queue it on the current stream."""
+        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device))
+        _call("cuLaunchKernel", *self._configuration, stream, self._pointers, None)

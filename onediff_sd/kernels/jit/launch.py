@@ -1,144 +1,192 @@
-"""Chooses between an op's reference and its kernel, and launches kernels, building each variant once."""
+"""Launches kernels, building each variant once."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import importlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, overload
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from onediff_sd.errors import notice_once
-from onediff_sd.kernels.jit import build, driver
+from onediff_sd.kernels.jit import driver, gpu
+from onediff_sd.kernels.jit.language import INTERPRETED, TensorDescriptor
+from onediff_sd.kernels.jit.variant import Kernel, Variant, flattened, parameters_of, specialize, toolchain
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Value: TypeAlias = tl.tensor  # inside a kernel: a pointer, a scalar or a block
-
-INTERPRETED = triton.knobs.runtime.interpret
-KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-
-binaries: dict[build.Variant, driver.Binary] = {}
-_rehearsal: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", default=None)
+binaries: dict[Variant, driver.Binary] = {}
 
 
-class Gpu(NamedTuple):
-    capability: int  # 90 is sm_90
-    processors: int
-
-    @property
-    def hopper(self) -> bool:
-        return self.capability == 90
+class DistrustedKernel(Exception):
+    """A kernel that could not be built or failed its check. Its op runs the reference instead."""
 
 
-@functools.cache
-def gpu_of(device: torch.device) -> Gpu:
-    if device.type != "cuda":
-        return Gpu(90, 132)  # what the interpreter stands in for
-    properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+@dataclass
+class Record:
+    """What the ops inside a `recording` did."""
+
+    kernels: dict[Variant, Kernel] = field(default_factory=dict)
+    allocations: list[Tensor] = field(default_factory=list)
+    launches: list[driver.Launch] = field(default_factory=list)
 
 
-def has_kernels(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    if gpu_of(device).capability < 80:
-        notice_once("This GPU is older than Ampere, so PyTorch's slower ops run in place of the fused kernels.")
-        return False
-    return True
+@dataclass
+class Precompilation:
+    """What the ops inside `precompile` asked for."""
+
+    used: set[Variant] = field(default_factory=set)
+    missing: dict[Variant, Kernel] = field(default_factory=dict)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
-def op(reference: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Make the function below an op: it runs on a GPU, and `reference` runs elsewhere."""
-
-    def decorate(on_gpu: Function) -> Function:
-        @functools.wraps(on_gpu)
-        def run(x: Any, *args: Any, **kwargs: Any) -> Any:
-            fused = has_kernels(x.device) and x.dtype in KERNEL_DTYPES and 0 not in x.shape
-            return (on_gpu if fused else reference)(x, *args, **kwargs)
-
-        return run  # type: ignore[return-value]
-
-    return decorate
+_record: ContextVar[Record | None] = ContextVar("record", default=None)
+_precompilation: ContextVar[Precompilation | None] = ContextVar("precompilation", default=None)
 
 
-class Rehearsal:
-    """What a run asked for. Its results are void if it had to skip a kernel that was not built yet."""
+def launch(
+    kernel: Kernel,
+    grid: Sequence[int],
+    *,
+    warps: int = 4,
+    stages: int = 1,
+    registers: int | None = None,
+    **arguments: Any,
+) -> None:
+    """Run `kernel` on the device of its tensors."""
+    if INTERPRETED:
+        kernel[tuple(grid)](**arguments)
+        return
+    arguments = flattened(kernel, arguments)
+    device = _device_of(arguments.values())
+    parameters = tuple(map(specialize, parameters_of(kernel), arguments.values()))
+    variant = Variant(kernel.__name__, gpu.gpu_of(device).capability, warps, stages, registers, parameters)
+    if precompilation := _precompilation.get():
+        precompilation.used.add(variant)
+        precompilation.device = device
+        if variant not in binaries:
+            precompilation.missing[variant] = kernel
+        if precompilation.missing:
+            return
+    elif variant not in binaries:
+        build({variant: kernel}, device)
+    if binaries[variant].passed is False:
+        raise DistrustedKernel(variant.kernel)
+    with torch.cuda.device(device.index):
+        call = driver.Launch(binaries[variant], grid, arguments, device)
+        call.start()
+    if record := _record.get():
+        record.kernels[variant] = kernel
+        record.launches.append(call)
 
-    def __init__(self) -> None:
-        self.used: set[build.Variant] = set()
-        self.missing: dict[build.Variant, Any] = {}  # with their kernels
+
+def _device_of(arguments: Iterable[Any]) -> torch.device:
+    tensors = (value.base if isinstance(value, TensorDescriptor) else value for value in arguments)
+    device, *others = {tensor.device for tensor in tensors if isinstance(tensor, Tensor)}
+    if others:
+        raise RuntimeError(f"Expected all tensors to be on one device, but found {device} and {others[0]}.")
+    return device
+
+
+def build(kernels: Mapping[Variant, Kernel], device: torch.device, rewrite: bool = True) -> None:
+    """Build variants side by side. `rewrite` applies our changes to Triton's output."""
+    builder = importlib.import_module(f"{__package__}.build")  # only this needs Triton's compiler
+    building: dict[Variant, Future[driver.Binary]] = {}
+    # Triton's front end takes them in turn, so those that take longest after it go first.
+    for variant in sorted(kernels, key=lambda variant: -_tile_size(kernels[variant], variant)):
+        with _surviving_failure(variant, device):
+            building[variant] = builder.build(kernels[variant], variant, rewrite)
+    for variant, future in building.items():
+        with _surviving_failure(variant, device):
+            binaries[variant] = future.result()
 
 
 @contextlib.contextmanager
-def rehearse() -> Iterator[Rehearsal]:
-    """Inside, kernels that are not built yet are skipped. Leaving builds them all, side by side."""
-    rehearsal = Rehearsal()
-    token = _rehearsal.set(rehearsal)
+def _surviving_failure(variant: Variant, device: torch.device) -> Iterator[None]:
     try:
-        yield rehearsal
+        yield
+    except Exception as error:
+        if gpu.is_verified(device):
+            raise
+        binaries[variant] = driver.Binary(variant.kernel, b"", 0, 0, {}, {}, passed=False)
+        notice_once(
+            f"{variant.kernel} cannot be built for sm_{variant.capability} with {toolchain()} "
+            f"({type(error).__name__}), so PyTorch's slower ops run in its place."
+        )
+
+
+def _tile_size(kernel: Kernel, variant: Variant) -> int:
+    """The length of a kernel's code follows it."""
+    constants = {parameter.name: value for parameter, (_, value) in zip(parameters_of(kernel), variant.parameters)}
+    return constants.get("BLOCK_M", 1) * (constants.get("BLOCK_N", 1) + constants.get("EXTRA_N", 0))
+
+
+@contextlib.contextmanager
+def precompile() -> Iterator[Precompilation]:
+    """Inside, kernels that are not built yet are skipped, which voids all results. Leaving builds them."""
+    precompilation = Precompilation()
+    token = _precompilation.set(precompilation)
+    try:
+        yield precompilation
     finally:
-        _rehearsal.reset(token)
-    # Triton's front end takes them in turn, so those that take longest after it go first.
-    variants = sorted(rehearsal.missing, key=lambda variant: -_effort(rehearsal.missing[variant], variant))
-    building = {variant: build.build(rehearsal.missing[variant], variant) for variant in variants}
-    binaries.update({variant: future.result() for variant, future in building.items()})
+        _precompilation.reset(token)
+    if precompilation.missing:
+        build(precompilation.missing, precompilation.device)
 
 
-def _effort(kernel: Any, variant: build.Variant) -> int:
-    """The elements of its tile, which the length of its code follows."""
-    size = {name: value for name, (_, value) in zip(kernel.arg_names, variant.parameters)}.get
-    return size("BM", size("BR", 1)) * (size("BN", size("BC", 1)) + size("EXTRA", 0))
+def is_precompiling() -> bool:
+    return _precompilation.get() is not None
 
 
-def load(variants: Iterable[build.Variant], device: torch.device) -> None:
+@contextlib.contextmanager
+def recording() -> Iterator[Record]:
+    """An enclosing recording gets all of this one's too."""
+    record = Record()
+    token = _record.set(record)
+    try:
+        yield record
+    finally:
+        _record.reset(token)
+    if outer := _record.get():
+        outer.kernels |= record.kernels
+        outer.allocations += record.allocations
+        outer.launches += record.launches
+
+
+def load(variants: Iterable[Variant], device: torch.device) -> None:
     """Put built kernels on the device now, and not in the middle of recording a CUDA graph."""
     with torch.cuda.device(device):
         for variant in variants:
-            driver.loaded(binaries[variant], device)
+            if binaries[variant].passed is not False:
+                driver.loaded(binaries[variant], device)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A kernel's output. A rehearsal gets zeros, so that what follows a skipped kernel reads no wild values."""
-    return (torch.zeros if _rehearsal.get() else torch.empty)(shape, dtype=dtype, device=device)
+    """A kernel's output."""
+    tensor = allocate(shape, dtype, device)
+    if record := _record.get():
+        record.allocations.append(tensor)
+    return tensor
 
 
-def dense(x: Any) -> Any:
-    """`x` as kernels read it: contiguous, from an address that is a multiple of 16. None stays None."""
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros while precompiling, so that what follows a skipped kernel reads no wild values."""
+    return (torch.zeros if is_precompiling() else torch.empty)(shape, dtype=dtype, device=device)
+
+
+@overload
+def dense(x: Tensor) -> Tensor: ...
+@overload
+def dense(x: Tensor | None) -> Tensor | None: ...
+def dense(x: Tensor | None) -> Tensor | None:
+    """`x` as kernels read it: contiguous, from an address that is a multiple of 16."""
     if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def in_blocks(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
-    """`x` as Hopper's bulk copy engine takes it. An axis of size one may come with a stride that it would refuse."""
+def tma_descriptor(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
+    """An axis of size one may come with a stride that TMA would refuse, so it is given another."""
     strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride())]
     return TensorDescriptor(x, x.shape, [*strides, 1], list(block))
-
-
-def launch(
-    kernel: Any, grid: Sequence[int], *, warps: int = 4, stages: int = 1, registers: int | None = None, **arguments: Any
-) -> None:
-    """Run `kernel` on the device of its argument `out`."""
-    if INTERPRETED:
-        kernel[tuple(grid)](**arguments)
-        return
-    device = arguments["out"].device
-    for value in arguments.values():
-        tensor = value.base if isinstance(value, TensorDescriptor) else value
-        if isinstance(tensor, Tensor) and tensor.device != device:
-            raise RuntimeError(f"Expected all tensors to be on {device}, but one is on {tensor.device}.")
-    capability = gpu_of(device).capability
-    variant = build.variant_of(kernel, arguments, capability, warps, stages, registers)
-    if rehearsal := _rehearsal.get():
-        rehearsal.used.add(variant)
-        if variant not in binaries:
-            rehearsal.missing[variant] = kernel
-        if rehearsal.missing:
-            return
-    elif variant not in binaries:
-        binaries[variant] = build.build(kernel, variant).result()
-    driver.start(binaries[variant], grid, arguments, device)

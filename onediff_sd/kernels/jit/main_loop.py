@@ -1,4 +1,4 @@
-"""Two rewrites of Triton's output that keep Hopper's tensor cores busy from one step of a product to the next.
+"""Two rewrites of Triton's output that keep Hopper's tensor cores busy from one K step of a GEMM to the next.
 
 Each leaves alone any code that is not of the shape it knows.
 """
@@ -17,16 +17,26 @@ BARRIER = "bar.sync \t0;"
 
 
 def overlap_steps(ir: str) -> str:
-    """Triton lets a float32 product run on into the next step, but waits for an int32 one at once.
+    """Triton lets a float32 `wgmma` run on into the next step, but waits for an int32 one at once.
 
-    It buffers both alike, so this moves the waits in its GPU IR to where it puts them for floats: one for the previous
-    step's products, and one for the last step's after the loop.
+    It buffers both alike, so this moves the waits in its GPU IR to where it puts them for floats:
+
+        %acc = scf.for ... {                        %acc = scf.for ... {
+          %d = warp_group_dot %a, %b, %c              %d = warp_group_dot %a, %b, %c
+          %w = warp_group_dot_wait %d, pendings=0     %in_flight = warp_group_dot_wait %d, pendings=1
+          scf.yield %w                                scf.yield %in_flight
+        }                                           }
+                                                    %drained = warp_group_dot_wait %acc, pendings=0
+        epilogue(%acc)                              epilogue(%drained)
+
+    With two accumulators, their two waits become one with `pendings=2`.
     """
     loops = [loop for loop in LOOP.finditer(ir) if WAIT.search(loop[0])]
     if len(loops) != 1 or re.search(r"ttg\.local_(alloc|load|store)", loops[0][0]):
         return ir
     (loop,) = loops
-    body, waits = loop[0], list(WAIT.finditer(loop[0]))
+    body = loop[0]
+    waits = list(WAIT.finditer(body))
     yielded = re.findall(r"scf\.yield (.+?) : ", body)[-1].split(", ")
     results = [f"{wait['name']}#0" for wait in waits]
     if any(result not in yielded or body.count(result) > 1 for result in results):
@@ -52,10 +62,21 @@ def _wait(name: str, operands: list[str], pending: int, types: list[str]) -> str
 
 
 def drop_barriers(ptx: str) -> str:
-    """Triton puts a barrier around each bulk copy, five a step.
+    """Triton puts a barrier around each TMA copy, five a step.
 
-    Where only the copy engine writes shared memory and only the tensor cores read it, one is enough: that between the
-    wait for the previous step's products and the copies into the buffers that they read.
+    Where only TMA writes shared memory and only the tensor cores read it, one is enough: that between
+    the wait for the previous step's `wgmma` and the copies into the buffers that it read.
+
+        mbarrier.try_wait                 mbarrier.try_wait
+        bar.sync
+        wgmma.mma_async                   wgmma.mma_async
+        wgmma.wait_group 1                wgmma.wait_group 1
+        bar.sync                          bar.sync
+        mbarrier.arrive.expect_tx         mbarrier.arrive.expect_tx
+        bar.sync
+        cp.async.bulk.tensor  (x)         cp.async.bulk.tensor  (x)
+        bar.sync
+        cp.async.bulk.tensor  (weight)    cp.async.bulk.tensor  (weight)
     """
 
     def thinned(loop: re.Match[str]) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from tqdm.auto import tqdm
 
-from onediff_sd.kernels.jit.launch import rehearse
+from onediff_sd.kernels.jit.launch import precompile
 from onediff_sd.quant.selection import Layer, layers_of
 
 Call = tuple[Any, ...]  # a denoiser's args and kwargs
@@ -76,7 +76,7 @@ class Comparison:
 
     def _build_kernels(self, call: Call) -> None:
         """Side by side, where the layers would build theirs one after another."""
-        with rehearse():
+        with precompile():
             self._rounded(*call[0], **call[1])
 
     def _compare(self, name: str, layer: Layer, args: tuple[Tensor, ...], output: Tensor) -> None:

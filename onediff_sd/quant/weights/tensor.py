@@ -119,9 +119,7 @@ class QuantizedWeight(Tensor):
             return _run_on_floats(func, args, kwargs)
 
     def _copy(self, dtype: torch.dtype, device: torch.device) -> "QuantizedWeight":
-        int8 = self.int8
-        values, scale = int8.values.to(device, copy=True), int8.scale.to(device, copy=True)
-        return self.holding(Int8Weight(values, scale, int8.gain.to(device), int8.static), dtype, replace(self.history))
+        return self.holding(self.int8.clone(device), dtype, replace(self.history))
 
     def _assign(self, source: Tensor) -> "QuantizedWeight":
         gain, dtype = self.int8.gain, self.int8.values.dtype
@@ -144,8 +142,7 @@ class QuantizedWeight(Tensor):
 
     def _store(self, int8: Int8Weight, fused: FusedDeltas | None) -> "QuantizedWeight":
         """In place, because a compiled module reads this memory."""
-        self.int8.values.copy_(int8.values)
-        self.int8.scale.copy_(int8.scale)
+        self.int8.copy_(int8)
         # Within `__torch_dispatch__` a write does not count, and a compiled module's merged copy watches the count.
         torch.autograd.graph.increment_version([self.int8.values, self.int8.scale])
         self.history.fused = fused

@@ -7,7 +7,7 @@ from torch import nn
 
 from onediff_sd.backends.fused import OpByOp
 from onediff_sd.compiler.passes import norms, residuals
-from onediff_sd.kernels.jit import launch
+from onediff_sd.kernels.jit import gpu, language
 from tests.compiler.common import Function, ops_of, pair
 from tests.models import relative_error
 
@@ -139,8 +139,8 @@ def checked(request, device, monkeypatch):
         x, a, b = (torch.randn(2, 4, 32, device=device) + 0.5 for _ in range(3))
         arguments = x.to(request.param), a, b, torch.randn(4, 4, 4, dtype=torch.complex64, device=device)
         results, expected = [compiled(*arguments)], plain(*arguments)
-        if launch.INTERPRETED:  # the references would take arguments that the kernels cannot
-            monkeypatch.setattr(launch, "has_kernels", lambda device: True)
+        if language.INTERPRETED:  # the references would take arguments that the kernels cannot
+            monkeypatch.setattr(gpu, "has_kernels", lambda device: True)
             monkeypatch.delattr(OpByOp, "prepare")
             results.append(compiled(*arguments))
         for actual in results:

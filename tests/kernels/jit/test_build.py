@@ -19,15 +19,16 @@ def test_every_kernel_compiles_for(capability):
     compiled = json.loads(done.stdout)
 
     sources = "".join(path.read_text() for path in Path(onediff_sd.kernels.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"\blaunch(?:_product)?\(\s*(\w+),", sources)) - {"kernel"}
+    launched = set(re.findall(r"\blaunch(?:_gemm)?\(\s*(\w+),", sources)) - {"kernel"}
     assert {kernel["kernel"] for kernel in compiled} == launched - (set() if capability == 90 else {"fold_taps"})
     for kernel in compiled:
         assert kernel["shared"] <= SHARED_KB[capability] * 1024
         assert kernel["parameters"] == kernel["passed"]  # our launcher lays them out as Triton does
+        assert not kernel["has_a_path"]
 
-    for product in (kernel for kernel in compiled if kernel["kernel"].endswith("_tiles")):
-        loop = product["loop"]
-        assert bool(re.search(r"mma.*\.s32\.s8\.s8", loop)) == product["int8"]
+    for gemm in (kernel for kernel in compiled if kernel["kernel"].endswith("_gemm")):
+        loop = gemm["loop"]
+        assert bool(re.search(r"mma.*\.s32\.s8\.s8", loop)) == gemm["int8"]
         if capability == 90:
             assert "cp.async.bulk" in loop
             assert loop.count("bar.sync") == 1

@@ -1,0 +1,163 @@
+"""What the linear layer's and the convolution's GEMMs share: their launch, their loads, and split-K."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onediff_sd.kernels import tiles
+from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, plus_addend, preload, store
+from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, scale_of
+from onediff_sd.kernels.jit.language import TensorDescriptor, Value, cdiv, jit, tl
+from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
+from onediff_sd.kernels.jit.variant import Kernel
+
+
+def epilogue_of(
+    x: Activation,
+    weight: Weight,
+    out: Tensor,
+    bias: Tensor | None,
+    addend: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Epilogue:
+    """`addend` has a row for each of the output's, or for each sample. `gate` has one for each sample."""
+    columns = out.shape[-1]
+    rows = out.numel() // columns
+    x_scale = scale_of(x)
+    x_zero = x.zero if isinstance(x, Quantized) else None
+    addend = None if addend is None else _as_matrix(addend, columns)
+    return Epilogue(
+        x_scale=x_scale,
+        x_zero=x_zero,
+        rows_per_scale=1 if x_scale is None else rows // len(x_scale),
+        w_scale=scale_of(weight),
+        w_sums=weight.sums if isinstance(weight, Int8Weight) and x_zero is not None else None,
+        bias=out.new_empty(0, dtype=x.dtype) if bias is None else dense(bias),
+        bias_length=0 if bias is None else len(bias),
+        gate=dense(gate),
+        rows_per_gate=1 if gate is None else rows // len(gate),
+        addend=addend,
+        rows_per_addend=1 if addend is None else rows // len(addend),
+        addend_stride=columns if addend is None else addend.stride(0),
+    )
+
+
+def _as_matrix(addend: Tensor, columns: int) -> Tensor:
+    """One that TMA can read. A slice of merged projections is left where it is."""
+    matrix = addend.reshape(-1, columns)
+    aligned = matrix.data_ptr() % 16 == 0 and matrix.stride(0) * matrix.element_size() % 16 == 0
+    return matrix if aligned and matrix.stride(1) == 1 else dense(matrix)
+
+
+def launch_gemm(
+    kernel: Kernel,
+    gemm: tiles.Gemm,
+    tile: tiles.Tile,
+    operands: torch.dtype,
+    epilogue: Epilogue,
+    out: Tensor,
+    tma_output: bool,
+    **arguments: Any,
+) -> None:
+    """With split-K, each split writes its sums, and `sum_splits` adds them in order: no atomics."""
+    arguments |= {
+        "warps": tile.warps,
+        "stages": tile.stages,
+        "registers": tile.registers,
+        "INT8": operands == torch.int8,
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n,
+        "EXTRA_N": tile.extra,
+        "BLOCK_K": tile.k // operands.itemsize,
+        "PRELOAD": tile.preload,
+        "SPLIT_K": tile.splits > 1,
+    }
+    grid = (tiles.programs(tile, gemm), tile.splits)
+    output = Output(out, gemm.rows, out.shape[-1])
+    if tile.splits == 1:
+        if tma_output and output.N * out.element_size() % 16 == 0:
+            output = _with_descriptors(output, epilogue, gemm, tile)
+        launch(kernel, grid, epilogue=epilogue, output=output, **arguments)
+        return
+    dtype = torch.int32 if operands == torch.int8 else torch.float32
+    sums = empty((tile.splits, output.M, output.N), dtype, out.device)
+    launch(kernel, grid, epilogue=Epilogue(), output=output._replace(pointer=sums), **arguments)
+    grid = (cdiv(output.M, 8), cdiv(output.N, 128))
+    launch(sum_splits, grid, sums=sums, splits=tile.splits, epilogue=epilogue, output=output, BLOCK_M=8, BLOCK_N=128)
+
+
+def _with_descriptors(output: Output, epilogue: Epilogue, gemm: tiles.Gemm, tile: tiles.Tile) -> Output:
+    def descriptor(tensor: Tensor | None, columns: int) -> TensorDescriptor | None:
+        if tensor is None or not columns:
+            return None
+        return tma_descriptor(tensor.view(*gemm.shape, output.N), [*tiles.block(tile.m, gemm.shape), columns])
+
+    addend = None
+    if epilogue.addend is not None and not tile.preload:
+        # A sample's row is read through strides of zero, so that one kernel serves both kinds of addend.
+        addend = epilogue.addend[:, None].expand(-1, epilogue.rows_per_addend, -1)
+    return output._replace(
+        tma=descriptor(output.pointer, tile.n // 2 if gemm.geglu else tile.n),
+        extra_tma=descriptor(output.pointer, tile.extra),
+        addend_tma=descriptor(addend, tile.n),
+        extra_addend_tma=descriptor(addend, tile.extra),
+    )
+
+
+def row_source(matrix: Tensor, rows: int, tile: tiles.Tile, tma: bool) -> Tensor | TensorDescriptor | None:
+    """What `load_rows` takes, to load so many rows a step."""
+    if not rows:
+        return None
+    return tma_descriptor(matrix, [rows, tile.k // matrix.element_size()]) if tma else matrix
+
+
+@jit
+def load_rows(
+    matrix: Value,
+    top: Value,
+    k: Value,
+    height: Value,
+    K: Value,
+    ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+) -> Value:
+    """The block at (top, k) of a row-major [height, K] matrix, with zeros outside it."""
+    if TMA:
+        block = matrix.load([top, k])
+    else:
+        rows = top + tl.arange(0, ROWS)
+        columns = k + tl.arange(0, BLOCK_K)
+        inside = (rows < height)[:, None] & (columns < K)[None, :]
+        block = tl.load(matrix + rows.to(tl.int64)[:, None] * K + columns[None, :], inside, 0.0)
+    return block
+
+
+@jit
+def split_range(steps: Value) -> Value:
+    """This split's share of the steps along K."""
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    return steps * split // splits, steps * (split + 1) // splits
+
+
+@jit(do_not_specialize=["splits", *VARYING])
+def sum_splits(
+    sums: Value, splits: Value, epilogue: Epilogue, output: Output, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
+    """Adds up `sums`, which is [splits, M, N], and applies the epilogue."""
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    region = Region(rows, rows < output.M, columns, output.N, None)
+    preloaded = preload(region, epilogue)
+    inside = region.live[:, None] & (columns < output.N)[None, :]
+    acc = tl.zeros((BLOCK_M, BLOCK_N), sums.dtype.element_ty)
+    for first in range(0, splits, 4):
+        for i in tl.static_range(4):  # four loads in flight
+            offsets = ((first + i) * output.M + rows)[:, None] * output.N + columns[None, :]
+            acc += tl.load(sums + offsets, inside & (first + i < splits), 0)
+    y = activated(acc, region, preloaded, epilogue, output.pointer, False)
+    store(plus_addend(y, region, preloaded, epilogue, None), region, output.pointer, None)
