@@ -19,12 +19,12 @@ DEMO_CALIBRATION = "0bd72e58e603b298"  # the fingerprint of the file that it shi
 
 def converted(stored: dict[str, Any]) -> dict[str, Any]:
     """Its rows were lists, and the guidance, the scheduler and `--lora` were among its settings."""
-    settings = LATER_SETTINGS | dict(stored["settings"])
+    settings: dict[str, Any] = LATER_SETTINGS | dict(stored["settings"])
     shared = {name: settings.pop(name, None) for name in ("guidance_scale", "scheduler")}
     shared_loras = settings.pop("lora", [])
     rows = []
     for values in stored["rows"]:
-        row = shared | dict(zip(ROW, values, strict=True))
+        row: dict[str, Any] = shared | dict(zip(ROW, values, strict=True))
         row["lora"] = shared_loras + row["lora"]
         rows.append({name: value for name, value in row.items() if value not in (None, [])})
     return {"settings": settings, "rows": rows}

@@ -20,7 +20,7 @@ ROW_FAULTS = (OneDiffError, LookupError, RuntimeError, ValueError)
 class Worker:
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
-        self.engine = Engine(**vars(options) | {"load_graph": False, "save_graph": False})  # the job saves, at its end
+        self.engine = Engine.from_options(options)
         if options.load_graph:
             self.engine.load_graphs()
 

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
 
     check_files(request)
     options = flags.model_options(args)
-    engine = Engine(**vars(options) | {"load_graph": False, "save_graph": False})  # both are timed below
+    engine = Engine.from_options(options)
     request = engine.resolve(request)
     if engine.device.type == "cuda":
         profiling.add_nvtx_ranges(engine.pipe)

@@ -54,6 +54,11 @@ class Engine:
         if self.options.load_graph:
             self.load_graphs()
 
+    @classmethod
+    def from_options(cls, options: ModelOptions) -> "Engine":
+        """For a command, which chooses when to call `load_graphs` and `save_graphs`."""
+        return cls(**vars(dataclasses.replace(options, load_graph=False, save_graph=False)))
+
     def generate(
         self, prompt: str | Request, *, on_step: StepCallback | None = None, **fields: Any
     ) -> list[Image.Image]:

@@ -14,7 +14,7 @@ from onediff_sd.utils.files import write_atomically
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP", ".tiff": "TIFF"}
 TEXT_FIELDS = ("prompt", "settings")
-ALWAYS_RECORDED = {"negative_prompt": None, "scheduler": None, "lora": []}
+ALWAYS_RECORDED: dict[str, object] = {"negative_prompt": None, "scheduler": None, "lora": []}
 
 
 def paths(first: Path, count: int) -> list[Path]:

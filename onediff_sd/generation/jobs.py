@@ -1,7 +1,6 @@
 """Which of diffusers' pipelines does a request's job, and what it is called with. All share one set of weights."""
 
 import dataclasses
-import functools
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -128,7 +127,6 @@ def _family(pipe: DiffusionPipeline) -> dict[str, str]:
     return next((family for family in FAMILIES if type(pipe).__name__ in family.values()), {})
 
 
-@functools.cache
 def _parameters(kind: type[DiffusionPipeline]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(kind.__call__).parameters
 
