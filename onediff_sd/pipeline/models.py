@@ -1,19 +1,19 @@
 """Where a model's files are: in the package, a folder, a single checkpoint or a hub repository."""
 
 import hashlib
+import json
 import re
 import shlex
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
-
 from onediff_sd.errors import CalibrationError, OneDiffError, notice_once
+from onediff_sd.pipeline import hub
+from onediff_sd.pipeline.checkpoints.file import check_format
 
 DEMO = Path(__file__).parents[1] / "data" / "demo"
+INDEX = "model_index.json"
 OWN_CALIBRATION = "calibrate_info.txt"
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 CHOICES = "A model is a diffusers folder, a .safetensors checkpoint, a hub id such as owner/name, or `demo`."
 
 
@@ -22,38 +22,66 @@ def location(model: str) -> str:
     return str(DEMO) if model == "demo" else model
 
 
-def check_model(model: str, **options: Any) -> None:
+def is_on_hub(model: str) -> bool:
+    """A local path wins over a repository of the same name."""
+    return not Path(location(model)).exists() and hub.is_repository_id(model)
+
+
+def check_model(model: str, config: str | None = None, **options: Any) -> None:
     """Refuse a model that is not there, without loading it. `options` are `from_pretrained`'s."""
     path = Path(location(model))
     if path.is_file():
-        if path.suffix != ".safetensors":
-            raise OneDiffError(f"{model} is not a .safetensors file. {CHOICES}")
-    elif path.is_dir():
-        if not (path / "model_index.json").is_file():
-            raise OneDiffError(f"The folder {model} has no model_index.json. {CHOICES}")
-    elif path.suffix == ".safetensors" or model.count("/") != 1 or model.startswith(("/", ".", "~")):
+        check_format(path)
+    elif not path.is_dir() and not is_on_hub(model):
         raise OneDiffError(f"There is no model {model}. {CHOICES}")
-    elif model_file(model, "model_index.json", **options) is None:
-        raise OneDiffError(
-            f"There is no folder {model}, and no such diffusers model could be fetched from the hub. "
-            "Check the name and the network; a private or gated model needs `hf auth login`."
-        )
-    if config := options.get("config"):
-        if not path.is_file():
-            raise OneDiffError(f"{model} has its own configs. --config is for a .safetensors checkpoint: leave it out.")
-        if model_file(config, "model_index.json", **options) is None:
-            raise OneDiffError(f"The config {config} is not a diffusers folder, nor one that could be fetched.")
+    elif model_file(model, INDEX, **options) is None:
+        raise OneDiffError(f"The {'folder' if path.is_dir() else 'repository'} {model} has no {INDEX}. {CHOICES}")
+
+    if config and not path.is_file():
+        raise OneDiffError(f"{model} has its own configs. --config is for a .safetensors checkpoint: leave it out.")
+    if config and model_file(config, INDEX, **options) is None:
+        raise OneDiffError(f"The config {config} is not a diffusers folder: it has no {INDEX}.")
+
+
+def file_names(model: str, **options: Any) -> set[str]:
+    """The files of the model's folder or repository, and of its parts. Nothing is downloaded."""
+    if is_on_hub(model):
+        return hub.file_names(model, **options)
+    folder = Path(location(model))
+    return {path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)}
 
 
 def model_file(model: str, name: str, **options: Any) -> Path | None:
-    """A file of the model's folder or repository, fetched if need be. None if there is none to be had."""
-    if (path := Path(location(model))).exists():
-        return path / name if (path / name).is_file() else None
-    options = {key: options[key] for key in HUB_OPTIONS if key in options}
+    """A file of the model's folder or repository, fetched if need be. None if it has no such file."""
+    if is_on_hub(model):
+        return hub.download(model, name, **options) if name in hub.file_names(model, **options) else None
+    path = Path(location(model), name)
+    return path if path.is_file() else None
+
+
+def read_config(model: str, name: str, **options: Any) -> dict[str, Any]:
+    """One of the model's JSON files. It is empty if the model has no such file."""
+    path = model_file(model, name, **options)
+    if path is None:
+        return {}
     try:
-        return Path(huggingface_hub.hf_hub_download(model, name, **options))
-    except (EntryNotFoundError, HfHubHTTPError, HFValidationError):
-        return None
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise OneDiffError(f"Cannot read {name} of {model}: {error}") from error
+    if not isinstance(config, dict):
+        raise OneDiffError(f"Cannot read {name} of {model}: it is not a JSON object.")
+    return config
+
+
+def config_folder(model: str, part: str, **options: Any) -> Path:
+    """The local folder of a part that has no weights, such as a tokenizer."""
+    names = sorted(name for name in file_names(model, **options) if name.startswith(f"{part}/"))
+    if not names:
+        raise OneDiffError(f"{model} has no {part}.")
+    if not is_on_hub(model):
+        return Path(location(model), part)
+    paths = [hub.download(model, name, **options) for name in (INDEX, *names)]  # the index marks a cached model
+    return paths[-1].parent
 
 
 def calibration_path(model: str) -> Path:

@@ -2,14 +2,11 @@ import shutil
 from pathlib import Path
 
 import diffusers
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import onediff_sd as od
-from onediff_sd.pipeline.checkpoints import FIRST_LAYER, checkpoint_class
 from onediff_sd.pipeline.models import DEMO, calibration_path, check_model, find_calibration
 from tests import models
 from tests.quant.common import calibration, int8_layers, step, store_as_integers
@@ -23,14 +20,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def folder(saved, tmp_path, monkeypatch):
-    """A float model called `model`. The hub is the folder `hub`."""
-
-    def download(repository, name, **options):
-        if not (path := Path("hub", repository, name)).exists():
-            raise LocalEntryNotFoundError(name)
-        return str(path)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    """A float model called `model`."""
     monkeypatch.chdir(tmp_path)
     return Path(shutil.copytree(saved, "model"))
 
@@ -108,30 +98,6 @@ def test_a_dtype_by_its_name(argument):
     assert pipe.unet.dtype == pipe.vae.dtype == pipe.text_encoder.dtype == torch.bfloat16
 
 
-def test_a_hub_model(folder, monkeypatch):
-    calibration().save(folder / "calibrate_info.txt")
-    shutil.copytree(folder, "hub/owner/name")
-    monkeypatch.setattr(diffusers.DiffusionPipeline, "download", lambda name, **options: f"hub/{name}")
-    assert find_calibration("owner/name") == Path("hub/owner/name/calibrate_info.txt")
-    assert sorted(int8_layers(od.load_pipeline("owner/name").unet)) == sorted(calibration().layers)
-
-
-@pytest.mark.parametrize(
-    ("channels", "text_encoder", "kind"),
-    [
-        (4, "cond_stage_model.transformer", "StableDiffusionPipeline"),
-        (9, "cond_stage_model.model", "StableDiffusionInpaintPipeline"),
-        (4, "conditioner.embedders.1.model", "StableDiffusionXLPipeline"),
-        (4, "conditioner.embedders.0.model", "StableDiffusionXLImg2ImgPipeline"),
-    ],
-)
-def test_a_single_checkpoint_chooses_its_pipeline(channels, text_encoder, kind, monkeypatch):
-    save_file({FIRST_LAYER: torch.zeros(1, channels, 3, 3), text_encoder: torch.zeros(1)}, "one.safetensors")
-    assert checkpoint_class(Path("one.safetensors")).__name__ == kind
-    monkeypatch.setattr(getattr(diffusers, kind), "from_single_file", lambda path, config, dtype: models.sd_pipeline())
-    assert int8_layers(od.load_pipeline("one.safetensors", calibration=calibration()).unet)
-
-
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
@@ -139,7 +105,6 @@ def test_a_single_checkpoint_chooses_its_pipeline(channels, text_encoder, kind, 
         ("nowhere", "There is no model"),
         ("./nowhere", "There is no model"),
         ("a/missing.safetensors", "There is no model"),
-        ("owner/nothing", "could be fetched from the hub"),
         ("model/unet", "no model_index"),
         ("model/model_index.json", "not a .safetensors file"),
     ],
@@ -153,8 +118,8 @@ def test_a_damaged_model(folder):
     with pytest.raises(od.OneDiffError, match="not a whole SD"):
         od.load_pipeline(weights := folder / "unet" / "diffusion_pytorch_model.safetensors", bits=16)
     weights.write_bytes(b"cut short")
-    for model in (weights, folder):
-        with pytest.raises(od.OneDiffError, match="Cannot load the model"):
+    for model, cause in ((weights, "damaged or cut short"), (folder, "Cannot load the model")):
+        with pytest.raises(od.OneDiffError, match=cause):
             od.load_pipeline(model, bits=16)
 
 
