@@ -134,3 +134,14 @@ def test_a_pipeline_that_needs_another_kind_of_image(command):
     pipe = diffusers.StableDiffusionControlNetPipeline.from_pipe(models.sd_pipeline(), controlnet=models.controlnet())
     pipe.save_pretrained("model")
     assert "calibrate(pipe, image=...)" in command("quantize", "--model", "model").stderr
+
+
+def test_a_packed_model_has_the_vae_given(command):
+    pipe = models.sd_pipeline()
+    pipe.save_pretrained("model")
+    pipe.vae.load_state_dict(models.fine_tuned(pipe.vae))
+    pipe.vae.save_pretrained("other")
+    done = command("quantize", "--model", "model", "--vae", "other", "--quantized_model", "packed", *QUICK)
+    assert done.returncode == 0, done.stderr
+    packed = od.load_pipeline("packed", device="cpu")
+    torch.testing.assert_close(packed.vae.state_dict(), pipe.vae.state_dict(), rtol=0, atol=2e-3)
