@@ -93,13 +93,13 @@ def _example(numbers: dict[str, Any]) -> str:
 
 def _calibration(calibration: Calibration) -> Description:
     layers = calibration.layers
-    static = sum(layer.smoothing is not None and layer.has_input_range for layer in layers.values())
+    smoothed = sum(layer.smoothing is not None for layer in layers.values())
     channels = sum(len(layer.weight_scales) for layer in layers.values())
     parts = Counter(name.partition(".")[0] for name in layers)
     return {
         "kind": "calibration file",
         "8-bit layers": f"{len(layers)}, with {channels:,} output channels",
-        "input ranges": f"{static} static, {len(layers) - static} measured at run time",
+        "SmoothQuant": f"in {smoothed} of {len(layers)} layers",
         "by part": ", ".join(f"{count} in {part}" for part, count in parts.items()),
     }
 

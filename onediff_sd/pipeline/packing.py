@@ -115,7 +115,9 @@ def _pop_weight(stored: dict[str, Tensor], name: str, manifest: Manifest) -> Int
     values, scale, gain = (stored.pop(f"{name}.weight.{part}") for part in PARTS)
     if values.dtype != FORMATS[manifest["format"]] or (*scale.shape, *gain.shape) != values.shape[:2]:
         raise OneDiffError(f"The packed weight of {name} is damaged. {REPACK}")
-    return laid_out(Int8Weight(values, scale.float(), gain.float(), static=name not in manifest["run_time"]))
+    # The gain of a layer that was packed as static holds its input scale too, which float16 may not fit.
+    step = 1 if name in manifest["run_time"] else gain.float().min()
+    return laid_out(Int8Weight(values, scale.float() * step, gain.float() / step, static=False))
 
 
 def _write(pipe: DiffusionPipeline, calibration: Calibration, folder: Path, format: str) -> None:

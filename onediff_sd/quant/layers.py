@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from onediff_sd.compiler.weights import acts_on_its_own
 from onediff_sd.errors import CalibrationError, OneDiffError
-from onediff_sd.kernels.int8 import FP8, Int8Weight, along, check_format
+from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight, along, check_format
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
 from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, without_adapters
 from onediff_sd.quant.weights.rounding import laid_out, round_weight
@@ -30,12 +30,11 @@ def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str], 
 
 
 def quantize_module(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> None:
-    """Smoothed layers with an input scale use it; the others measure their input at run time."""
+    """Every layer is dynamic: it measures its input at run time, and so never clips it."""
     layers = _checked_layers(denoiser, calibration)
     dtype = format_dtype(format, *{layer.weight.device for layer in layers.values()})
     for name, layer in layers.items():
-        entry = calibration.layers[name]
-        install(layer, _quantized(denoiser, layer, entry, entry.smoothing is not None, dtype))
+        install(layer, _quantized(denoiser, layer, calibration.layers[name], dtype=dtype))
 
 
 def quantized_copy(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> nn.Module:
@@ -143,21 +142,35 @@ def _checked_layer(name: str, modules: dict[str, Any], calibration: Calibration)
 
 @ordinary_tensors()
 def _quantized(
-    denoiser: nn.Module, layer: Layer, entry: LayerCalibration, static: bool, dtype: torch.dtype = torch.int8
+    denoiser: nn.Module, layer: Layer, entry: LayerCalibration, static: bool = False, dtype: torch.dtype = torch.int8
 ) -> QuantizedWeight:
     weight: Tensor = layer.weight
     static = static and entry.has_input_range
     step = entry.input_scale if static else 1.0
-    smoothing = torch.ones(weight.shape[1]) if entry.smoothing is None else torch.tensor(entry.smoothing)
-    gain = (1 / (smoothing.float() * step)).to(weight.device)
-    if not holds_integers(weight):
-        int8 = round_weight(weight, gain, static, dtype)
-    elif entry.smoothing is None and dtype == torch.int8:
-        scale = torch.tensor(entry.weight_scales, device=weight.device) * step
-        int8 = laid_out(Int8Weight(weight.to(torch.int8, copy=True), scale, gain, static))
+    gain = torch.full((weight.shape[1],), 1 / step, dtype=torch.float32, device=weight.device)
+    integers = stored_integers(weight, entry)
+    if integers is not None and dtype == torch.int8:  # not smoothed, since that would round them a second time
+        scale = (torch.tensor(entry.weight_scales, device=weight.device) * step).clamp_min(MIN_SCALE)
+        int8 = laid_out(Int8Weight(integers, scale, gain, static))
     else:
-        int8 = round_weight(_scaled(weight, entry), gain, static, dtype)
+        if entry.smoothing is not None:
+            gain = (1 / (torch.tensor(entry.smoothing) * step)).to(gain)
+        floats = weight if integers is None else _scaled(integers, entry)
+        int8 = round_weight(floats, gain, static, dtype)
     return QuantizedWeight.holding(int8, _float_dtype(denoiser, layer))
+
+
+@ordinary_tensors()
+def stored_integers(weight: Tensor, entry: LayerCalibration) -> Tensor | None:
+    """The int8 values of a weight that was rounded to the line's scales, whether or not it was scaled back since."""
+    if holds_integers(weight):
+        return weight.to(torch.int8, copy=True)
+    scales = along(torch.tensor(entry.weight_scales, device=weight.device), 0, weight)
+    for rows in (slice(1), slice(None)):  # the first row settles most
+        integers = (weight[rows] / scales[rows]).nan_to_num().round().clamp(-128, 127)
+        if not torch.equal((integers * scales[rows]).to(weight.dtype), weight[rows]):
+            return None
+    return integers.to(torch.int8)
 
 
 @ordinary_tensors()

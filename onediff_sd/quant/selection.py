@@ -56,15 +56,6 @@ def suits_8_bits(denoiser: nn.Module, name: str, layer: Layer) -> bool:
     return not SENSITIVE.search(name) and getattr(layer, "groups", 1) == 1
 
 
-def needs_run_time_range(denoiser: nn.Module, name: str) -> bool:
-    """The resnets at a UNet's full resolution do most of the harm, and their range changes from step to step.
-
-    In a transformer, it is set by each step's modulation and by a few tokens, so each token gets its own.
-    """
-    last = len(getattr(denoiser, "up_blocks", ())) - 1
-    return _is_transformer(denoiser) or name.startswith(("down_blocks.0.resnets.", f"up_blocks.{last}.resnets."))
-
-
 def _is_transformer(denoiser: nn.Module) -> bool:
     return any(name in ("blocks", "transformer_blocks", "single_transformer_blocks") for name in denoiser._modules)
 

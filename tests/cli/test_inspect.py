@@ -65,7 +65,7 @@ def test_a_calibration_file(inspect):
     assert inspect("file") == {
         "kind": "calibration file",
         "8-bit layers": "3, with 5 output channels",
-        "input ranges": "1 static, 2 measured at run time",
+        "SmoothQuant": "in 2 of 3 layers",
         "by part": "2 in a, 1 in b",
     }
 

@@ -24,14 +24,13 @@ def error(unet):
     return relative_error(step(unet).cpu(), step(models.unet()))
 
 
-@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize("smoothed", [True, False])
 @pytest.mark.parametrize("way", STORED)
-def test_each_way_of_storing_weights(way, static, device):
+def test_each_way_of_storing_weights(way, smoothed, device):
     unet = stored(way).to(device)
-    quantize_module(unet, calibration() if static else calibration().without_input_ranges())
+    quantize_module(unet, calibration() if smoothed else calibration().without_input_ranges())
     assert sorted(int8_layers(unet)) == sorted(calibration().layers)
-    for name, entry in calibration().layers.items():
-        assert unet.get_submodule(name).weight.int8.static == (static and entry.input_scale > 0)
+    assert not any(unet.get_submodule(name).weight.int8.static for name in calibration().layers)
     assert error(unet) < 0.05
 
 
@@ -42,15 +41,26 @@ def test_16_bits_scales_integers_back(way):
     assert error(unet) < (0.02 if STORED[way] else 1e-9)
 
 
-def test_integers_are_kept_and_floats_get_fresh_scales():
-    entry = calibration().without_input_ranges().layers[CONV]
+@pytest.mark.parametrize("scaled_back", [None, torch.float32, torch.float16])
+def test_integers_are_never_rounded_again(scaled_back):
+    entry = calibration().layers[CONV]
     coarse = od.Calibration({CONV: replace(entry, weight_scales=entry.weight_scales * 2)})
-    integers, floats = store_as_integers(models.unet(), coarse.layers), models.unet()
-    expected = integers.get_submodule(CONV).weight.to(torch.int8)
-    for unet in (integers, floats):
-        quantize_module(unet, coarse)
-    assert torch.equal(integers.get_submodule(CONV).weight.int8.values, expected)
-    assert floats.get_submodule(CONV).weight.int8.scale.tolist() == pytest.approx(entry.weight_scales.tolist())
+    unet = store_as_integers(models.unet(), coarse.layers)
+    expected = unet.get_submodule(CONV).weight.to(torch.int8)
+    if scaled_back:
+        restore_floats(unet.type(scaled_back), coarse)
+    quantize_module(unet, coarse)
+    int8 = unet.get_submodule(CONV).weight.int8
+    assert torch.equal(int8.values, expected)
+    assert int8.scale.tolist() == coarse.layers[CONV].weight_scales.tolist()
+    assert int8.gain.eq(1).all()
+
+
+def test_floats_get_fresh_scales():
+    entry = replace(calibration().layers[CONV], smoothing=None)
+    unet = models.unet()
+    quantize_module(unet, od.Calibration({CONV: replace(entry, weight_scales=entry.weight_scales * 2)}))
+    assert unet.get_submodule(CONV).weight.int8.scale.tolist() == pytest.approx(entry.weight_scales.tolist())
 
 
 def test_zeros_and_ones_are_floats():
@@ -60,7 +70,8 @@ def test_zeros_and_ones_are_floats():
 
 
 def test_a_zero_point_means_measuring_at_run_time():
-    quantize_module(unet := models.unet(), od.Calibration({CONV: replace(calibration().layers[CONV], zero_point=3)}))
+    unet = models.unet()
+    od.replace_sub_module_with_quantizable_module(unet, CONV, [0.1, 3, [1] * 32], static=True)
     assert not unet.get_submodule(CONV).weight.int8.static
     assert error(unet) < 0.02
 

@@ -1,26 +1,35 @@
-"""Chooses how much of each input channel's range to move into the weights that read it."""
+"""SmoothQuant: moves part of each input channel's range into the weights that read it."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-# At 1 every channel would fill the whole range, and so clip whenever it passes its largest calibrated value.
-STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8)
+from onediff_sd.quant.calibration.file import Vector
+
+ALPHA = 0.5  # fixed: choosing it for each layer fits the calibration's inputs, and does worse on others
 FLOOR = 1e-3  # of a layer's largest channel, so that a channel which stayed silent is not amplified without bound
 
 
-def smoothing(largest: Tensor, power: Tensor, weight: Tensor) -> Tensor:
-    """The factors with the least output error. They leave the input's largest value as it was.
+def smoothing(input_ranges: Tensor, weights: Iterable[Tensor]) -> Vector | None:
+    """What to divide each channel by, for `weights` that read one input. None if either is all zeros.
 
-    `largest` and `power` are each input channel's largest magnitude and mean square. `weight` is [out, in, taps].
+    The factors leave the input's largest value as it was, so they are near 1, and scales fit float16.
     """
-    sizes, energy = weight.abs().amax(2).float(), torch.linalg.vector_norm(weight, dim=(0, 2), dtype=torch.float32) ** 2
-    inputs, weights = ((x / x.max()).clamp_min(FLOOR) for x in (largest, sizes.amax(0)))
-    strengths = inputs.new_tensor(STRENGTHS)[:, None]
-    factors = inputs**strengths / weights ** (1 - strengths)
-    factors *= (inputs / factors).amax(1, keepdim=True)
+    weight_ranges = torch.stack([largest_along(weight, 1) for weight in weights]).amax(0)
+    input_ranges = input_ranges.float().cpu()
+    if not (input_ranges.any() and weight_ranges.any()):
+        return None
+    inputs = _relative(input_ranges)
+    factors = inputs**ALPHA / _relative(weight_ranges) ** (1 - ALPHA)
+    return (factors * (inputs / factors).max()).numpy()
 
-    # Rounding adds noise in proportion to its step, which the other operand carries into the output.
-    from_inputs = largest.max() ** 2 * (factors**2 * energy).sum(1)
-    weight_steps = torch.stack([torch.linalg.vector_norm((sizes * choice).amax(1)) for choice in factors])
-    from_weights = weight_steps**2 * weight.shape[2] * (power / factors**2).sum(1)
-    return factors[(from_inputs + from_weights).argmin()]
+
+def largest_along(weight: Tensor, axis: int) -> Tensor:
+    """The largest magnitude in each output (0) or input (1) channel, in float32 on the CPU."""
+    others = [other for other in range(weight.ndim) if other != axis]
+    return weight.detach().abs().amax(others).float().cpu()
+
+
+def _relative(ranges: Tensor) -> Tensor:
+    return (ranges / ranges.max()).clamp_min(FLOOR)

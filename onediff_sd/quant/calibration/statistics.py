@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 from tqdm.auto import tqdm
@@ -15,12 +14,11 @@ from tqdm.auto import tqdm
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
 from onediff_sd.quant.calibration.runs import calls_for, twin_of
-from onediff_sd.quant.calibration.smoothquant import smoothing
+from onediff_sd.quant.calibration.smoothquant import largest_along, smoothing
 from onediff_sd.quant.selection import (
     Layer,
     denoiser_of,
     layers_of,
-    needs_run_time_range,
     require_own_weights,
     suits_8_bits,
 )
@@ -59,8 +57,7 @@ def measure(denoiser: nn.Module, run: Callable[[], object]) -> Calibration:
     entries: dict[str, LayerCalibration] = {}
     for names in ranges.sharing_an_input():
         largest = torch.stack([ranges.largest[name] for name in names]).amax(0)
-        static = not any(needs_run_time_range(denoiser, name) for name in names)
-        entries |= _calibrated({name: layers[name] for name in names}, largest, ranges.power(names[0]), static)
+        entries |= _calibrated({name: layers[name] for name in names}, largest)
     return Calibration({name: entries[name] for name in layers if name in entries})
 
 
@@ -69,8 +66,6 @@ class InputRanges:
 
     def __init__(self) -> None:
         self.largest: dict[str, Tensor] = {}
-        self._squares: dict[str, Tensor] = {}
-        self._rows: Counter[str] = Counter()
         self._first_reader = WeakTensorKeyDictionary()  # of each input that is still alive
         self._input_of: dict[str, tuple[str, int]] = {}
 
@@ -79,14 +74,8 @@ class InputRanges:
         if x.numel():
             rows, leading = x[None].movedim(axis, -1), list(range(x.ndim))
             now = torch.linalg.vector_norm(rows, torch.inf, leading).float()
-            squares = torch.linalg.vector_norm(rows, 2, leading, dtype=torch.float32).square()
-            self._squares[name] = self._squares.get(name, 0) + squares
-            self._rows[name] += x.numel() // len(now)
             self.largest[name] = torch.maximum(self.largest.get(name, now), now)
             self._input_of[name] = self._first_reader.setdefault(x, name), axis
-
-    def power(self, name: str) -> Tensor:
-        return self._squares[name] / self._rows[name]
 
     def sharing_an_input(self) -> list[list[str]]:
         groups = defaultdict(list)
@@ -95,19 +84,14 @@ class InputRanges:
         return list(groups.values())
 
 
-@torch.no_grad()
-def _calibrated(layers: dict[str, Layer], largest: Tensor, power: Tensor, static: bool) -> dict[str, LayerCalibration]:
+def _calibrated(layers: dict[str, Layer], largest: Tensor) -> dict[str, LayerCalibration]:
     """For layers that read one input, whose channels reach `largest`. They share its scale and smoothing."""
-    weights = [layer.weight.reshape(*layer.weight.shape[:2], -1) for layer in layers.values()]
-    taps = max(weight.shape[2] for weight in weights)
-    stacked = torch.cat([F.pad(weight, (0, taps - weight.shape[2])) for weight in weights])
-    scales = stacked.abs().amax((1, 2)).float().cpu() / 127
-    if not (largest.isfinite().all() and scales.isfinite().all()):
+    scales = {name: largest_along(layer.weight, 0) / 127 for name, layer in layers.items()}
+    if not all(values.isfinite().all() for values in (largest, *scales.values())):
         raise OneDiffError(
             f"{next(iter(layers))} met NaN or infinite values while calibrating. "
             "If the model overflows in float16, calibrate it in bfloat16 or float32."
         )
-    input_scale = largest.max().item() / 127 if static else 0
-    factors = smoothing(largest, power, stacked).cpu().numpy() if largest.any() and scales.any() else None
-    own_scales = scales.split([len(weight) for weight in weights])
-    return {name: LayerCalibration(input_scale, 0, own.numpy(), factors) for name, own in zip(layers, own_scales)}
+    input_scale = largest.max().item() / 127
+    factors = smoothing(largest, [layer.weight for layer in layers.values()])
+    return {name: LayerCalibration(input_scale, 0, own.numpy(), factors) for name, own in scales.items()}

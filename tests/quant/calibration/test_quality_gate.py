@@ -28,9 +28,13 @@ def pipe(device):
 
 
 def spoiled(pipe, *names):
-    """A calibration that fits the checks exactly, but whose ranges are far too wide for some layers."""
+    """A calibration that fits the checks exactly, but in which one channel drowns the others of some layers."""
     layers = od.calibrate(pipe, **CHECKS[0], generator=torch.Generator().manual_seed(1)).layers
-    return od.Calibration(layers | {n: replace(layers[n], input_scale=layers[n].input_scale * 1000) for n in names})
+    for name in names:
+        smoothing = layers[name].smoothing.copy()
+        smoothing[0] /= 1000
+        layers[name] = replace(layers[name], smoothing=smoothing)
+    return od.Calibration(layers)
 
 
 def test_a_layer_far_worse_than_the_rest_returns_to_16_bits(pipe):

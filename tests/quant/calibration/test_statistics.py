@@ -10,7 +10,7 @@ import onediff_sd as od
 from onediff_sd.quant.calibration import smoothquant
 from onediff_sd.quant.calibration.prompts import SHIPPED_PROMPTS, read_prompts
 from onediff_sd.quant.calibration.statistics import measure
-from onediff_sd.quant.layers import quantize_module, quantized_copy
+from onediff_sd.quant.layers import quantize_module
 from tests import models
 from tests.models import relative_error
 from tests.quant.common import ATTENTION, CONV, calibration, int8_layers, int8_unet, step
@@ -24,13 +24,12 @@ def test_which_layers_run_at_8_bits():
     assert kinds == {"conv1", "conv2", "proj_in", "proj", "ff.net.2", *attention}
 
 
-def test_the_resnets_at_full_resolution_are_smoothed_and_measure_at_run_time():
+def test_every_layer_is_dynamic_and_smoothed_with_gains_near_1():
     unet = int8_unet()
-    weights = {name: unet.get_submodule(name).weight.int8 for name in int8_layers(unet)}
-    measuring = [name for name, weight in weights.items() if not weight.static]
-    resnets = ("down_blocks.0.resnets.0", "up_blocks.1.resnets.0", "up_blocks.1.resnets.1")
-    assert measuring == [f"{resnet}.conv{n}" for resnet in resnets for n in (1, 2)]
-    assert all(weights[name].gain.std() > 0 for name in measuring)
+    for name in calibration().layers:
+        int8 = unet.get_submodule(name).weight.int8
+        assert not int8.static
+        assert 0.5 < int8.gain.min() < int8.gain.max() < 100
 
 
 def test_q_k_and_v_share_their_gain():
@@ -54,23 +53,13 @@ def test_smoothing_tames_large_channels_and_keeps_the_input_scale(device):
     assert errors[0] < 0.02 < errors[1] / 5
 
 
-@pytest.mark.parametrize("planted", ["inputs", "weights"])
-def test_smoothing_strength_follows_the_layers_error(planted, monkeypatch):
-    floats, x = nn.Sequential(nn.Linear(256, 64)).requires_grad_(False), torch.randn(500, 256)
-    if planted == "inputs":
-        x[:, :2] *= 100
-    else:
-        floats[0].weight[:, :2] *= 100
-
-    def error():
-        return relative_error(quantized_copy(floats, measure(floats, lambda: floats(x)))(x), floats(x))
-
-    chosen, each = error(), []
-    for strength in smoothquant.STRENGTHS:
-        monkeypatch.setattr(smoothquant, "STRENGTHS", (strength,))
-        each.append(error())
-    assert chosen < 1.05 * min(each) < 0.02
-    assert chosen < max(each) / 1.2
+def test_smoothing_gives_each_channel_the_same_share_of_both_ranges():
+    inputs = torch.rand(16) * 100 + 1
+    weights = [torch.randn(8, 16, 3, 3), torch.randn(4, 16)]
+    factors = torch.tensor(smoothquant.smoothing(inputs, weights))
+    ranges = torch.maximum(weights[0].abs().amax((0, 2, 3)), weights[1].abs().amax(0))
+    ratios = (inputs / factors) / (ranges * factors)
+    assert ratios.tolist() == pytest.approx([ratios[0].item()] * 16, rel=1e-4)
 
 
 def test_a_silent_input_is_measured_at_run_time():

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import onediff_sd as od
-from onediff_sd.quant.calibration.statistics import measure
+from onediff_sd.quant.calibration.file import LayerCalibration
 from onediff_sd.quant.layers import quantize_module
 from onediff_sd.quant.weights.fused_deltas import MAX_DELTAS
 from onediff_sd.quant.weights.tensor import QuantizedWeight
@@ -29,12 +29,18 @@ LAYERS = {
 }
 
 
-def prepared(kind="3x3", device="cpu", static=True, format="int8"):
+def prepared(kind="3x3", device="cpu", static=False, format="int8"):
     """An 8-bit layer, the float layer it came from, and an input."""
     floats = nn.Sequential(LAYERS[kind]()).to(device).requires_grad_(False)
     x = torch.randn((2, 5, 32) if kind == "linear" else (2, 32, 7, 9), device=device)
-    calibration, int8 = measure(floats, lambda: floats(x)), copy.deepcopy(floats)
-    quantize_module(int8, calibration if static else calibration.without_input_ranges(), format)
+    line = [x.abs().max().item() / 127, 0, [1] * 24]
+    int8 = copy.deepcopy(floats)
+    if static:
+        od.replace_sub_module_with_quantizable_module(int8, "0", line, static=True)
+    else:
+        smoothing = torch.linspace(0.8, 1.2, 32).numpy()
+        entry = LayerCalibration(0, 0, torch.ones(24).numpy(), smoothing)
+        quantize_module(int8, od.Calibration({"0": entry}), format)
     return int8[0], floats[0], x
 
 
