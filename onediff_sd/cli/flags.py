@@ -30,7 +30,11 @@ def add_vae(add: Add) -> None:
 def add_model(add: Add) -> None:
     add_source(add)
     add("--device", type=values.device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16 on a GPU, else float32")
+    add(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32"),
+        help="default: on a GPU float16, or bfloat16 for a transformer; else float32",
+    )
 
 
 def add_bits(add: Add) -> None:

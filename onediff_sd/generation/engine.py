@@ -8,23 +8,20 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers import DiffusionPipeline
-from diffusers.models import ControlNetModel, MultiControlNetModel
 from PIL import Image
 
-from onediff_sd.compiler.options import OneflowCompileOptions
-from onediff_sd.errors import OneDiffError, log
-from onediff_sd.generation import image_files, ip_adapter, jobs, prompts, sampling, start_images
-from onediff_sd.generation.embeddings import load_embeddings
+from onediff_sd.errors import OneDiffError
+from onediff_sd.generation import image_files, ip_adapter, jobs, model_loading, prompts, sampling, start_images
 from onediff_sd.generation.loras import check_lora, set_loras
 from onediff_sd.generation.model_options import FILE_OPTIONS, OTHER_OPTIONS, ModelOptions
 from onediff_sd.generation.request import Request
 from onediff_sd.generation.schedulers import scheduler_for
-from onediff_sd.pipeline import graph_folder, loading, models
-from onediff_sd.pipeline.compiling import compile_pipe, compiled_parts
+from onediff_sd.pipeline import graph_folder, models
+from onediff_sd.pipeline.compiling import compiled_parts
 from onediff_sd.pipeline.host import keep_host_ahead
+from onediff_sd.pipeline.placement import usable_device
 from onediff_sd.quant.selection import denoiser_of
 from onediff_sd.utils.memory import explaining_out_of_memory
 
@@ -41,10 +38,11 @@ class Engine:
         self.options = ModelOptions(os.fspath(model), **options)
         self.options.check()
         if self.options.bits == 8 and self.options.calibration is None:
-            self.options = dataclasses.replace(self.options, calibration=models.find_calibration(self.options.model))
+            calibration = models.find_calibration(self.options.model)
+            self.options = dataclasses.replace(self.options, calibration=calibration)
+        self.device = usable_device(self.options.device)
         with explaining_out_of_memory():
-            self.pipe = _load(self.options)
-        self.device: torch.device = _offload_device(self.options.device) if self.options.offload else self.pipe.device
+            self.pipe = model_loading.load(self.options, self.device)
         self.dtype = denoiser_of(self.pipe).dtype
         self.settings = self._settings()
         self._own_scheduler = self.pipe.scheduler
@@ -184,66 +182,6 @@ def _grouped(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[lis
     for index in indices:
         groups[key(index)].append(index)
     return list(groups.values())
-
-
-def _offload_device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (AssertionError, RuntimeError) as error:  # a build without CUDA asserts
-        raise OneDiffError(f"There is no device {name} to run on. Choose another.") from error
-
-
-def _load(options: ModelOptions) -> DiffusionPipeline:
-    if options.calibration:
-        log.info("Using the calibration file %s", options.calibration)
-    if options.offload:  # the model may not fit on the GPU, so it is loaded and quantized on the CPU
-        usual_dtype = "float16" if _offload_device(options.device).type == "cuda" else "float32"
-        options = dataclasses.replace(options, device="cpu", dtype=options.dtype or usual_dtype)
-    pipe = loading.load_pipeline(
-        options.model,
-        config=options.config,
-        bits=options.bits,
-        format=options.format,
-        calibration=options.calibration,
-        device=options.device,
-        dtype=options.dtype,
-        safety_checker=None,
-        **({"vae": options.vae} if options.vae else {}),
-    )
-    jobs.check_model(pipe)
-    pipe.set_progress_bar_config(disable=True)
-    keep_host_ahead(pipe)
-    if options.controlnet:
-        _add_controlnets(pipe, options.controlnet)
-    if options.embeddings:
-        load_embeddings(pipe, options.embeddings)
-    if options.ip_adapter:
-        ip_adapter.load(pipe, options.ip_adapter, options.image_encoder)
-    if options.vae_tiling:
-        pipe.vae.enable_tiling()
-    if options.compiled_parts:
-        compile_pipe(
-            pipe,
-            backend=options.backend,
-            options=OneflowCompileOptions(use_graph=options.graph),
-            ignores=set(graph_folder.PARTS) - set(options.compiled_parts),
-        )
-    return pipe
-
-
-def _add_controlnets(pipe: DiffusionPipeline, sources: Sequence[str]) -> None:
-    """As an attribute, where `compile_pipe` and the pipelines of the ControlNet jobs find them."""
-    if not hasattr(pipe, "unet"):
-        raise OneDiffError(f"--controlnet is for SD 1.x, SD 2.x and SDXL models, and this is a {type(pipe).__name__}.")
-    nets = [ControlNetModel.from_pretrained(source).to(pipe.unet.device, pipe.unet.dtype) for source in sources]
-    for source, net in zip(sources, nets):
-        for name in ("cross_attention_dim", "block_out_channels"):
-            if not np.array_equal(net.config[name], pipe.unet.config[name]):
-                raise OneDiffError(
-                    f"The ControlNet {source} was made for another architecture: "
-                    f"its {name} is {net.config[name]}, and this model's is {pipe.unet.config[name]}."
-                )
-    pipe.controlnet = nets[0] if len(nets) == 1 else MultiControlNetModel(nets)
 
 
 def _step_reporter(on_step: StepCallback) -> Callable[..., dict[str, torch.Tensor]]:

@@ -18,8 +18,6 @@ LOAD_ERRORS = (HFValidationError, LookupError, OSError, RuntimeError, Safetensor
 
 def load(pipe: DiffusionPipeline, weights: str, image_encoder: str | None) -> None:
     """Each is a local path, or OWNER/REPOSITORY/PATH on the hub."""
-    if not hasattr(pipe, "unet"):
-        raise OneDiffError(f"--ip_adapter is for SD 1.x, SD 2.x and SDXL models, and this is a {type(pipe).__name__}.")
     source, path = _located(weights)
     if image_encoder or pipe.image_encoder is None:
         _load_encoder(pipe, image_encoder or _usual_encoder(weights))

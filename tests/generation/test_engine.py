@@ -201,6 +201,35 @@ def test_offloading_changes_no_image_and_leaves_nothing_on_the_gpu(files, engine
         assert {weight.device.type for part in parts for weight in part.parameters()} == {"cpu"}
 
 
+def test_another_vae_and_an_embedding_are_used_as_diffusers_uses_them(files, tmp_path):
+    folder = files() / "model"
+    pipe = diffusers.StableDiffusionPipeline.from_pretrained(folder)
+    pipe.vae = diffusers.AutoencoderKL.from_config(pipe.vae.config).eval()
+    pipe.vae.save_pretrained(tmp_path / "vae")
+    save_file({"<ink>": torch.randn(2, 32)}, tmp_path / "ink.safetensors")
+    pipe.load_textual_inversion(str(tmp_path), weight_name="ink.safetensors")
+    options = {"vae": tmp_path / "vae", "embeddings": tmp_path / "ink.safetensors"}
+    engine = od.Engine(folder, bits=16, device="cpu", compile=False, **options)
+    (image,) = engine.generate(PROMPT, negative_prompt="<ink>", **QUICK)
+    assert difference(image, from_diffusers(pipe, negative_prompt="<ink>")).max() <= 1
+
+
+def test_an_ip_adapter_that_reads_each_patch(files, tmp_path):
+    pipe = diffusers.StableDiffusionPipeline.from_pretrained(files() / "model")
+    without = from_diffusers(pipe)
+    layers = torch.nn.Sequential(
+        torch.nn.Linear(16, 16), torch.nn.GELU(), torch.nn.Linear(16, 32), torch.nn.LayerNorm(32)
+    )
+    projection = torch.nn.ModuleDict({"proj": layers}).state_dict()
+    torch.save(models.ip_adapter(pipe.unet) | {"image_proj": projection}, tmp_path / "full.bin")
+    save_image_encoder(tmp_path / "image_encoder")
+    pipe.load_ip_adapter(str(tmp_path), subfolder="", weight_name="full.bin")
+    engine = od.Engine(files() / "model", bits=16, device="cpu", compile=False, ip_adapter=tmp_path / "full.bin")
+    (image,) = engine.generate(PROMPT, ip_adapter_image=PHOTO, **QUICK)
+    assert difference(image, from_diffusers(pipe, ip_adapter_image=PHOTO)).max() <= 1
+    assert difference(engine.generate(PROMPT, **QUICK)[0], without).max() <= 1 < difference(image, without).max()
+
+
 def test_vae_tiling_equals_diffusers_tiling(files):
     folder = files() / "model"
     pipe = diffusers.StableDiffusionPipeline.from_pretrained(folder)
@@ -296,7 +325,7 @@ def test_adapters_of_another_model_are_refused(files, tmp_path):
     save_image_encoder(tmp_path, projection_dim=24)
     sd, sdxl = files(), files("StableDiffusionXL")
     for options, message in [
-        ({"controlnet": sdxl / "net0"}, "another architecture"),
+        ({"controlnet": sdxl / "net0"}, "does not fit the model"),
         ({"ip_adapter": sdxl / "ip.safetensors"}, "as an IP-Adapter for this model"),
         ({"ip_adapter": sd / "ip.safetensors", "image_encoder": tmp_path}, "another image encoder"),
         ({"ip_adapter": sd / "nowhere.safetensors"}, "There is no"),

@@ -1,0 +1,66 @@
+"""From model options to a compiled pipeline that holds all their parts."""
+
+from collections.abc import Sequence
+
+import torch
+from diffusers import DiffusionPipeline
+from diffusers.models import MultiControlNetModel
+
+from onediff_sd.compiler.options import OneflowCompileOptions
+from onediff_sd.errors import OneDiffError, log
+from onediff_sd.generation import ip_adapter, jobs
+from onediff_sd.generation.embeddings import load_embeddings
+from onediff_sd.generation.model_options import ModelOptions
+from onediff_sd.pipeline.compiling import compile_pipe
+from onediff_sd.pipeline.components import load_controlnet
+from onediff_sd.pipeline.graph_folder import PARTS
+from onediff_sd.pipeline.host import keep_host_ahead
+from onediff_sd.pipeline.loading import load_pipeline
+from onediff_sd.pipeline.placement import default_dtype
+
+
+def load(options: ModelOptions, device: torch.device) -> DiffusionPipeline:
+    """`device` is where it will run. An offloaded model may not fit there, so it stays on the CPU."""
+    if options.calibration:
+        log.info("Using the calibration file %s", options.calibration)
+    pipe = load_pipeline(
+        options.model,
+        config=options.config,
+        bits=options.bits,
+        format=options.format,
+        calibration=options.calibration,
+        vae=options.vae,
+        device="cpu" if options.offload else device,
+        dtype=options.dtype or default_dtype(options.model, device),
+        safety_checker=None,
+    )
+    jobs.check_model(pipe)
+    if (options.controlnet or options.ip_adapter) and not hasattr(pipe, "unet"):
+        raise OneDiffError(
+            f"--controlnet and --ip_adapter are for SD 1.x, SD 2.x and SDXL, and this is a {type(pipe).__name__}."
+        )
+    pipe.set_progress_bar_config(disable=True)
+    keep_host_ahead(pipe)
+    if options.controlnet:
+        _add_controlnets(pipe, options.controlnet)
+    if options.embeddings:
+        load_embeddings(pipe, options.embeddings)
+    if options.ip_adapter:
+        ip_adapter.load(pipe, options.ip_adapter, options.image_encoder)
+    if options.vae_tiling:
+        pipe.vae.enable_tiling()
+    if options.compiled_parts:
+        compile_pipe(
+            pipe,
+            backend=options.backend,
+            options=OneflowCompileOptions(use_graph=options.graph),
+            ignores=set(PARTS) - set(options.compiled_parts),
+        )
+    return pipe
+
+
+def _add_controlnets(pipe: DiffusionPipeline, sources: Sequence[str]) -> None:
+    """As an attribute, where `compile_pipe` and the pipelines of the ControlNet jobs find them."""
+    unet = pipe.unet
+    nets = [load_controlnet(source, unet.dtype, unet.device, unet) for source in sources]
+    pipe.controlnet = nets[0] if len(nets) == 1 else MultiControlNetModel(nets)
