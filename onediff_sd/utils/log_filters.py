@@ -20,6 +20,7 @@ WARNINGS = (
     "Already found a `peft_config`",  # as it should with a second --lora
     "# The axis name: ",  # an export's inputs share their batch size, as they should
     "Image size (",  # Pillow's, of an image that our own limit refuses
+    "The `local_dir_use_symlinks` argument",  # diffusers passes it itself, for a model on the hub
     "`isinstance(treespec, LeafSpec)`",  # PyTorch calls it itself
 )
 
