@@ -10,6 +10,7 @@ from typing import Any
 from onediff_sd.errors import CalibrationError, OneDiffError, notice_once
 from onediff_sd.pipeline import hub
 from onediff_sd.pipeline.checkpoints.file import check_format
+from onediff_sd.utils.partials import remove_leftovers
 
 DEMO = Path(__file__).parents[1] / "data" / "demo"
 INDEX = "model_index.json"
@@ -30,6 +31,8 @@ def is_on_hub(model: str) -> bool:
 def check_model(model: str, config: str | None = None, **options: Any) -> None:
     """Refuse a model that is not there, without loading it. `options` are `from_pretrained`'s."""
     path = Path(location(model))
+    if not path.exists():
+        remove_leftovers(path.resolve().parent)  # puts back a packed model that a killed save had moved aside
     if path.is_file():
         check_format(path)
     elif not path.is_dir() and not is_on_hub(model):

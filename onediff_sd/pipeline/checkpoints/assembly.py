@@ -50,18 +50,18 @@ def open_checkpoint(
         configs["vae"] |= noise_schedule.latent_settings(checkpoint)
         if "scheduler" not in parts:
             parts["scheduler"] = noise_schedule.build_scheduler(checkpoint, configs["scheduler"])
-        if "unet" not in parts:
-            parts["unet"] = build_unet(checkpoint, configs["unet"], dtype)
-        if vae:
-            parts["vae"] = load_vae(vae, configs["vae"], dtype, **options)
-        elif "vae" not in parts:
-            parts["vae"] = build_vae(checkpoint, configs["vae"], dtype)
         for name, kind in family.text_encoders.items():
             tokenizer = name.replace("text_encoder", "tokenizer")
             if tokenizer not in parts:
                 parts[tokenizer] = _tokenizer(path, tokenizer, kind, config, options)
             if name not in parts:
                 parts[name] = build_text_encoder(checkpoint, name, kind, configs[name], parts[tokenizer], dtype)
+        if "unet" not in parts:
+            parts["unet"] = build_unet(checkpoint, configs["unet"], dtype)
+        if vae:
+            parts["vae"] = load_vae(vae, configs["vae"], dtype, **options)
+        elif "vae" not in parts:
+            parts["vae"] = build_vae(checkpoint, configs["vae"], dtype)
 
     absent = dict.fromkeys(pipeline_class._optional_components)
     arguments = absent | {"requires_safety_checker": False} | configs["pipeline"] | parts
