@@ -1,3 +1,7 @@
+import re
+import zlib
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -30,12 +34,13 @@ def test_reads_each_column(path):
 
 def test_writes_single_spaces_and_nothing_else(path, tmp_path):
     load(path, CLEAN.replace(" ", "\t")).save(tmp_path / "new" / "file.txt")
-    assert [file.read_text() for file in (tmp_path / "new").iterdir()] == [CLEAN]
+    stamped = CLEAN.replace("\n", f" crc32={zlib.crc32(CLEAN.encode()):08x}\n", 1)
+    assert [file.read_text() for file in (tmp_path / "new").iterdir()] == [stamped]
 
 
 def test_without_input_ranges_gives_four_columns(path):
     load(path, CLEAN).without_input_ranges().save(path)
-    assert path.read_text() == "a.conv 0 0 0.5,0.125\nb.0 0 0 0.001\nc 0 0 1.0,0.0\n"
+    assert re.sub(" crc32=.*", "", path.read_text()) == "a.conv 0 0 0.5,0.125\nb.0 0 0 0.001\nc 0 0 1.0,0.0\n"
 
 
 @pytest.mark.parametrize(
@@ -51,7 +56,43 @@ def test_without_input_ranges_gives_four_columns(path):
     ],
 )
 def test_untidy_files_read_as_the_clean_one(path, old, new):
-    assert load(path, CLEAN.replace(old, new)) == load(path, CLEAN)
+    clean = load(path, CLEAN)
+    clean.save(path)
+    for text in (path.read_text(), CLEAN):
+        assert load(path, text.replace(old, new)) == clean
+
+
+def test_a_file_of_ours_is_refused_wherever_it_is_cut(path):
+    load(path, CLEAN).save(path)
+    text = path.read_text()
+    for length in range(len(text) - 1):
+        with pytest.raises(CalibrationError, match=r"cut short|is empty"):
+            load(path, text[:length])
+
+
+def test_an_edit_needs_the_checksum_deleted(path):
+    load(path, CLEAN).save(path)
+    edited = path.read_text().replace("0.001", "0.002")
+    with pytest.raises(CalibrationError, match="does not match its checksum"):
+        load(path, edited)
+    assert load(path, re.sub("crc32=.*", "", edited)).layers["b.0"].weight_scales == pytest.approx([0.002])
+
+
+def test_parts_lie_beside_the_file(path, tmp_path, caplog):
+    plain = load(path, CLEAN)
+    whole = replace(plain, parts={"vae_decoder": plain.without(["c"]), "controlnet_2": plain})
+    mine = tmp_path / "mine.txt"
+    whole.save(mine)
+    assert Calibration.load(mine) == whole
+    assert [line.split()[0] for line in mine.read_text().splitlines()] == list(plain.layers)
+
+    (tmp_path / "mine.controlnet_2.txt").unlink()
+    assert list(Calibration.load(mine).parts) == ["vae_decoder"]
+    assert "mine.controlnet_2.txt is missing" in caplog.text
+    with pytest.raises(CalibrationError, match="not a checksum and a list of parts"):
+        load(path, mine.read_text().replace("vae_decoder", "../other"))
+    plain.save(mine)
+    assert Calibration.load(mine).parts == {}  # though the older decoder's file is still there
 
 
 @pytest.mark.parametrize(
