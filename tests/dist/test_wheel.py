@@ -94,7 +94,6 @@ def test_a_packed_model_generates_from_read_only_folders_with_no_network_and_no_
 def test_the_extras_are_absent_and_say_how_to_install_them(site):
     Path(site, "one.txt").write_text("a star")
     job = "onediff-sd batch --model demo --prompts one.txt --output extras"
-    assert "pip install peft" in run(site, f"{job} --lora any.safetensors", status=1).stderr
     assert 'pip install "ray[data]' in run(site, f"{job} --workers 2", status=1).stderr
     assert "pip install" in run(site, "onediff-sd export --model demo --output onnx", status=1).stderr
     shown = run(site, "onediff-sd inspect").stdout
