@@ -41,7 +41,7 @@ test-dist: .venv/test.installed dist
 
 test-oldest: .venv-oldest/installed
 	$(OLDEST)/python -m pytest -n 2 tests/cli/test_script.py tests/cli/test_onediff_script.py tests/stored \
-		tests/scenarios/test_lora.py
+		tests/kernels/jit/test_build.py tests/scenarios/test_lora.py
 
 test-oneflow: .venv-oldest/installed
 	$(OLDEST)/python -m pytest tests/backends/oneflow/installed
