@@ -25,7 +25,7 @@ from onediff_sd.pipeline.packing import read_manifest, unpack
 from onediff_sd.pipeline.placement import default_dtype, float_dtype, usable_device
 from onediff_sd.pipeline.variants import choose_variant
 from onediff_sd.quant.calibration.file import Calibration
-from onediff_sd.quant.layers import check_bits, format_dtype, integer_layers, quantize_module, restore_floats
+from onediff_sd.quant.layers import check_bits, completed, format_dtype, integer_layers, quantize_module, restore_floats
 from onediff_sd.quant.selection import denoiser_of
 
 __all__ = ["QuantPipeline", "integer_scales", "load_as_stored", "load_controlnet", "load_pipeline"]
@@ -113,7 +113,7 @@ def _load(
     denoiser = denoiser_of(pipe)
     if bits == 8:
         assert calibration is not None
-        quantize_module(denoiser, calibration, format or "int8")
+        quantize_module(denoiser, completed(denoiser, calibration), format or "int8")
     elif integer_layers(denoiser):
         restore_floats(denoiser, calibration or integer_scales(model, **options))
     return pipe

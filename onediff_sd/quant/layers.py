@@ -13,6 +13,7 @@ from onediff_sd.compiler.weights import acts_on_its_own
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight, along, check_format
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
+from onediff_sd.quant.calibration.four_columns import smoothed_and_checked
 from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, without_adapters
 from onediff_sd.quant.weights.rounding import laid_out, round_weight
 from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
@@ -25,8 +26,20 @@ FORMATS = {"int8": torch.int8, "fp8": FP8}
 def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str], format: str = "int8") -> Pipeline:
     """Make the layers that `calibration` names "int8" or "fp8", in place. On an error the pipeline is untouched."""
     calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
-    quantize_module(denoiser_of(pipe), calibration, format)
+    denoiser = denoiser_of(pipe)
+    quantize_module(denoiser, completed(denoiser, calibration), format)
     return pipe
+
+
+def completed(denoiser: nn.Module, calibration: Calibration) -> Calibration:
+    """A four-column file over float weights is smoothed and checked. Any other calibration is complete."""
+    lines = calibration.layers
+    if any(line.smoothing is not None for line in lines.values()):
+        return calibration
+    layers = _checked_layers(denoiser, calibration)
+    if any(stored_integers(layer.weight, lines[name]) is not None for name, layer in layers.items()):
+        return calibration
+    return smoothed_and_checked(denoiser, calibration)
 
 
 def quantize_module(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> None:

@@ -1,6 +1,5 @@
-"""Finds a pipeline's denoiser and its layers, and says which of them run at 8 bits."""
+"""Finds a pipeline's denoiser and its layers."""
 
-import re
 from typing import Any
 
 from torch import nn
@@ -10,13 +9,6 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.weights.tensor import QuantizedWeight
 
 Layer = nn.Linear | nn.Conv2d
-
-SENSITIVE = re.compile(
-    r"conv_in|conv_out|shortcut|skip_conv|samplers"
-    r"|emb|time|adaln|norm|hid_proj|caption"  # embeddings and their projections
-    r"|^proj_out|to_[kv]_ip"
-)
-SENSITIVE_IN_A_UNET = re.compile(r"to_out|proj_out|add_[kv]_proj")
 
 
 def denoiser_of(pipe: Any) -> nn.Module:
@@ -46,18 +38,9 @@ def without_adapters(module: nn.Module) -> nn.Module:
     return module if inner is None else without_adapters(inner)
 
 
-def suits_8_bits(denoiser: nn.Module, name: str, layer: Layer) -> bool:
-    """The others lose too much in 8 bits, or gain no speed."""
-    parent, _, last = name.rpartition(".")
-    if last in ("to_k", "to_v", "to_kv") and getattr(denoiser.get_submodule(parent), "is_cross_attention", False):
-        return False
-    if not _is_transformer(denoiser) and SENSITIVE_IN_A_UNET.search(name):
-        return False
-    return not SENSITIVE.search(name) and getattr(layer, "groups", 1) == 1
-
-
-def _is_transformer(denoiser: nn.Module) -> bool:
-    return any(name in ("blocks", "transformer_blocks", "single_transformer_blocks") for name in denoiser._modules)
+def channel_axis(layer: Layer) -> int:
+    """Of the layer's input."""
+    return -3 if isinstance(layer, nn.Conv2d) else -1
 
 
 def require_own_weights(layers: dict[str, Layer]) -> None:

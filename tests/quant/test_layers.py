@@ -93,8 +93,8 @@ def test_quantizing_after_compiling(device):
     ],
 )
 def test_a_file_for_another_model_leaves_this_one_untouched(tmp_path, edit, cause):
-    calibration().save(path := tmp_path / "other.txt")
-    *lines, last = path.read_text().splitlines()
+    path = tmp_path / "other.txt"
+    *lines, last = (f"{name} {line}" for name, line in calibration().layers.items())
     path.write_text("\n".join([*lines, " ".join(edit(last.split()))]))
     with pytest.raises(od.CalibrationError, match=f"other.txt, line {len(lines) + 1}: .*{cause}"):
         od.quantize(pipe := SimpleNamespace(unet=models.unet()), path)

@@ -18,10 +18,9 @@ from tests.quant.common import ATTENTION, CONV, calibration, int8_layers, int8_u
 QUICK = {"num_inference_steps": 2, "height": 32, "width": 32}
 
 
-def test_which_layers_run_at_8_bits():
-    kinds = {name.split(".0.")[-1].split(".1.")[-1] for name in calibration().layers}
-    attention = {"attn1.to_q", "attn1.to_k", "attn1.to_v", "attn2.to_q"}
-    assert kinds == {"conv1", "conv2", "proj_in", "proj", "ff.net.2", *attention}
+def one_layer(width):
+    """Only layer 1 suits 8 bits."""
+    return nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.Linear(width, width)).requires_grad_(False)
 
 
 def test_every_layer_is_dynamic_and_smoothed_with_gains_near_1():
@@ -39,12 +38,12 @@ def test_q_k_and_v_share_their_gain():
 
 
 def test_smoothing_tames_large_channels_and_keeps_the_input_scale(device):
-    floats, x = nn.Sequential(nn.Linear(64, 64)).to(device).requires_grad_(False), torch.randn(3, 50, 64, device=device)
+    floats, x = one_layer(64).to(device), torch.rand(3, 50, 64, device=device)
     x[..., :2] *= 100
     x[..., 2] = 0
-    floats[0].weight[:, :2] /= 100
+    floats[1].weight[:, :2] /= 100
     measured, errors = measure(floats, lambda: [floats(part) for part in x]), []
-    entry = measured.layers["0"]
+    entry = measured.layers["1"]
     assert x.abs().max().item() == pytest.approx(127 * entry.input_scale)
     assert (x.cpu() / torch.tensor(entry.smoothing)).abs().max().item() == pytest.approx(127 * entry.input_scale)
     for choice in (measured, measured.without_input_ranges()):
@@ -62,21 +61,21 @@ def test_smoothing_gives_each_channel_the_same_share_of_both_ranges():
     assert ratios.tolist() == pytest.approx([ratios[0].item()] * 16, rel=1e-4)
 
 
-def test_a_silent_input_is_measured_at_run_time():
-    module = nn.Sequential(nn.Linear(4, 4))
+def test_a_silent_input_is_not_smoothed():
+    module = one_layer(4)
     quantize_module(module, measure(module, lambda: module(torch.zeros(4))))
-    assert not module[0].weight.int8.static
+    assert module[1].weight.int8.gain.tolist() == [1] * 4
 
 
 def test_failures_say_why_and_leave_no_hooks():
-    module = nn.Sequential(nn.Linear(4, 4))
-    with pytest.raises(od.OneDiffError, match="0 met NaN"):
+    module = one_layer(4)
+    with pytest.raises(od.OneDiffError, match="1 met NaN"):
         measure(module, lambda: module(torch.full((1, 4), torch.nan)))
     with pytest.raises(od.OneDiffError, match="No layer"):
         measure(module, lambda: None)
     with pytest.raises(ZeroDivisionError):
         measure(module, lambda: 1 / 0)
-    assert not module[0]._forward_pre_hooks
+    assert not (module[1]._forward_pre_hooks or module[1]._forward_hooks)
     with pytest.raises(od.OneDiffError, match=r"already runs at 8 bits.*bits=16"):
         measure(int8_unet(), lambda: None)
 

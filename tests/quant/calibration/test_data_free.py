@@ -1,0 +1,88 @@
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import onediff_sd as od
+from onediff_sd.bench.architectures import step_arguments
+from onediff_sd.quant.calibration.data_free import plan_without_calibration
+from onediff_sd.quant.calibration.statistics import measure
+from onediff_sd.quant.layers import quantized_copy
+from tests import models
+from tests.models import relative_error
+from tests.quant.common import ATTENTION, CONV, calibration, int8_layers, step
+
+NORM = "mid_block.resnets.0.norm1"
+
+
+def behind_a_norm(kind):
+    torch.manual_seed(0)
+    if kind == "linear":
+        return nn.Sequential(nn.LayerNorm(64), nn.SiLU(), nn.Linear(64, 64), nn.Linear(64, 64)), torch.randn(50, 64)
+    layers = nn.GroupNorm(4, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 64, 1)
+    return nn.Sequential(*layers), torch.randn(2, 64, 6, 6)
+
+
+@pytest.mark.parametrize("kind", ["linear", "conv"])
+@pytest.mark.parametrize("parameter", ["weight", "bias"])
+@torch.no_grad()
+def test_a_norms_parameters_give_its_large_channels_away(kind, parameter, device):
+    model, x = (part.to(device) for part in behind_a_norm(kind))
+    getattr(model[0], parameter)[:2] = 200
+    model[2].weight[:, :2] /= 200
+    plan = plan_without_calibration(model, lambda: model(x))
+    assert list(plan.layers) == ["2"]
+    smoothed = relative_error(quantized_copy(model, plan)(x), model(x))
+    plain = relative_error(quantized_copy(model, plan.without_input_ranges())(x), model(x))
+    assert smoothed < 0.02
+    assert smoothed < plain / 4
+
+
+def test_the_scales_do_not_depend_on_the_calls():
+    unet = models.unet()
+    plan = plan_without_calibration(unet, lambda: step(unet))
+    assert plan == plan_without_calibration(unet, lambda: unet(**step_arguments(unet, 1, seed=5, timestep=10.0)))
+    assert list(plan.layers) == list(calibration().layers)
+    assert not int8_layers(unet)
+    assert relative_error(step(quantized_copy(unet, plan)), step(unet)) < 0.05
+
+
+@torch.no_grad()
+def with_cancelling_channels(unet, norm, layer):
+    """Two large channels whose difference is all that the layer reads of them, which no smoothing mends."""
+    unet.get_submodule(norm).bias[:2] = 1000
+    weight = unet.get_submodule(layer).weight
+    weight[:, 1] = -weight[:, 0]
+    return unet
+
+
+def test_a_layer_that_is_far_off_stays_at_16_bits_with_those_that_share_its_input():
+    unet = with_cancelling_channels(models.unet(), ATTENTION.replace("attn1", "norm1"), f"{ATTENTION}.to_v")
+    plan = plan_without_calibration(unet, lambda: step(unet))
+    assert calibration().layers.keys() - plan.layers.keys() == {f"{ATTENTION}.to_{part}" for part in "qkv"}
+
+
+@pytest.mark.parametrize("config", [{}, models.XL], ids=["sd", "sdxl"])
+@torch.no_grad()
+def test_a_four_column_file_is_smoothed(config, device):
+    floats = models.unet(**config).to(device)
+    floats.get_submodule(NORM).weight[:2] *= 100
+    floats.get_submodule(CONV).weight[:, :2] /= 100
+    arguments = step_arguments(floats, 2, seed=1)
+    four_columns = measure(floats, lambda: floats(**arguments)).without_input_ranges()
+    random_state = torch.get_rng_state()
+    unet = od.quantize(SimpleNamespace(unet=copy.deepcopy(floats)), four_columns).unet
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert int8_layers(unet) == list(four_columns.layers)
+    gain = unet.get_submodule(CONV).weight.int8.gain
+    assert gain[:2].max() < gain[2:].min() / 20
+    assert relative_error(unet(**arguments)[0], floats(**arguments)[0]) < 0.05
+
+
+def test_a_four_column_file_is_checked(caplog):
+    unet = with_cancelling_channels(models.unet(), NORM, CONV)
+    od.quantize(SimpleNamespace(unet=unet), calibration().without_input_ranges())
+    assert f"stay at 16 bits, such as {CONV}" in caplog.text
+    assert set(int8_layers(unet)) == calibration().layers.keys() - {CONV}
