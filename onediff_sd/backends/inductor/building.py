@@ -104,7 +104,8 @@ def _compile(module: fx.GraphModule, examples: list[Tensor], options: dict[str, 
         advice = NEEDS if isinstance(cause, CppCompileError | InvalidCxxCompiler) else ""
         raise OneDiffError(f"Inductor could not build a package: {error}{advice}") from error
     archive = io.BytesIO()
-    package_aoti(archive, files)
+    # Loading needs no sources, and they end with the compile command, which is full of local paths.
+    package_aoti(archive, [file for file in files if not str(file).endswith(".cpp")])
     return archive.getvalue()
 
 

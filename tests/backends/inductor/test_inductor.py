@@ -1,7 +1,9 @@
 """Ahead-of-time packages. Each build takes most of a minute, so a test goes through much with one."""
 
 import copy
+import io
 import shutil
+import zipfile
 
 import peft
 import pytest
@@ -13,6 +15,7 @@ from torch._inductor.exc import InductorError, InvalidCxxCompiler
 
 import onediff_sd as od
 from onediff_sd.backends.inductor import building
+from onediff_sd.backends.inductor.package import Package
 from onediff_sd.bench.transformer_architectures import Size, step_arguments, transformer
 from onediff_sd.compiler import graph_file
 from tests import transformer_pipelines as pipelines
@@ -55,6 +58,8 @@ def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds
     assert (len(builds), loaded.graph_stats().captures) == (1, [])
 
     contents = graph_file.read(tmp_path / "graph")
+    archive = zipfile.ZipFile(io.BytesIO(Package.from_json(contents["built"][0]).archive))
+    assert [name for name in archive.namelist() if name.endswith(".cpp")] == []
     contents["built"][0][0] = "an older CPU"
     graph_file.write(tmp_path / "graph", contents)
     elsewhere = od.oneflow_compile(first, backend="inductor")
