@@ -2,7 +2,9 @@
 
 import copy
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +15,7 @@ from onediff_sd.compiler.weights import acts_on_its_own
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight, along, check_format
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
-from onediff_sd.quant.calibration.four_columns import smoothed_and_checked
+from onediff_sd.quant.calibration.four_columns import checked_lines, notice_far_off
 from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, without_adapters
 from onediff_sd.quant.weights.rounding import laid_out, round_weight
 from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
@@ -21,6 +23,9 @@ from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_t
 Pipeline = TypeVar("Pipeline")
 
 FORMATS = {"int8": torch.int8, "fp8": FP8}
+
+# OneDiff's scripts replace a layer at a time, so all of a model's are checked at the first, while they are floats.
+_checked_models: weakref.WeakKeyDictionary[nn.Module, dict[str, LayerCalibration | None]] = weakref.WeakKeyDictionary()
 
 
 def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str], format: str = "int8") -> Pipeline:
@@ -39,7 +44,11 @@ def completed(denoiser: nn.Module, calibration: Calibration) -> Calibration:
     layers = _checked_layers(denoiser, calibration)
     if any(stored_integers(layer.weight, lines[name]) is not None for name, layer in layers.items()):
         return calibration
-    return smoothed_and_checked(denoiser, calibration)
+    checked = lines | checked_lines(denoiser, lines)
+    far_off = [name for name, line in checked.items() if line is None]
+    if far_off:
+        notice_far_off(far_off)
+    return replace(calibration, layers={name: line for name, line in checked.items() if line is not None})
 
 
 def quantize_module(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> None:
@@ -84,7 +93,8 @@ def holds_integers(weight: Tensor) -> bool:
 def integer_layers(denoiser: nn.Module) -> list[str]:
     """Another library's quantized weights, such as GGUF's, bring their own scales."""
     weights = {name: layer.weight for name, layer in layers_of(denoiser).items()}
-    return [name for name, w in weights.items() if not (w.is_meta or acts_on_its_own(w)) and holds_integers(w)]
+    plain = {name: weight for name, weight in weights.items() if not (weight.is_meta or acts_on_its_own(weight))}
+    return [name for name, weight in plain.items() if holds_integers(weight)]
 
 
 def enable_load_quantized_model() -> None:
@@ -101,8 +111,9 @@ def replace_sub_module_with_quantizable_module(
 ) -> None:
     """Make one layer 8-bit, given `[input scale, input zero point, weight scales]` from its line.
 
-    `static` uses that input scale instead of measuring at run time. `fake_quant` leaves a float layer whose weights are
-    rounded; its input is not. `nbits=16` only scales integers back.
+    Float weights are smoothed and checked as those of a four-column file are. `static` uses the input scale instead,
+    and measures nothing at run time. `fake_quant` leaves a float layer whose weights are rounded; its input is not.
+    `nbits=16` only scales integers back.
     """
     check_bits(nbits)
     name = sub_module_name
@@ -121,8 +132,20 @@ def replace_sub_module_with_quantizable_module(
             _set_floats(module, layer, _scaled(layer.weight, entry))
     elif fake_quant:
         _set_floats(module, layer, _quantized(module, layer, entry, static).floats())
-    else:
+    elif static or stored_integers(layer.weight, entry) is not None:
         install(layer, _quantized(module, layer, entry, static))
+    elif line := _checked_lines_of(module).get(name, entry):
+        install(layer, _quantized(module, layer, line))
+    else:
+        notice_far_off([name])
+
+
+def _checked_lines_of(module: nn.Module) -> dict[str, LayerCalibration | None]:
+    if module not in _checked_models:
+        layers = layers_of(module)
+        plain = all(type(layer.weight) is nn.Parameter and not layer.weight.is_meta for layer in layers.values())
+        _checked_models[module] = checked_lines(module, layers) if plain and not integer_layers(module) else {}
+    return _checked_models[module]
 
 
 def check_bits(bits: int) -> None:
@@ -138,8 +161,9 @@ def _checked_layers(denoiser: nn.Module, calibration: Calibration) -> dict[str, 
     return named
 
 
-def _checked_layer(name: str, modules: dict[str, Any], calibration: Calibration) -> Layer:
-    layer, entry = modules.get(name), calibration.layers[name]
+def _checked_layer(name: str, modules: Mapping[str, nn.Module], calibration: Calibration) -> Layer:
+    layer = modules.get(name)
+    entry = calibration.layers[name]
     if not isinstance(layer, Layer):
         raise calibration.mismatch(name, "is not a Linear or Conv2d layer of this model")
     require_own_weights({name: layer})

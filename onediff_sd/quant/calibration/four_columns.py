@@ -1,6 +1,6 @@
 """OneDiff's own calibration files name layers, but bring no smoothing and have passed no quality gate of ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,61 +9,64 @@ from torch import Tensor, nn
 
 from onediff_sd.errors import notice_once
 from onediff_sd.quant.calibration.data_free import plan_for
-from onediff_sd.quant.calibration.file import Calibration
+from onediff_sd.quant.calibration.file import LayerCalibration
 from onediff_sd.quant.dataflow import trace
 
 TIMESTEPS = (999.0, 500.0)  # a sample for each
-MAX_SIDE = 32  # of the latents
-TOKENS = 77
+SIDE = 16  # of the latents; small, since the model may still be on the CPU
+TOKENS = 16
 
 
-def smoothed_and_checked(denoiser: nn.Module, calibration: Calibration) -> Calibration:
-    """The same layers, smoothed without data, less those that are far from float on seeded noise.
+def checked_lines(denoiser: nn.Module, names: Collection[str]) -> dict[str, LayerCalibration | None]:
+    """For each layer that can be checked, a line that is smoothed without data, or None if it is far from float.
 
-    The inputs are always the same, so no image depends on an earlier one. They can be made up only for
-    a UNet of SD's or SDXL's kind; any other model keeps its calibration.
+    The inputs are seeded noise, so no image depends on an earlier one. They can be made up only for a UNet
+    of SD's or SDXL's kind.
     """
+    if not _takes_only_latents_and_text(denoiser):
+        return {}
     run = _step_on_noise(denoiser)
-    if run is None:
-        return calibration
     groups = []
     for readers in trace(denoiser, run).readers():
-        listed = {name: layer for name, layer in readers.layers.items() if name in calibration.layers}
+        listed = {name: layer for name, layer in readers.layers.items() if name in names}
         if listed and not readers.grouped:
             groups.append(replace(readers, layers=listed))
     planned = plan_for(denoiser, groups, run).layers
-    far_off = [name for readers in groups for name in readers.layers if name not in planned]
-    if far_off:
-        notice_once(
-            f"{len(far_off)} of {len(calibration.layers)} layers stay at 16 bits, such as {far_off[0]}, because they "
-            "are far from float at 8. `onediff-sd quantize` makes a calibration that is smoothed and checked on images."
-        )
-    lines = {name: planned.get(name, line) for name, line in calibration.layers.items() if name not in far_off}
-    return replace(calibration, layers=lines)
+    return {name: planned.get(name) for readers in groups for name in readers.layers}
 
 
-def _step_on_noise(unet: Any) -> Callable[[], object] | None:
-    if not hasattr(unet, "encoder_hid_proj") or unet.encoder_hid_proj or getattr(unet, "class_embedding", None):
-        return None
+def notice_far_off(names: Sequence[str]) -> None:
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    notice_once(
+        f"Too far from float at 8 bits, so left at 16: {names[0]}{others}. "
+        "`onediff-sd quantize` makes a calibration from real images, which may keep more."
+    )
+
+
+def _takes_only_latents_and_text(unet: Any) -> bool:
+    return (
+        type(unet).__name__ == "UNet2DConditionModel"
+        and unet.encoder_hid_proj is None
+        and unet.class_embedding is None
+        and unet.config.addition_embed_type in (None, "text_time")
+        and isinstance(unet.config.cross_attention_dim, int)
+    )
+
+
+def _step_on_noise(unet: Any) -> Callable[[], object]:
     config = unet.config
-    addition = config.get("addition_embed_type")
-    if addition not in (None, "text_time") or hasattr(unet, "freeze_unet2d_params"):  # AnimateDiff's takes frames
-        return None
-    if not isinstance(config.cross_attention_dim, int):
-        return None
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
         values = torch.randn(len(TIMESTEPS), *shape, generator=generator, device="cpu", dtype=torch.float32)
         return values.to(unet.device, unet.dtype)
 
-    side = min(config.sample_size, MAX_SIDE) if isinstance(config.sample_size, int) else MAX_SIDE
     arguments = {
-        "sample": noise(config.in_channels, side, side),
+        "sample": noise(config.in_channels, SIDE, SIDE),
         "timestep": torch.tensor(TIMESTEPS, device=unet.device),
         "encoder_hidden_states": noise(TOKENS, config.cross_attention_dim),
     }
-    if addition:  # the UNet only joins the two, so any split of their width will do
+    if config.addition_embed_type:  # the UNet only joins the two, so any split of their width will do
         pooled = config.projection_class_embeddings_input_dim - config.addition_time_embed_dim
         arguments |= {"added_cond_kwargs": {"text_embeds": noise(pooled), "time_ids": noise(1)}}
     return lambda: unet(**arguments)

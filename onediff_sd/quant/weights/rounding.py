@@ -14,7 +14,8 @@ def round_weight(floats: Tensor, gain: Tensor, static: bool, dtype: torch.dtype)
     int8 = Int8Weight.from_float(floats, gain, static, dtype)
     if dtype == torch.int8 and floats.shape[2:].numel() > 1:
         exact = floats.float() / along(gain, 1, floats) / along(int8.scale, 0, floats)
-        int8 = replace(int8, values=_keeping_sums(int8.values.flatten(2), exact.flatten(2)).view(floats.shape))
+        values = _keeping_sums(int8.values.flatten(2), exact.flatten(2))
+        int8 = replace(int8, values=values.view(floats.shape))
     return laid_out(int8)
 
 
@@ -28,11 +29,13 @@ def _keeping_sums(nearest: Tensor, exact: Tensor) -> Tensor:
 
     Neighbouring pixels are alike, so what a filter's sum is off by shifts the whole image, the same way at each step.
     """
-    errors, values = (exact - nearest).contiguous(), nearest.contiguous()
-    missing = errors.sum(2, keepdim=True).round()
+    errors = (exact - nearest).contiguous()
+    values = nearest.contiguous()
+    missing = errors.sum(2, keepdim=True).round()  # whole steps, for each filter
     errors *= missing.sign()
     for done in range(int(missing.abs().max().nan_to_num())):
         tap = errors.max(2, keepdim=True).indices
-        values.scatter_add_(2, tap, (missing.sign() * (missing.abs() > done)).to(values.dtype))
+        change = missing.sign() * (missing.abs() > done)
+        values.scatter_add_(2, tap, change.to(values.dtype))
         errors.scatter_(2, tap, -1)
     return values

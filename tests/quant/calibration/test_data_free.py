@@ -7,6 +7,7 @@ from torch import nn
 
 import onediff_sd as od
 from onediff_sd.bench.architectures import step_arguments
+from onediff_sd.errors import notice_once
 from onediff_sd.quant.calibration.data_free import plan_without_calibration
 from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantized_copy
@@ -64,25 +65,39 @@ def test_a_layer_that_is_far_off_stays_at_16_bits_with_those_that_share_its_inpu
     assert calibration().layers.keys() - plan.layers.keys() == {f"{ATTENTION}.to_{part}" for part in "qkv"}
 
 
-@pytest.mark.parametrize("config", [{}, models.XL], ids=["sd", "sdxl"])
+def all_at_once(unet, four_columns):
+    return od.quantize(SimpleNamespace(unet=unet), four_columns).unet
+
+
+def layer_by_layer(unet, four_columns):
+    for name, line in four_columns.layers.items():
+        od.replace_sub_module_with_quantizable_module(unet, name, [0, 0, line.weight_scales.tolist()])
+    return unet
+
+
+@pytest.mark.parametrize(("config", "apply"), [({}, all_at_once), (models.XL, layer_by_layer)], ids=["sd", "sdxl"])
 @torch.no_grad()
-def test_a_four_column_file_is_smoothed(config, device):
+def test_a_four_column_file_is_smoothed(config, apply, device):
     floats = models.unet(**config).to(device)
     floats.get_submodule(NORM).weight[:2] *= 100
     floats.get_submodule(CONV).weight[:, :2] /= 100
     arguments = step_arguments(floats, 2, seed=1)
     four_columns = measure(floats, lambda: floats(**arguments)).without_input_ranges()
     random_state = torch.get_rng_state()
-    unet = od.quantize(SimpleNamespace(unet=copy.deepcopy(floats)), four_columns).unet
+    unet = apply(copy.deepcopy(floats), four_columns)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert int8_layers(unet) == list(four_columns.layers)
     gain = unet.get_submodule(CONV).weight.int8.gain
     assert gain[:2].max() < gain[2:].min() / 20
+    query, key = (unet.get_submodule(f"{ATTENTION}.to_{part}").weight.int8.gain for part in "qk")
+    assert torch.equal(query, key)
     assert relative_error(unet(**arguments)[0], floats(**arguments)[0]) < 0.05
 
 
-def test_a_four_column_file_is_checked(caplog):
+@pytest.mark.parametrize("apply", [all_at_once, layer_by_layer])
+def test_a_four_column_file_is_checked(apply, caplog):
+    notice_once.cache_clear()
     unet = with_cancelling_channels(models.unet(), NORM, CONV)
-    od.quantize(SimpleNamespace(unet=unet), calibration().without_input_ranges())
-    assert f"stay at 16 bits, such as {CONV}" in caplog.text
+    apply(unet, calibration().without_input_ranges())
+    assert f"left at 16: {CONV}." in caplog.text
     assert set(int8_layers(unet)) == calibration().layers.keys() - {CONV}
