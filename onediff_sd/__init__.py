@@ -22,11 +22,8 @@ if TYPE_CHECKING:
     from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
     from onediff_sd.quant.calibration.file import Calibration
     from onediff_sd.quant.calibration.statistics import calibrate
-    from onediff_sd.quant.layers import (
-        enable_load_quantized_model,
-        quantize,
-        replace_sub_module_with_quantizable_module,
-    )
+    from onediff_sd.quant.layers import enable_load_quantized_model, replace_sub_module_with_quantizable_module
+    from onediff_sd.quant.parts import quantize
     from onediff_sd.regional.blocks import compile_blocks
     from onediff_sd.regional.trainer_flags import add_compile_arguments, apply_compile_arguments
 
@@ -76,7 +73,8 @@ _HOMES = {
     "regional.trainer_flags": ["add_compile_arguments", "apply_compile_arguments"],
     "quant.calibration.statistics": ["calibrate"],
     "quant.calibration.file": ["Calibration"],
-    "quant.layers": ["enable_load_quantized_model", "quantize", "replace_sub_module_with_quantizable_module"],
+    "quant.layers": ["enable_load_quantized_model", "replace_sub_module_with_quantizable_module"],
+    "quant.parts": ["quantize"],
 }
 
 

@@ -1,5 +1,6 @@
 import logging
 import os
+import uuid
 
 import pytest
 import torch
@@ -19,6 +20,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    """No test finds the calibrations of another, or the user's."""
+    monkeypatch.setenv("ONEDIFF_SD_CACHE", str(tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

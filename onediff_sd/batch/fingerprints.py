@@ -9,6 +9,7 @@ from pathlib import Path
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.fields import ImageSource
 from onediff_sd.pipeline.models import location, model_file
+from onediff_sd.quant.calibration.file import part_files
 
 BLOCK = 1 << 23  # bytes that a thread hashes at a time
 
@@ -41,6 +42,8 @@ def of_option(name: str, source: str | Path | tuple[str, ...] | None) -> object:
     if name in ("model", "config"):
         return of_model(str(source))
     path = Path(source)
+    if name == "calibration":
+        return of_files([path, *part_files(path)])
     if path.is_dir():
         return of_files(file for file in sorted(path.glob("[!.]*")) if _may_be_loaded(file))
     return of_files([path]) if path.exists() else source

@@ -13,7 +13,7 @@ from onediff_sd.pipeline.models import DEMO, OWN_CALIBRATION
 
 VERSION = 1  # its plans carry none
 ROW = ("prompt", "negative_prompt", "seed", "steps", "height", "width", "lora")
-LATER_SETTINGS: dict[str, object] = {"controlnet": [], "embeddings": [], "vae_tiling": False}
+LATER_SETTINGS: dict[str, object] = {"controlnet": [], "embeddings": [], "vae_tiling": False, "vae_bits": 8}
 DEMO_CALIBRATION = "0bd72e58e603b298"  # the fingerprint of the file that it shipped
 
 
@@ -36,7 +36,7 @@ def new_defaults(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, ...]:
     if new.get("compile_text_encoder") and not old.get("compile_text_encoder"):
         names.append("compile_text_encoder")
     if old.get("calibration") == DEMO_CALIBRATION:
-        shipped = fingerprints.of_files([DEMO / OWN_CALIBRATION])
+        shipped = fingerprints.of_option("calibration", DEMO / OWN_CALIBRATION)
         if shipped != DEMO_CALIBRATION and new.get("calibration") == shipped:
             names.append("calibration")
     return tuple(names)

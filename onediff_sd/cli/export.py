@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
         bits=args.bits,
         format=args.format,
         calibration=args.calibration,
+        ignores=["vae"],  # its layers were chosen for our kernels' rounding, and ONNX's is coarser
         device="cpu",
         dtype=args.dtype,
         safety_checker=None,

@@ -25,6 +25,7 @@ def add_source(add: Add) -> None:
 
 def add_vae(add: Add) -> None:
     add("--vae", metavar="PATH", help="another VAE: a file, a folder or a hub id")
+    add("--vae_bits", type=int, choices=(8, 16), default=8, help="16 keeps the VAE's decoder in float (default: 8)")
 
 
 def add_model(add: Add) -> None:

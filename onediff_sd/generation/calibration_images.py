@@ -21,8 +21,8 @@ MASKS = ((0.25, 0.25, 0.75, 0.75), (0, 0, 1, 0.5), (0, 0, 1, 1), (0.6, 0.5, 0.9,
 
 
 def takes_a_photograph(pipe: DiffusionPipeline) -> bool:
-    """A ControlNet or an upscaler wants an image of another kind."""
-    return accepts(pipe, "strength") and hasattr(pipe, "unet") and not hasattr(pipe, "controlnet")
+    """An upscaler wants an image of another kind."""
+    return accepts(pipe, "strength") and hasattr(pipe, "unet")
 
 
 def with_photographs(
@@ -32,9 +32,8 @@ def with_photographs(
     first = calls[0]
     if not takes_a_photograph(pipe) or first.get("image") is not None:
         return calls
-    native = native_size(pipe)
-    size = (first.get("width") or native["width"], first.get("height") or native["height"])
-    sources = {"image": itertools.cycle([_photograph(name, size) for name in names])}
+    size = image_size(pipe, first)
+    sources = {"image": itertools.cycle([photograph(name, size) for name in names])}
     if accepts(pipe, "mask_image"):
         sources["mask_image"] = itertools.cycle([_mask(box, size) for box in MASKS])
     usual_strength = inspect.signature(pipe.__call__).parameters["strength"].default
@@ -48,7 +47,12 @@ def with_photographs(
     return completed
 
 
-def _photograph(name: str, size: tuple[int, int]) -> Image.Image:
+def image_size(pipe: DiffusionPipeline, call: dict[str, Any]) -> tuple[int, int]:
+    native = native_size(pipe)
+    return call.get("width") or native["width"], call.get("height") or native["height"]
+
+
+def photograph(name: str, size: tuple[int, int]) -> Image.Image:
     pixels = getattr(skimage.data, name)()
     return ImageOps.fit(Image.fromarray(pixels).convert("RGB"), size)
 

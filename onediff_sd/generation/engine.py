@@ -18,7 +18,7 @@ from onediff_sd.generation.loras import check_lora, set_loras
 from onediff_sd.generation.model_options import FILE_OPTIONS, OTHER_OPTIONS, ModelOptions
 from onediff_sd.generation.request import Request
 from onediff_sd.generation.schedulers import scheduler_for
-from onediff_sd.pipeline import graph_folder, models
+from onediff_sd.pipeline import graph_folder
 from onediff_sd.pipeline.compiling import compiled_parts
 from onediff_sd.pipeline.host import keep_host_ahead
 from onediff_sd.pipeline.placement import usable_device
@@ -37,12 +37,10 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.options = ModelOptions(os.fspath(model), **options)
         self.options.check()
-        if self.options.bits == 8 and self.options.calibration is None:
-            calibration = models.find_calibration(self.options.model)
-            self.options = dataclasses.replace(self.options, calibration=calibration)
         self.device = usable_device(self.options.device)
         with explaining_out_of_memory():
-            self.pipe = model_loading.load(self.options, self.device)
+            self.pipe, calibration = model_loading.load(self.options, self.device)
+        self.options = dataclasses.replace(self.options, calibration=calibration)
         self.dtype = denoiser_of(self.pipe).dtype
         self.settings = self._settings()
         self._own_scheduler = self.pipe.scheduler

@@ -1,6 +1,7 @@
 """From model options to a compiled pipeline that holds all their parts."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from diffusers import DiffusionPipeline
@@ -9,31 +10,39 @@ from diffusers.models import MultiControlNetModel
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.generation import ip_adapter, jobs
+from onediff_sd.generation.control_calibration import quantize_controlnets
 from onediff_sd.generation.embeddings import load_embeddings
 from onediff_sd.generation.model_options import ModelOptions
 from onediff_sd.pipeline.compiling import compile_pipe
 from onediff_sd.pipeline.components import load_controlnet
 from onediff_sd.pipeline.graph_folder import PARTS
 from onediff_sd.pipeline.host import keep_host_ahead
-from onediff_sd.pipeline.loading import load_pipeline
+from onediff_sd.pipeline.loading import load_calibrated
+from onediff_sd.pipeline.packed_parts import format_held, to_floats
 from onediff_sd.pipeline.placement import default_dtype
 
 
-def load(options: ModelOptions, device: torch.device) -> DiffusionPipeline:
-    """`device` is where it will run. An offloaded model may not fit there, so it stays on the CPU."""
-    if options.calibration:
-        log.info("Using the calibration file %s", options.calibration)
-    pipe = load_pipeline(
+def load(options: ModelOptions, device: torch.device) -> tuple[DiffusionPipeline, Path | None]:
+    """The pipeline and its calibration file.
+
+    `device` is where it will run. An offloaded model may not fit there, so it stays on the CPU.
+    """
+    pipe, calibration = load_calibrated(
+        None,
         options.model,
         config=options.config,
         bits=options.bits,
         format=options.format,
         calibration=options.calibration,
+        ignores=options.parts_left_in_float,
         vae=options.vae,
         device="cpu" if options.offload else device,
         dtype=options.dtype or default_dtype(options.model, device),
         safety_checker=None,
     )
+    path = calibration.path if calibration else options.calibration
+    if path:
+        log.info("Using the calibration file %s", path)
     jobs.check_model(pipe)
     if (options.controlnet or options.ip_adapter) and not hasattr(pipe, "unet"):
         raise OneDiffError(
@@ -42,7 +51,11 @@ def load(options: ModelOptions, device: torch.device) -> DiffusionPipeline:
     pipe.set_progress_bar_config(disable=True)
     keep_host_ahead(pipe)
     if options.controlnet:
-        _add_controlnets(pipe, options.controlnet)
+        add_controlnets(pipe, options.controlnet)
+        if calibration:
+            quantize_controlnets(pipe, calibration, format_held(pipe.unet) or "int8", device)
+        else:
+            to_floats(pipe.controlnet)  # it may come from a packed model
     if options.embeddings:
         load_embeddings(pipe, options.embeddings)
     if options.ip_adapter:
@@ -56,10 +69,10 @@ def load(options: ModelOptions, device: torch.device) -> DiffusionPipeline:
             options=OneflowCompileOptions(use_graph=options.graph),
             ignores=set(PARTS) - set(options.compiled_parts),
         )
-    return pipe
+    return pipe, path
 
 
-def _add_controlnets(pipe: DiffusionPipeline, sources: Sequence[str]) -> None:
+def add_controlnets(pipe: DiffusionPipeline, sources: Sequence[str]) -> None:
     """As an attribute, where `compile_pipe` and the pipelines of the ControlNet jobs find them."""
     unet = pipe.unet
     nets = [load_controlnet(source, unet.dtype, unet.device, unet) for source in sources]

@@ -9,10 +9,11 @@ from onediff_sd.backends import backend_class
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline import graph_folder, models
+from onediff_sd.quant.layers import check_bits
 
 # The options that decide what an image shows, by whether they name files. The rest decide only how fast it comes.
 FILE_OPTIONS = ("model", "config", "calibration", "vae", "controlnet", "embeddings", "ip_adapter", "image_encoder")
-OTHER_OPTIONS = ("bits", "format", "vae_tiling", "compile", "compile_text_encoder", "backend")
+OTHER_OPTIONS = ("bits", "vae_bits", "format", "vae_tiling", "compile", "compile_text_encoder", "backend")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class ModelOptions:
     format: str | None = None
     calibration: Path | None = None
     vae: str | None = None
+    vae_bits: int = 8
     controlnet: Sequence[str] = ()
     embeddings: Sequence[str] = ()
     ip_adapter: str | None = None
@@ -58,8 +60,15 @@ class ModelOptions:
     def compiled_parts(self) -> list[str]:
         return graph_folder.chosen_parts(denoising=self.compile, text=bool(self.compile_text_encoder))
 
+    @property
+    def parts_left_in_float(self) -> list[str]:
+        """The decoder's layers were chosen for the rounding of our kernels, and the other backends' is coarser."""
+        is_coarser = self.compile and self.backend != "fused"
+        return ["vae"] if self.vae_bits == 16 or is_coarser else []
+
     def check(self) -> None:
         """Find what is contradictory, missing or damaged before the model is loaded."""
+        check_bits(self.vae_bits)
         if (self.save_graph or self.load_graph) and not self.compiled_parts:
             raise OneDiffError("With --compile false there are no graphs to save or load: leave out one of the flags.")
         if self.image_encoder and not self.ip_adapter:

@@ -13,7 +13,7 @@ from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.generation.quantizing import calibrate_and_check
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.runs import twin_of
-from onediff_sd.quant.layers import quantize
+from onediff_sd.quant.parts import IGNORABLE, quantize
 from onediff_sd.quant.selection import denoiser_name, denoiser_of
 
 QUANT_TYPES = {
@@ -32,7 +32,7 @@ def quantize_pipe(
     quant_type: str = "int8_dynamic",
     **kwargs: Any,
 ) -> DiffusionPipeline:
-    """`calibrate_and_check` with `kwargs`, then `quantize`: the denoiser is 8-bit, in place.
+    """`calibrate_and_check` with `kwargs`, then `quantize`: the pipeline is 8-bit, in place.
 
     Given OneDiff's JSON of each layer's SSIM, only the best `top_percentage` of them may be quantized.
     """
@@ -42,12 +42,14 @@ def quantize_pipe(
         return pipe
     path = quant_submodules_config_path
     allowed = _best_layers(Path(path), top_percentage) if path else None
-    calibration = calibrate_and_check(_uncompiled(pipe), format=QUANT_TYPES[quant_type], **kwargs).calibration
+    parts = [name for name in IGNORABLE if name in ignores]
+    verdict = calibrate_and_check(_uncompiled(pipe), format=QUANT_TYPES[quant_type], ignores=parts, **kwargs)
+    calibration = verdict.calibration
     if allowed is not None:
         entries = {name: entry for name, entry in calibration.layers.items() if name in allowed}
         if not entries:
             raise CalibrationError(f"The best {top_percentage:g}% in {path} name no layer that can run at 8 bits.")
-        calibration = Calibration(entries)
+        calibration = Calibration(entries, parts=calibration.parts)
     return quantize(pipe, calibration, QUANT_TYPES[quant_type])
 
 

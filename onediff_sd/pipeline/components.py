@@ -18,6 +18,7 @@ from onediff_sd.pipeline.checkpoints.file import Checkpoint, Config
 from onediff_sd.pipeline.checkpoints.unet import build_controlnet, check_same_architecture
 from onediff_sd.pipeline.checkpoints.vae import LATENT_SETTINGS, build_vae
 from onediff_sd.pipeline.models import file_names, location, read_config
+from onediff_sd.pipeline.packed_parts import packed_format, read_part
 from onediff_sd.pipeline.placement import float_dtype, usable_device
 from onediff_sd.pipeline.variants import choose_variant
 
@@ -109,6 +110,8 @@ def _from_folder(source: str, part: str, dtype: torch.dtype, options: dict[str, 
     if CLASS_NAMES[part] not in class_name or not hasattr(diffusers, class_name):
         raise OneDiffError(f"{source} is not a {title}: its config.json names the class {class_name}.")
 
+    if format := packed_format(names, subfolder):
+        return read_part(source, subfolder, format, dtype, **options)
     variant = choose_variant(names, [subfolder], dtype)
     with explaining_failures(title, source):
         module = getattr(diffusers, class_name).from_pretrained(

@@ -1,34 +1,38 @@
 """Loads a pipeline and applies its calibration."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from onediff_sd.errors import CalibrationError, OneDiffError
+from onediff_sd.errors import CalibrationError, OneDiffError, notice_once
+from onediff_sd.pipeline import hub
+from onediff_sd.pipeline.calibration_files import CalibrationSearch
 from onediff_sd.pipeline.checkpoints.assembly import open_checkpoint
-from onediff_sd.pipeline.components import check_complete, explaining_failures, load_controlnet, load_vae
+from onediff_sd.pipeline.components import check_complete, explaining_failures, load_vae
 from onediff_sd.pipeline.models import (
     INDEX,
     OWN_CALIBRATION,
     check_model,
     file_names,
-    find_calibration,
     location,
     model_file,
     read_config,
 )
-from onediff_sd.pipeline.packing import read_manifest, unpack
+from onediff_sd.pipeline.packed_parts import to_floats
+from onediff_sd.pipeline.packing import Manifest, read_manifest, unpack
 from onediff_sd.pipeline.placement import default_dtype, float_dtype, usable_device
 from onediff_sd.pipeline.variants import choose_variant
 from onediff_sd.quant.calibration.file import Calibration
-from onediff_sd.quant.layers import check_bits, completed, format_dtype, integer_layers, quantize_module, restore_floats
+from onediff_sd.quant.calibration.fingerprint import changed_layer
+from onediff_sd.quant.layers import check_bits, format_dtype, integer_layers, restore_floats
+from onediff_sd.quant.parts import checked_ignores, quantize
 from onediff_sd.quant.selection import denoiser_of
-
-__all__ = ["QuantPipeline", "integer_scales", "load_as_stored", "load_controlnet", "load_pipeline"]
 
 Source = str | os.PathLike[str]
 PipelineClass = type[DiffusionPipeline] | None
@@ -41,18 +45,22 @@ def load_pipeline(
     format: str | None = None,
     calibration: Calibration | Source | None = None,
     vae: nn.Module | Source | None = None,
+    ignores: Collection[str] = (),
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     **from_pretrained_kwargs: Any,
 ) -> DiffusionPipeline:
     """A diffusers pipeline from a folder, a hub id, a .safetensors checkpoint, or "demo".
 
-    `calibration` is by default the model's own, else the one that `onediff-sd quantize` wrote for it. `bits=16` gives
-    float layers, and needs one only to scale back weights stored as integers. `format` is "int8" or "fp8": by
-    default int8, or a packed model's own. `vae` replaces the model's own: a folder, a hub id, a .safetensors file or
-    a module. The default is CUDA, in float16 for a UNet and bfloat16 for a transformer, else the CPU and float32.
+    `calibration` is by default the model's own, else the one that `onediff-sd quantize` wrote for its weights.
+    `bits=16` gives float layers, and needs one only to scale back weights stored as integers. `format` is "int8" or
+    "fp8": by default int8, or a packed model's own. `ignores` keeps "vae", "controlnet" or "transformer_2" at 16 bits.
+
+    `vae` replaces the model's own: a folder, a hub id, a .safetensors file, or a module, which is left as it is.
+    The default is CUDA, in float16 for a UNet and bfloat16 for a transformer, else the CPU and float32.
     """
-    return _load(None, model, bits, format, calibration, vae=vae, device=device, dtype=dtype, **from_pretrained_kwargs)
+    options = from_pretrained_kwargs | {"vae": vae, "device": device, "dtype": dtype}
+    return load_calibrated(None, model, bits, format, calibration, ignores, **options)[0]
 
 
 class QuantPipeline:
@@ -63,7 +71,7 @@ class QuantPipeline:
         pipeline_class: PipelineClass, model: Source, **from_pretrained_kwargs: Any
     ) -> DiffusionPipeline:
         """`load_pipeline`, for a pipeline class of the caller's choice."""
-        return _load(pipeline_class, model, **from_pretrained_kwargs)
+        return load_calibrated(pipeline_class, model, **from_pretrained_kwargs)[0]
 
 
 def load_as_stored(model: str, pipeline_class: PipelineClass = None, **options: Any) -> DiffusionPipeline:
@@ -82,41 +90,98 @@ def integer_scales(model: str, **options: Any) -> Calibration:
     return Calibration.load(path)
 
 
-def _load(
+def load_calibrated(
     pipeline_class: PipelineClass,
     model: Source,
     bits: int = 8,
     format: str | None = None,
     calibration: Calibration | Source | None = None,
+    ignores: Collection[str] = (),
     **options: Any,
-) -> DiffusionPipeline:
+) -> tuple[DiffusionPipeline, Calibration | None]:
+    """`load_pipeline`, and the calibration that it applied. Of a packed model's, only the path is known."""
     model = os.fspath(model)
     check_bits(bits)
     if format and bits == 16:
         raise OneDiffError(f"The format {format} is one of 8 bits, so it cannot go with 16 bits. Leave one out.")
+    ignored = checked_ignores(ignores)
     options = _with_placement(model, options)
     format_dtype(format or "int8", options["device"])
     check_model(model, **options)
 
-    if manifest := read_manifest(model, **options):
-        _check_packed(model, manifest["format"], format, calibration, options)
-        if bits == 8:
-            format_dtype(manifest["format"], options["device"])
-        options[manifest["denoiser"]] = unpack(model, manifest, bits, **options)
-        return _open(pipeline_class, model, **options)
+    pipe, applied = _open_any(pipeline_class, model, bits, format, calibration, ignored, options)
+    if isinstance(options.get("vae"), str | os.PathLike) and (bits == 16 or "vae" in ignored):
+        to_floats(pipe.vae)  # it may come from a packed model
+    return pipe, applied
 
-    if calibration is None and bits == 8:
-        calibration = find_calibration(model, **options)
-    if calibration is not None and not isinstance(calibration, Calibration):
-        calibration = Calibration.load(calibration)
+
+def _open_any(
+    pipeline_class: PipelineClass,
+    model: str,
+    bits: int,
+    format: str | None,
+    calibration: Calibration | Source | None,
+    ignored: set[str],
+    options: dict[str, Any],
+) -> tuple[DiffusionPipeline, Calibration | None]:
+    if manifest := read_manifest(model, **options):
+        _check_packed(model, manifest.format, format, calibration, options)
+        pipe = _open_packed(pipeline_class, model, manifest, bits, ignored, options)
+        return pipe, Calibration({}, model_file(model, OWN_CALIBRATION, **options)) if bits == 8 else None
+
+    named = Calibration.load(calibration) if isinstance(calibration, str | os.PathLike) else calibration
+    if bits == 8:
+        if isinstance(options.get("vae"), nn.Module):  # it is the caller's, and may serve other pipelines
+            ignored = ignored | {"vae"}
+        return _open_and_quantize(pipeline_class, model, named, format or "int8", ignored, options)
     pipe = _open(pipeline_class, model, **options)
     denoiser = denoiser_of(pipe)
+    if integer_layers(denoiser):
+        restore_floats(denoiser, named or integer_scales(model, **options))
+    return pipe, None
+
+
+def _open_and_quantize(
+    pipeline_class: PipelineClass,
+    model: str,
+    calibration: Calibration | None,
+    format: str,
+    ignored: Collection[str],
+    options: dict[str, Any],
+) -> tuple[DiffusionPipeline, Calibration]:
+    if calibration is None:
+        search = CalibrationSearch(model, **options)
+        pipe = _open(pipeline_class, model, **options)
+        calibration = search.find(denoiser_of(pipe))
+    else:
+        pipe = _open(pipeline_class, model, **options)
+        if changed_layer(calibration, denoiser_of(pipe)):
+            notice_once(
+                f"{calibration.path or 'The calibration'} was made for other weights than those of {model}. "
+                "That suits a fine-tune of them, but no images of this model have been checked with it."
+            )
+    return quantize(pipe, calibration, format, ignores=ignored), calibration
+
+
+def _open_packed(
+    pipeline_class: PipelineClass,
+    model: str,
+    manifest: Manifest,
+    bits: int,
+    ignored: Collection[str],
+    options: dict[str, Any],
+) -> DiffusionPipeline:
     if bits == 8:
-        assert calibration is not None
-        quantize_module(denoiser, completed(denoiser, calibration), format or "int8")
-    elif integer_layers(denoiser):
-        restore_floats(denoiser, calibration or integer_scales(model, **options))
-    return pipe
+        format_dtype(manifest.format, options["device"])
+    index = read_config(model, INDEX, **options)
+    components = [name for name in index if options.get(name) is None]
+    packed = unpack(model, manifest, components, options["dtype"], **hub.own_options(options))
+    for name, module in packed.items():
+        if bits == 16 or name in ignored:
+            to_floats(module)
+    # `DiffusionPipeline` itself would read an optional part, such as Wan's transformers, even though it is given.
+    own_class = getattr(diffusers, str(index.get("_class_name")), None)
+    return _open(pipeline_class or own_class, model, **options | packed)
 
 
 def _check_packed(

@@ -1,13 +1,10 @@
 """Where a model's files are: in the package, a folder, a single checkpoint or a hub repository."""
 
-import hashlib
 import json
-import re
-import shlex
 from pathlib import Path
 from typing import Any
 
-from onediff_sd.errors import CalibrationError, OneDiffError, notice_once
+from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline import hub
 from onediff_sd.pipeline.checkpoints.file import check_format
 from onediff_sd.utils.partials import remove_leftovers
@@ -85,24 +82,3 @@ def config_folder(model: str, part: str, **options: Any) -> Path:
         return Path(location(model), part)
     paths = [hub.download(model, name, **options) for name in (INDEX, *names)]  # the index marks a cached model
     return paths[-1].parent
-
-
-def calibration_path(model: str) -> Path:
-    """Where `onediff-sd quantize` writes for this model. The digest tells apart models whose names are alike."""
-    identity = model if model == "demo" or not Path(model).exists() else str(Path(model).resolve())
-    name = re.sub(r"[^\w.-]+", "_", Path(identity).name, flags=re.ASCII)[:60]
-    digest = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()[:12]
-    return Path("calibration") / f"{name}-{digest}.txt"
-
-
-def find_calibration(model: str, **options: Any) -> Path:
-    """The model's own calibration file, else the one that `onediff-sd quantize` wrote for it."""
-    own, written = model_file(model, OWN_CALIBRATION, **options), calibration_path(model)
-    if own and written.is_file():
-        notice_once(f"{model} has its own calibration, which wins over {written} unless --calibration names that.")
-    if own or written.is_file():
-        return own or written
-    raise CalibrationError(
-        f"{model} has no {OWN_CALIBRATION}, and there is no {written}.\n"
-        f"Make one with `onediff-sd quantize --model {shlex.quote(model)}`, or run without 8 bits: --bits 16."
-    )

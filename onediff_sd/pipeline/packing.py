@@ -1,34 +1,40 @@
-"""A packed model: a diffusers folder whose denoiser holds its 8-bit weights as they run."""
+"""A packed model: a diffusers folder whose denoiser, and any other 8-bit part, holds its weights as they run."""
 
+import copy
 import json
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import accelerate
-import diffusers
-from diffusers import DiffusionPipeline
-from safetensors import SafetensorError
+import torch
+from diffusers import DiffusionPipeline, ModelMixin
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 
 from onediff_sd.errors import OneDiffError
-from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.pipeline.config_files import remove_local_paths
-from onediff_sd.pipeline.models import OWN_CALIBRATION, model_file
+from onediff_sd.pipeline.models import OWN_CALIBRATION, file_names, model_file
+from onediff_sd.pipeline.packed_parts import REPACK, format_held, in_source_type, packed_format, read_part, write_part
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.layers import FORMATS, quantized_copy
-from onediff_sd.quant.selection import denoiser_name, denoiser_of, layers_of
-from onediff_sd.quant.weights.rounding import laid_out
-from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
+from onediff_sd.quant.parts import DECODER, SECOND_DENOISER, controlnets_of, float_parts, format_of, part_calibration
+from onediff_sd.quant.selection import denoiser_name, denoiser_of
 from onediff_sd.utils.files import check_writable
 from onediff_sd.utils.partials import publish, remove_leftovers, staged_folder
 
 MANIFEST = "packed.json"
-VERSION = 1
-PARTS = ("values", "scale", "gain")  # of an `Int8Weight`, each stored as a tensor
-REPACK = "Pack the float model again."
+VERSION = 2
+OTHER_COMPONENTS = (SECOND_DENOISER, "controlnet", "vae")
 
-Manifest = dict[str, Any]
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str  # of the denoiser
+    denoiser: str
+    files: list[str]
+    dynamic_layers: list[str] | None  # in version 1, whose other layers were static; None stands for all
 
 
 def read_manifest(model: str, **options: Any) -> Manifest | None:
@@ -37,19 +43,15 @@ def read_manifest(model: str, **options: Any) -> Manifest | None:
     if path is None:
         return None
     try:
-        manifest = json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes())
     except (OSError, ValueError):
-        manifest = None
-    match manifest:
-        case {
-            "version": version,
-            "format": str(format),
-            "denoiser": "unet" | "transformer",
-            "run_time": [*_],
-            "files": [*_],
-        }:
-            if version == VERSION and format in FORMATS:
-                return manifest
+        stored = None
+    match stored:
+        case {"format": str(format), "denoiser": "unet" | "transformer" as denoiser, "files": [*files]}:
+            if format in FORMATS and stored.get("version") == VERSION:
+                return Manifest(format, denoiser, files, None)
+            if format in FORMATS and stored.get("version") == 1 and isinstance(stored.get("run_time"), list):
+                return Manifest(format, denoiser, files, stored["run_time"])
     raise OneDiffError(f"{path} is damaged or from another release. {REPACK}")
 
 
@@ -64,7 +66,7 @@ def check_packable(folder: Path) -> None:
     if not place.exists():
         return
     manifest = read_manifest(str(place))
-    ours = [MANIFEST, *manifest["files"]] if manifest else []
+    ours = [MANIFEST, *manifest.files] if manifest else []
     others = [name for name in _files(place) if name not in ours]
     if others:
         raise OneDiffError(f"{folder} holds {others[0]}, which is no part of a packed model. Choose a new folder.")
@@ -84,70 +86,57 @@ def pack(pipe: DiffusionPipeline, calibration: Calibration, folder: Path, format
         raise OneDiffError(f"Cannot write {folder}: {error}") from error
 
 
-@ordinary_tensors()
-def unpack(model: str, manifest: Manifest, bits: int, **options: Any) -> nn.Module:
-    """The denoiser, on the CPU. At 8 bits its float weights never exist."""
-    part = manifest["denoiser"]
-    dtype = options["dtype"]
-    config = model_file(model, f"{part}/config.json", **options)
-    weights = model_file(model, _weights(manifest), **options)
-    if config is None or weights is None:
-        raise OneDiffError(f"{model} lacks {part}/config.json or {_weights(manifest)}. {REPACK}")
-    try:
-        settings = json.loads(config.read_bytes())
-        stored = load_file(weights)
-        with accelerate.init_empty_weights(include_buffers=False):
-            denoiser = getattr(diffusers, settings["_class_name"]).from_config(settings)
-        layers = {name: layer for name, layer in layers_of(denoiser).items() if f"{name}.weight.values" in stored}
-        rounded = {name: QuantizedWeight.holding(_pop_weight(stored, name, manifest), dtype) for name in layers}
-        state = {name: x.to(dtype) if x.is_floating_point() else x for name, x in stored.items()}
-        state |= {f"{name}.weight": weight if bits == 8 else weight.floats() for name, weight in rounded.items()}
-        denoiser.load_state_dict(state, assign=True)
-    except (AttributeError, KeyError, OSError, RuntimeError, SafetensorError, ValueError) as error:
-        raise OneDiffError(f"Cannot load the packed {part} of {model}: {str(error)[:300]}") from error
-    if bits == 8:
-        for name, layer in layers.items():
-            install(layer, rounded[name])
-    return denoiser.eval()
-
-
-def _pop_weight(stored: dict[str, Tensor], name: str, manifest: Manifest) -> Int8Weight:
-    values, scale, gain = (stored.pop(f"{name}.weight.{part}") for part in PARTS)
-    if values.dtype != FORMATS[manifest["format"]] or (*scale.shape, *gain.shape) != values.shape[:2]:
-        raise OneDiffError(f"The packed weight of {name} is damaged. {REPACK}")
-    # The gain of a layer that was packed as static holds its input scale too, which float16 may not fit.
-    step = 1 if name in manifest["run_time"] else gain.float().min()
-    return laid_out(Int8Weight(values, scale.float() * step, gain.float() / step, static=False))
+def unpack(
+    model: str, manifest: Manifest, components: Collection[str], dtype: torch.dtype, **options: Any
+) -> dict[str, ModelMixin]:
+    """Those of these components that are packed, on the CPU."""
+    names = file_names(model, **options)
+    modules = {}
+    for name in components:
+        if name == manifest.denoiser:
+            dynamic = manifest.dynamic_layers
+            modules[name] = read_part(model, name, manifest.format, dtype, dynamic_layers=dynamic, **options)
+        elif name in OTHER_COMPONENTS and (format := packed_format(names, name)):
+            modules[name] = read_part(model, name, format, dtype, **options)
+    return modules
 
 
 def _write(pipe: DiffusionPipeline, calibration: Calibration, folder: Path, format: str) -> None:
-    part = denoiser_name(pipe)
-    denoiser = quantized_copy(denoiser_of(pipe), calibration, format)
     pipe.save_config(folder)
-    for name, component in pipe.components.items():
-        if name != part and component is not None:
+    components = pipe.components | controlnets_of(pipe) | _rounded_copies(pipe, calibration, format)
+    for name, component in components.items():
+        if isinstance(component, nn.Module) and (held := format_held(component)):
+            write_part(component, folder / name, held)
+        elif component is not None:
             component.save_pretrained(folder / name)
-    denoiser_of(pipe).save_config(folder / part)  # type: ignore[operator]
+            for path in (folder / name).glob("*.safetensors"):
+                _restore_source_type(path)
     remove_local_paths(folder)
     calibration.save(folder / OWN_CALIBRATION)
-
-    tensors: dict[str, Tensor] = {}
-    dynamic_layers = []
-    for name, tensor in denoiser.state_dict(keep_vars=True).items():
-        if isinstance(tensor, QuantizedWeight):
-            tensors |= {f"{name}.{field}": getattr(tensor.int8, field) for field in PARTS}
-            if not tensor.int8.static:
-                dynamic_layers.append(name.removesuffix(".weight"))
-        else:
-            tensors[name] = tensor.detach()
-    manifest = {"version": VERSION, "format": format, "denoiser": part, "run_time": dynamic_layers}
-    save_file({name: x.cpu().contiguous() for name, x in tensors.items()}, folder / _weights(manifest))
-    (folder / MANIFEST).write_text(json.dumps(manifest | {"files": _files(folder)}, indent=2))
+    manifest = {"version": VERSION, "format": format, "denoiser": denoiser_name(pipe), "files": _files(folder)}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
-def _weights(manifest: Manifest) -> str:
-    """A variant of its own, so that plain `from_pretrained` fails instead of generating noise."""
-    return f"{manifest['denoiser']}/diffusion_pytorch_model.{manifest['format']}.safetensors"
+def _rounded_copies(pipe: DiffusionPipeline, calibration: Calibration, format: str) -> dict[str, nn.Module]:
+    """Of the components that have a calibration, by their folders."""
+    copies = {denoiser_name(pipe): quantized_copy(denoiser_of(pipe), calibration, format)}
+    for name, module in float_parts(pipe).items():
+        if own := part_calibration(calibration, name, module):
+            copies[name] = quantized_copy(module, own, format_of(name, format))
+    if DECODER in copies:
+        copies["vae"] = copy.deepcopy(pipe.vae, memo={id(pipe.vae.decoder): copies.pop(DECODER)})
+    return copies
+
+
+def _restore_source_type(path: Path) -> None:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    saved = load_file(path)
+    tensors = in_source_type(saved)
+    if any(tensors[name].dtype != tensor.dtype for name, tensor in saved.items()):
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # some are still views of the file
+        del saved
+        save_file(tensors, path, metadata)
 
 
 def _files(folder: Path) -> list[str]:

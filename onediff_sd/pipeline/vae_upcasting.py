@@ -3,6 +3,7 @@
 `Module.to` allocates every weight anew, so a compiled VAE would bind its weights and record its CUDA
 graph again for each image. Here the float32 weights return to the memory that they had last time,
 in one fused copy, so the compiled halves find nothing changed and a changed weight is never missed.
+An 8-bit weight keeps its integers where they are, and only reports the other type.
 """
 
 import functools
@@ -11,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from onediff_sd.quant.weights.tensor import QuantizedWeight
 
 # The memory of each VAE's float32 weights. It is empty while the VAE uses them.
 _float32_memory: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()
@@ -39,13 +42,14 @@ def vae_members(kind: Any) -> dict[str, Any]:
 
 
 def _is_all(vae: nn.Module, dtype: torch.dtype) -> bool:
-    """Whether the VAE holds nothing but plain weights of this type."""
-    plain = all(type(p) is nn.Parameter and p.dtype == dtype and p.grad is None for p in vae.parameters())
+    """Whether the VAE holds nothing but plain or 8-bit weights of this type."""
+    known = (nn.Parameter, QuantizedWeight)
+    plain = all(type(p) in known and p.dtype == dtype and p.grad is None for p in vae.parameters())
     return plain and next(vae.buffers(), None) is None
 
 
 def _upcast(vae: nn.Module) -> None:
-    weights = list(vae.parameters())
+    weights = _retype_8_bit_weights(vae, torch.float32)
     memory = _float32_memory.get(vae, [])
     if [(x.shape, x.device) for x in memory] != [(x.shape, x.device) for x in weights]:
         memory = [torch.empty_like(weight, dtype=torch.float32) for weight in weights]
@@ -54,9 +58,20 @@ def _upcast(vae: nn.Module) -> None:
 
 
 def _downcast(vae: nn.Module) -> None:
-    weights = list(vae.parameters())
+    weights = _retype_8_bit_weights(vae, torch.float16)
     _float32_memory[vae] = [weight.data for weight in weights]  # as the compiler has laid them out
     _move(weights, [torch.empty_like(weight, dtype=torch.float16) for weight in weights])
+
+
+def _retype_8_bit_weights(vae: nn.Module, dtype: torch.dtype) -> list[nn.Parameter]:
+    """Returns the other weights."""
+    floats = []
+    for weight in vae.parameters():
+        if isinstance(weight, QuantizedWeight):
+            weight.data = QuantizedWeight.holding(weight.int8, dtype, weight.history)
+        else:
+            floats.append(weight)
+    return floats
 
 
 def _move(weights: list[nn.Parameter], memory: list[Tensor]) -> None:

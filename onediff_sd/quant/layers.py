@@ -1,11 +1,10 @@
 """Applies a calibration to a denoiser whose weights are stored as int8, as integer-valued floats or as floats."""
 
 import copy
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,24 +15,14 @@ from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight, along, check_format
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
 from onediff_sd.quant.calibration.four_columns import checked_lines, notice_far_off
-from onediff_sd.quant.selection import Layer, denoiser_of, layers_of, require_own_weights, without_adapters
+from onediff_sd.quant.selection import Layer, layers_of, require_own_weights, without_adapters
 from onediff_sd.quant.weights.rounding import laid_out, round_weight
 from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
-
-Pipeline = TypeVar("Pipeline")
 
 FORMATS = {"int8": torch.int8, "fp8": FP8}
 
 # OneDiff's scripts replace a layer at a time, so all of a model's are checked at the first, while they are floats.
 _checked_models: weakref.WeakKeyDictionary[nn.Module, dict[str, LayerCalibration | None]] = weakref.WeakKeyDictionary()
-
-
-def quantize(pipe: Pipeline, calibration: Calibration | str | os.PathLike[str], format: str = "int8") -> Pipeline:
-    """Make the layers that `calibration` names "int8" or "fp8", in place. On an error the pipeline is untouched."""
-    calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
-    denoiser = denoiser_of(pipe)
-    quantize_module(denoiser, completed(denoiser, calibration), format)
-    return pipe
 
 
 def completed(denoiser: nn.Module, calibration: Calibration) -> Calibration:

@@ -4,10 +4,12 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 import onediff_sd as od
-from onediff_sd.pipeline.models import DEMO, calibration_path
+from onediff_sd.pipeline.calibration_files import calibration_path
+from onediff_sd.pipeline.models import DEMO
 from onediff_sd.quant.calibration.file import LayerCalibration
 from tests import models
 from tests.cli.common import pixels
@@ -25,10 +27,65 @@ def prompts(in_an_empty_folder):
 @pytest.mark.parametrize("build", [models.sd_pipeline, models.sdxl_pipeline])
 def test_generate_finds_the_file(command, build):
     build().save_pretrained("model")
-    done = command("quantize", "--model", "model", *QUICK)
+    done = command("quantize", "--model", Path("model").resolve(), *QUICK)
+    assert "<title>model in int8</title>" in calibration_path("model").with_suffix(".html").read_text(encoding="utf-8")
     assert (done.returncode, f"Wrote {calibration_path('model')}" in done.stdout) == (0, True)
     done = command("generate", "--model", "model", "--saved_image", "a.png", "--compile", "no", *QUICK[:6])
     assert (done.returncode, str(calibration_path("model")) in done.stderr) == (0, True)
+
+
+def test_the_file_is_found_from_another_folder_for_a_moved_model(command, monkeypatch):
+    models.sd_pipeline().save_pretrained("model")
+    assert command("quantize", "--model", "model", *QUICK).returncode == 0
+    expected = od.load_pipeline("model", device="cpu")
+    Path("elsewhere").mkdir()
+    Path("model").rename("elsewhere/moved")
+    monkeypatch.chdir("elsewhere")
+    found = od.load_pipeline("moved", device="cpu")
+    assert int8_layers(found.unet) == int8_layers(expected.unet) != []
+    assert int8_layers(found.vae) == int8_layers(expected.vae) != []
+
+
+def test_controlnets_and_the_decoder_are_calibrated_found_and_packed(command):
+    models.sd_pipeline().save_pretrained("model")
+    for seed, name in enumerate("ab"):
+        models.controlnet(seed).save_pretrained(name)
+    Image.effect_mandelbrot((32, 32), (-2, -1, 1, 1), 20).save("edges.png")
+    outputs = ["--calibration", "c.txt", "--quantized_model", "packed", "--device", "cpu"]
+    done = command("quantize", "--model", "model", "--controlnet", "a", "--controlnet", "b", *outputs, *QUICK)
+    assert "--controlnet packed/controlnet_2" in done.stdout, done.stderr
+    parts = od.Calibration.load("c.txt").parts
+    assert set(parts) == {"controlnet", "controlnet_2", "vae_decoder"}
+
+    options = {"compile": False, "device": "cpu"}
+    swapped = od.Engine("model", calibration="c.txt", controlnet=["b", "a"], **options)
+    packed = od.Engine("packed", controlnet=["packed/controlnet_2", "packed/controlnet"], **options)
+    for engine in (swapped, packed):
+        assert set(int8_layers(engine.pipe.vae.decoder)) == set(parts["vae_decoder"].layers)
+        for net, part in zip(engine.pipe.controlnet.nets, (parts["controlnet_2"], parts["controlnet"])):
+            assert set(int8_layers(net)) == set(part.layers)
+            assert np.allclose(1 / net.get_submodule(CONV).weight.int8.gain, part.layers[CONV].smoothing)
+    request = od.Request("a star", steps=1, seed=1, control_image=["edges.png"] * 2)
+    assert swapped.generate(request)[0].tobytes() == packed.generate(request)[0].tobytes()
+
+    floats = od.Engine("model", bits=16, vae="packed", controlnet="packed/controlnet", **options).pipe
+    assert int8_layers(floats.vae) == int8_layers(floats.controlnet) == []
+
+
+def test_a_controlnet_is_calibrated_on_the_control_image_given(command):
+    def record(module, args):
+        if type(module).__name__ == "ControlNetConditioningEmbedding":
+            levels.update(args[0].unique().tolist())
+
+    levels = set()
+    models.sd_pipeline().save_pretrained("model")
+    models.controlnet().save_pretrained("net")
+    Image.new("RGB", (50, 50), (51, 51, 51)).save("depth.png")
+    usage = ["--controlnet", "net", "--control_image", "depth.png", "--vae_bits", 16, "--dtype", "float32"]
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        assert command("quantize", "--model", "model", *usage, *QUICK).returncode == 0
+    assert list(levels) == [pytest.approx(0.2)]
+    assert list(od.Calibration.load(calibration_path("model")).parts) == ["controlnet"]
 
 
 def test_the_demos_own_file_stays_and_wins(command):
@@ -113,6 +170,7 @@ def test_integers_keep_their_scales(command):
         (["--model", "demo", "--quantized_model", "calibration"], "written whole"),
         (["--model", "demo", "--steps", 5000], "1 to 999 steps"),
         (["--model", "demo", "--scheduler", "lcm", "--steps", 51], "cannot take 51 steps"),
+        (["--model", "demo", "--control_image", "a.png"], "for each --controlnet"),
         (["--model", "demo", "--lora", "missing:0.5"], "missing"),
     ],
 )
@@ -141,7 +199,8 @@ def test_a_packed_model_has_the_vae_given(command):
     pipe.save_pretrained("model")
     pipe.vae.load_state_dict(models.fine_tuned(pipe.vae))
     pipe.vae.save_pretrained("other")
-    done = command("quantize", "--model", "model", "--vae", "other", "--quantized_model", "packed", *QUICK)
+    outputs = ["--quantized_model", "packed", "--vae_bits", 16]
+    done = command("quantize", "--model", "model", "--vae", "other", *outputs, *QUICK)
     assert done.returncode == 0, done.stderr
     packed = od.load_pipeline("packed", device="cpu")
     torch.testing.assert_close(packed.vae.state_dict(), pipe.vae.state_dict(), rtol=0, atol=2e-3)

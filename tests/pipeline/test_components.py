@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import onediff_sd as od
-from onediff_sd.pipeline.loading import load_controlnet
+from onediff_sd.pipeline.components import load_controlnet
 from tests import models
 from tests.single_files import original_layout, prefixed, save_configs, save_weights, unet_weights, vae_weights
 

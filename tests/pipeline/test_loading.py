@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import onediff_sd as od
-from onediff_sd.pipeline.models import DEMO, calibration_path, check_model, find_calibration
+from onediff_sd.pipeline.models import DEMO, check_model
 from tests import models
 from tests.quant.common import calibration, int8_layers, step, store_as_integers
 
@@ -50,22 +50,6 @@ def test_a_missing_calibration_names_both_cures(folder):
     with pytest.raises(od.CalibrationError, match=r"`onediff-sd quantize --model 'my model'`.*--bits 16"):
         od.load_pipeline("my model")
     assert error(od.load_pipeline("my model", bits=16, device="cpu")) < 1e-6
-
-
-def test_the_models_own_calibration_wins_and_says_so(folder, caplog):
-    calibration().save(calibration_path("model"))
-    assert find_calibration("model") == find_calibration(f"{folder.resolve()}/") == calibration_path("model")
-    calibration().save(folder / "calibrate_info.txt")
-    assert find_calibration("model") == folder / "calibrate_info.txt"
-    assert f"wins over {calibration_path('model')}" in caplog.text
-
-
-def test_no_two_models_share_a_calibration():
-    for name in ("a/sd", "b/sd", "demo"):
-        Path(name).mkdir(parents=True)
-    names = ["a/sd", "b/sd", "c/sd", "c_sd", "C/sd", "demo", "./demo"]
-    assert len({calibration_path(name) for name in names}) == len(names)
-    assert {calibration_path(name).parent for name in names} == {Path("calibration")}
 
 
 @pytest.mark.parametrize("stored", [torch.int8, torch.float16])

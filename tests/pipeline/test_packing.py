@@ -7,6 +7,7 @@ import diffusers
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import onediff_sd as od
 from onediff_sd.kernels.int8 import Int8Weight
@@ -42,6 +43,17 @@ def test_generates_what_the_float_model_and_its_file_generate(format, device, mo
     assert torch.equal(image(pipe), expected)
     assert sorted(int8_layers(pipe.unet)) == sorted(mixed.layers)
     assert pipe.unet.get_submodule(CONV).weight.int8.values.dtype == FORMATS[format]
+
+
+@pytest.mark.parametrize("source", [torch.float16, torch.bfloat16, torch.float32])
+def test_floats_keep_the_sources_type(source):
+    models.sd_pipeline().to(dtype=source).save_pretrained("model")
+    floats = od.load_pipeline("model", bits=16, device="cpu")
+    pack(floats, calibration(), PACKED)
+    for path in PACKED.rglob("*.safetensors"):
+        plain = [tensor for name, tensor in load_file(path).items() if ".weight." not in name]
+        assert {tensor.dtype for tensor in plain if tensor.is_floating_point()} == {source}
+    assert torch.equal(image(od.load_pipeline(PACKED, device="cpu")), image(od.quantize(floats, calibration())))
 
 
 def test_gives_floats_on_request_and_never_to_plain_diffusers():

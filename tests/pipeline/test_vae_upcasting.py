@@ -7,6 +7,9 @@ import torch
 import onediff_sd as od
 from onediff_sd.pipeline.overriding import override
 from onediff_sd.pipeline.vae_upcasting import vae_members
+from onediff_sd.quant.calibration.statistics import measure
+from onediff_sd.quant.layers import quantize_module
+from onediff_sd.quant.weights.tensor import QuantizedWeight
 from tests import models
 
 
@@ -39,6 +42,21 @@ def test_a_compiled_vae_is_bound_once_and_follows_its_weights(vaes):
             weight.data.copy_(changed)
     assert models.relative_error(first, decode(plain)) > 0.1
     assert models.relative_error(decode(fast), decode(plain)) < 0.04
+
+
+def test_8_bit_layers_are_bound_once_and_keep_their_integers(vaes):
+    plain, fast = vaes
+    quantize_module(fast.decoder, measure(plain.decoder, lambda: decode(plain)))
+    rounded = [weight for weight in fast.parameters() if isinstance(weight, QuantizedWeight)]
+    fast.decoder = od.oneflow_compile(fast.decoder)
+    first = decode(fast)
+    integers = [weight.int8.values for weight in rounded]
+    for mode in (torch.no_grad, torch.inference_mode):
+        assert torch.equal(decode(fast, mode), first)
+    assert fast.decoder.graph_stats().rebinds == 1
+    assert all(weight.int8.values is values for weight, values in zip(rounded, integers))
+    assert {weight.dtype for weight in rounded} == {torch.float16}
+    assert 1e-3 < models.relative_error(first, decode(plain)) < 0.06
 
 
 def test_results_and_weights_are_diffusers_own_in_any_mode(vaes):

@@ -151,6 +151,13 @@ def part_path(path: Path, part: str) -> Path:
     return path.with_name(f"{path.stem}.{part}{path.suffix}")
 
 
+def part_files(path: Path) -> list[Path]:
+    """Those that loading this file reads too."""
+    stamp = STAMP.search(_read(path))
+    beside = [part_path(path, name) for name in _part_names(stamp)] if stamp else []
+    return [file for file in beside if file.exists()]
+
+
 def is_part_file(path: Path) -> bool:
     return re.fullmatch(rf".+\.{PART}", path.stem) is not None
 
@@ -193,7 +200,11 @@ def _parse(path: Path) -> tuple[dict[str, LayerCalibration], list[str]]:
             f"It is cut short or damaged; {REMAKE} "
             f"If you edited it on purpose, delete the column `{STAMP_START}...` from its first line."
         )
-    return layers, stamp["parts"].split(",")[1:]
+    return layers, _part_names(stamp)
+
+
+def _part_names(stamp: re.Match[str]) -> list[str]:
+    return stamp["parts"].split(",")[1:]
 
 
 def _checksum(lines: Iterable[str]) -> str:

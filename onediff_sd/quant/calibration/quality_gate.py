@@ -1,110 +1,144 @@
-"""Compares 8-bit with float images, and returns the most harmful layers to 16 bits until they are close enough."""
+"""Compares 8-bit with float images, and returns the most sensitive layers to 16 bits until they are close enough."""
 
+import contextlib
 import itertools
-import statistics
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
+from diffusers import DiffusionPipeline
+from torch import nn
 
-from onediff_sd.compiler.module import CompiledModule
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.calibration.file import Calibration
-from onediff_sd.quant.calibration.metrics import Pair, generate
-from onediff_sd.quant.calibration.runs import STEPS, twin_of
-from onediff_sd.quant.calibration.sensitivity import Comparison, Harm
+from onediff_sd.quant.calibration.metrics import Pair, Pixels, generate
+from onediff_sd.quant.calibration.runs import STEPS, Arguments, twin_of
+from onediff_sd.quant.calibration.sensitivity import Comparison, Ranking
+from onediff_sd.quant.calibration.verdict import Target, Verdict
 from onediff_sd.quant.layers import quantized_copy
-from onediff_sd.quant.selection import denoiser_of, layers_of
+from onediff_sd.quant.parts import controlnets_of, float_parts, uncompiled
+from onediff_sd.quant.selection import denoiser_name, denoiser_of
 
 MIN_PSNR = 20.0
-FAR_WORSE = 4  # times the harm of every layer that stays
+WORST_BELOW_MEAN = 3.0  # dB: no image may have more than twice the squared error that the mean may
+FAR_WORSE = 4  # times the sensitivity of every layer that stays
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """The first attempt that passed, or else the closest."""
+class QualityGate:
+    """Judges the modules that denoise by the images of `calls`. The pipeline is left as it was.
 
-    calibration: Calibration
-    format: str
-    min_psnr: float
-    pairs: list[Pair]
-    harms: dict[str, Harm]  # of the layers returned to 16 bits too
-    weight_share: float  # of the denoiser's parameters, at 8 bits
-    arithmetic_share: float  # of the multiply-adds in its Linear and Conv2d layers
+    The denoiser goes first. Each of the calibration's parts then joins those that have passed.
+    """
 
-    @property
-    def psnr(self) -> float:
-        return statistics.fmean(pair.psnr for pair in self.pairs)
+    def __init__(
+        self,
+        pipe: DiffusionPipeline,
+        calibration: Calibration,
+        calls: Sequence[Arguments],
+        seed: int,
+        format: str = "int8",
+    ) -> None:
+        self._pipe = pipe
+        self._calls = calls
+        self._seed = seed
+        self._format = format
+        self._calibrations = {denoiser_name(pipe): replace(calibration, parts={}), **calibration.parts}
+        # A copy of a compiled module would be compiled anew, to generate once.
+        modules = {denoiser_name(pipe): uncompiled(denoiser_of(pipe)), **float_parts(pipe)}
+        self._floats = {name: modules[name] for name in self._calibrations}
+        self.float_images, self._rankings = self._generate_in_float()
 
-    @property
-    def ssim(self) -> float:
-        return statistics.fmean(pair.ssim for pair in self.pairs)
+    def judge(self, min_psnr: float = MIN_PSNR, fixed: Collection[str] = ()) -> Verdict:
+        """The first attempt that passed, or else the closest. The denoiser's `fixed` layers are never returned."""
+        target = Target(mean=min_psnr, worst=min_psnr - WORST_BELOW_MEAN)
+        denoiser, *others = self._floats
+        verdict = last = self._best_attempt(denoiser, self._floats, target, fixed)
+        if not verdict.passed:
+            return verdict
+        modules = dict(self._floats)
+        for previous, name in zip(self._floats, others):
+            modules[previous] = quantized_copy(self._floats[previous], last.calibration, self._format)
+            last = self._best_attempt(name, modules, target)
+            if not last.passed:  # it stays wholly at 16 bits, and so the images stay as they were
+                last = self._verdict(name, Calibration({}), target, verdict.pairs)
+            verdict = replace(verdict.with_part(name, last), pairs=last.pairs)
+        return verdict
 
-    @property
-    def passed(self) -> bool:
-        return self.psnr >= self.min_psnr
+    def _generate_in_float(self) -> tuple[list[tuple[str, Pixels]], dict[str, Ranking]]:
+        middle = (self._calls[0].get("num_inference_steps") or STEPS) // 2
+        comparisons = {
+            name: Comparison(module, self._calibrations[name], self._format, ranked_call=middle)
+            for name, module in self._floats.items()
+        }
+        with contextlib.ExitStack() as stack:
+            for comparison in comparisons.values():
+                stack.enter_context(comparison.watching())
+            images = self._generate(self._floats, "Generating in float")
+        if any(np.isnan(image).any() for _, image in images):
+            raise OneDiffError("The float model generates NaNs. If it overflows in float16, use bfloat16 or float32.")
+        return images, {name: comparison.ranking() for name, comparison in comparisons.items()}
 
-    @property
-    def returned(self) -> list[str]:
-        return [name for name in self.harms if name not in self.calibration.layers]
+    def _best_attempt(
+        self, name: str, modules: Mapping[str, nn.Module], target: Target, fixed: Collection[str] = ()
+    ) -> Verdict:
+        calibration = self._calibrations[name]
+        errors = self._rankings[name].errors
+        sensitivities = {layer: error.sensitivity for layer, error in errors.items() if layer not in fixed}
+        best = None
+        for returned in retreats(sensitivities):
+            kept = calibration.without(with_siblings(returned, calibration) - set(fixed))
+            verdict = self._verdict(name, kept, target, self._pairs(name, kept, modules))
+            if best is None or verdict.margin > best.margin:
+                best = verdict
+            if best.passed:
+                break
+        assert best is not None
+        return best
 
+    def _pairs(self, name: str, kept: Calibration, modules: Mapping[str, nn.Module]) -> list[Pair]:
+        rounded = quantized_copy(self._floats[name], kept, self._format)
+        images = self._generate({**modules, name: rounded}, f"Generating with the {name} at 8 bits")
+        return [Pair.of(prompt, before, after) for (prompt, before), (_, after) in zip(self.float_images, images)]
 
-def gate(
-    pipe: Any,
-    calibration: Calibration,
-    calls: list[dict[str, Any]],
-    seed: int,
-    format: str = "int8",
-    min_psnr: float = MIN_PSNR,
-    fixed: Collection[str] = (),
-) -> Verdict:
-    """Judge by the images of `calls`. The `fixed` layers are never returned. The pipeline is left as it was."""
-    denoiser = denoiser_of(pipe)
-    if isinstance(denoiser, CompiledModule):  # each copy would be compiled anew, to generate once
-        denoiser = denoiser._runtime.module
-    middle = (calls[0].get("num_inference_steps") or STEPS) // 2
-    comparison = Comparison(denoiser, quantized_copy(denoiser, calibration, format), calibration.layers, middle)
-    expected = comparison.watch(lambda: generate(twin_of(pipe, denoiser), calls, seed, "Generating in float"))
-    if any(np.isnan(image).any() for _, image in expected):
-        raise OneDiffError("The float model generates NaNs. If it overflows in float16, use bfloat16 or float32.")
-    harms, products = comparison.harms(), comparison.products
-    del comparison  # and its 8-bit weights
+    def _verdict(self, name: str, kept: Calibration, target: Target, pairs: list[Pair]) -> Verdict:
+        return Verdict.of(self._floats[name], kept, self._format, target, pairs, self._rankings[name])
 
-    def attempt(returned: list[str]) -> Verdict:
-        kept = Calibration({name: entry for name, entry in calibration.layers.items() if name not in returned})
-        actual = generate(twin_of(pipe, quantized_copy(denoiser, kept, format)), calls, seed, "Generating at 8 bits")
-        pairs = [Pair.of(prompt, before, after) for (prompt, before), (_, after) in zip(expected, actual)]
-        weights = sum(layer.weight.numel() for name, layer in layers_of(denoiser).items() if name in kept.layers)
-        weight_share = weights / sum(parameter.numel() for parameter in denoiser.parameters())
-        arithmetic_share = sum(products[name] for name in kept.layers) / products.total()
-        return Verdict(kept, format, min_psnr, pairs, harms, weight_share, arithmetic_share)
-
-    sizes = {name: harm.size for name, harm in harms.items() if name not in fixed}
-    attempts = (attempt(_with_siblings(returned, calibration, among=sizes)) for returned in retreats(sizes))
-    best = next(attempts)
-    while not best.passed and (verdict := next(attempts, None)):
-        best = verdict if verdict.psnr > best.psnr else best
-    return best
+    def _generate(self, modules: Mapping[str, nn.Module], title: str) -> list[tuple[str, Pixels]]:
+        return generate(_twin_with(self._pipe, modules), self._calls, self._seed, title)
 
 
-def retreats(harms: dict[str, float]) -> Iterator[list[str]]:
+def retreats(sensitivities: Mapping[str, float]) -> Iterator[list[str]]:
     """Ever more of the worst layers, up to half of all: first those far worse than the rest, then 3 dB at a time."""
-    names = sorted(harms, key=harms.__getitem__, reverse=True)
-    sizes, most = [harms[name] for name in names], len(names) // 2
-    count = max((n for n in range(1, len(names) // 10 + 1) if sizes[n - 1] > FAR_WORSE * sizes[n]), default=0)
-    left = list(itertools.accumulate(size**2 for size in reversed(sizes)))[::-1]  # errors add as squares
+    names = sorted(sensitivities, key=sensitivities.__getitem__, reverse=True)
+    sizes = [sensitivities[name] for name in names]
+    gaps = (count for count in range(1, len(names) // 10 + 1) if sizes[count - 1] > FAR_WORSE * sizes[count])
+    count = max(gaps, default=0)
     yield names[:count]
+
+    most = len(names) // 2
+    # The squared error that is left when so many layers have returned.
+    left = list(itertools.accumulate(size**2 for size in reversed(sizes)))[::-1]
     while count < most:
-        count = next((n for n in range(count + 1, most) if left[n] <= left[count] / 2), most)
+        count = next((more for more in range(count + 1, most) if left[more] <= left[count] / 2), most)
         yield names[:count]
 
 
-def _with_siblings(names: list[str], calibration: Calibration, among: Collection[str]) -> list[str]:
-    """Layers that share an input run as one product, so they stay or go together."""
-    entries = calibration.layers
+def with_siblings(names: Collection[str], calibration: Calibration) -> set[str]:
+    """Layers that share an input run as one GEMM, so they stay or go together."""
     inputs = {
-        name: (c.input_scale, name if c.smoothing is None else c.smoothing.tobytes()) for name, c in entries.items()
+        name: (line.input_scale, name if line.smoothing is None else line.smoothing.tobytes())
+        for name, line in calibration.layers.items()
     }
     chosen = {inputs[name] for name in names}
-    return [name for name in among if inputs[name] in chosen]
+    return {name for name, source in inputs.items() if source in chosen}
+
+
+def _twin_with(pipe: DiffusionPipeline, modules: Mapping[str, nn.Module]) -> DiffusionPipeline:
+    """A twin in which these stand in for the denoisers and the ControlNets of the same names."""
+    twin = twin_of(pipe)
+    nets = controlnets_of(pipe) if hasattr(getattr(pipe, "controlnet", None), "nets") else {}
+    for name in modules.keys() - nets.keys():
+        setattr(twin, name, modules[name])
+    if nets:
+        twin.controlnet = type(pipe.controlnet)([modules.get(name, net) for name, net in nets.items()])
+    return twin

@@ -1,9 +1,9 @@
-"""Ranks layers by what rounding them does to the denoiser's output, for one sample of one step a layer."""
+"""Ranks layers by what rounding them does to their module's output, for one sample of one call a layer."""
 
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,86 +13,106 @@ from torch.utils import _pytree as pytree
 from tqdm.auto import tqdm
 
 from onediff_sd.kernels.jit.launch import precompile
+from onediff_sd.quant.calibration.file import Calibration
+from onediff_sd.quant.layers import quantized_copy
 from onediff_sd.quant.selection import Layer, layers_of
 
-Call = tuple[Any, ...]  # a denoiser's args and kwargs
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # a module's args and kwargs
 
 PROBE = 0.1  # of a layer's output; a smaller error is magnified to this, to stand out from float16's own noise
 AT_ONCE = 8  # layers, each in a sample of its own
 
 
 @dataclass(frozen=True)
-class Harm:
-    error: float  # of the layer's own output, relative, over all steps
-    sensitivity: float  # the share of such an error that reaches the denoiser's output
+class LayerError:
+    own: float  # of the layer's output, relative, over all calls
+    passed_on: float  # the share of such an error that reaches the module's output
 
     @property
-    def size(self) -> float:
-        """The relative error of one step if this layer alone ran at 8 bits."""
-        return self.error * self.sensitivity
+    def sensitivity(self) -> float:
+        """The relative error of one call of the module, if this layer alone ran at 8 bits."""
+        return self.own * self.passed_on
+
+
+@dataclass(frozen=True)
+class Ranking:
+    errors: dict[str, LayerError]  # of the calibrated layers that ran, in that order
+    multiply_adds: Counter[str]  # of every Linear and Conv2d
 
 
 class Comparison:
-    """Gives each 8-bit layer of `rounded` the inputs that the same layer of `floats` gets."""
+    """Gives an 8-bit twin of each calibrated layer the inputs that the float layer gets."""
 
-    def __init__(self, floats: nn.Module, rounded: nn.Module, names: Iterable[str], step: int) -> None:
-        """Layers are ranked by that `step` of the first image, or by the last if there are not so many."""
-        self.products: Counter[str] = Counter()  # multiply-adds, of every Linear and Conv2d
-        self._floats, self._rounded, self._layers = floats, rounded, layers_of(floats)
-        twins = layers_of(rounded)
-        self._twins = {name: twins[name] for name in names}
+    def __init__(self, module: nn.Module, calibration: Calibration, format: str, ranked_call: int = 0) -> None:
+        """Layers are ranked by the module's call of that index, or by its last if there are not so many."""
+        self._module = module
+        self._layers = layers_of(module)
+        self._rounded = quantized_copy(module, calibration, format)
+        self._twins = {name: twin for name, twin in layers_of(self._rounded).items() if name in calibration.layers}
+        self._multiply_adds: Counter[str] = Counter()
         self._squares: dict[str, Tensor] = {}  # of each layer's error and of its output
-        self._calls, self._kept_step = 0, step
+        self._ranked_call = ranked_call
+        self._call_count = 0
 
-    def watch(self, run: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks, torch.no_grad():
-            hooks.enter_context(self._floats.register_forward_pre_hook(self._keep_call, with_kwargs=True))
+            hooks.enter_context(self._module.register_forward_pre_hook(self._keep_call, with_kwargs=True))
             for name, layer in self._layers.items():
                 hooks.enter_context(layer.register_forward_hook(functools.partial(self._compare, name)))
-            return run()
+            yield
 
     @torch.no_grad()
-    def harms(self) -> dict[str, Harm]:
-        """Of the layers that ran, in that order."""
-        names, harms = list(self._squares), {}
+    def ranking(self, at_once: int = AT_ONCE) -> Ranking:
+        """After `watching`. One call of the module serves `at_once` layers."""
+        names = list(self._squares)
+        errors = {}
         self._build_kernels(self._copies(1))
-        expected = self._step()
-        for at in tqdm(range(0, len(names), AT_ONCE), "Ranking", unit="step"):
-            errors = {name: _ratio(*self._squares[name].sqrt()) for name in names[at : at + AT_ONCE]}
+        expected = self._outputs(at_once)
+        for start in tqdm(range(0, len(names), at_once), "Ranking", unit="step"):
+            own_errors = {name: _ratio(*self._squares[name].sqrt()) for name in names[start : start + at_once]}
             with contextlib.ExitStack() as hooks:
-                for sample, (name, error) in enumerate(errors.items()):
-                    disturb = functools.partial(_disturb, self._twins[name], sample, max(error, PROBE))
+                for sample, (name, own) in enumerate(own_errors.items()):
+                    disturb = functools.partial(_disturb, self._twins[name], sample, at_once, max(own, PROBE))
                     hooks.enter_context(self._layers[name].register_forward_hook(disturb))
-                for (name, error), before, after in zip(errors.items(), expected, self._step()):
-                    harms[name] = Harm(error, _ratio(_norm(after - before), _norm(before)) / max(error, PROBE))
-        return harms
+                disturbed = self._outputs(at_once)
+            for (name, own), before, after in zip(own_errors.items(), expected, disturbed):
+                errors[name] = LayerError(own, _ratio(_norm(after - before), _norm(before)) / max(own, PROBE))
+        return Ranking(errors, self._multiply_adds)
 
-    def _keep_call(self, module: nn.Module, *call: Any) -> None:
-        if self._calls == 0:
-            self._build_kernels(_with_tensors(call, Tensor.detach))
-        if self._calls <= self._kept_step:
-            self._call = _with_tensors(call, Tensor.detach)
-        self._calls += 1
+    def _keep_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._call_count == 0:
+            self._build_kernels(_with_tensors((args, kwargs), Tensor.detach))
+        if self._call_count <= self._ranked_call:
+            self._call = _with_tensors((args, kwargs), Tensor.detach)
+        self._call_count += 1
 
     def _build_kernels(self, call: Call) -> None:
         """Side by side, where the layers would build theirs one after another."""
+        args, kwargs = call
         with precompile():
-            self._rounded(*call[0], **call[1])
+            self._rounded(*args, **kwargs)
 
     def _compare(self, name: str, layer: Layer, args: tuple[Tensor, ...], output: Tensor) -> None:
-        self.products[name] += output.numel() * layer.weight.shape[1:].numel()
+        self._multiply_adds[name] += output.numel() * layer.weight.shape[1:].numel()
         if name in self._twins:
-            now = torch.stack([_norm(self._twins[name](*args) - output), _norm(output)]) ** 2
-            self._squares[name] = self._squares.get(name, 0) + now
+            squares = torch.stack([_norm(self._twins[name](*args) - output), _norm(output)]) ** 2
+            self._squares[name] = self._squares.get(name, 0) + squares
 
-    def _step(self) -> Tensor:
-        args, kwargs = self._copies(AT_ONCE)
-        return self._floats(*args, **kwargs)[0].float()
+    def _outputs(self, count: int) -> Tensor:
+        """[count, all the values of one sample's outputs]"""
+        args, kwargs = self._copies(count)
+        outputs = _tensors(self._module(*args, **kwargs))
+        return torch.cat([output.reshape(count, -1).float() for output in outputs], 1)
 
     def _copies(self, count: int) -> Call:
         """The kept call, for so many copies of its last sample: with guidance, one that has a prompt."""
-        batch = len(next(x for x in pytree.tree_leaves(self._call) if isinstance(x, Tensor)))
+        batch = len(_tensors(self._call)[0])
         return _with_tensors(self._call, lambda x: torch.cat([x[-1:]] * count) if x.shape[:1] == (batch,) else x)
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _with_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
@@ -100,10 +120,12 @@ def _with_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
     return pytree.tree_map_only(Tensor, change, call)
 
 
-def _disturb(twin: Layer, sample: int, probe: float, layer: Layer, args: tuple[Tensor, ...], output: Tensor) -> None:
+def _disturb(
+    twin: Layer, sample: int, batch: int, probe: float, layer: Layer, args: tuple[Tensor, ...], output: Tensor
+) -> None:
     """Adds the twin's error, scaled to the probe's size, to one sample of the layer's output."""
-    own = output.tensor_split(AT_ONCE)[sample]
-    error = (twin(args[0].tensor_split(AT_ONCE)[sample]) - own).float()
+    own = output.tensor_split(batch)[sample]
+    error = (twin(args[0].tensor_split(batch)[sample]) - own).float()
     own += error * (probe * _norm(own) / _norm(error).clamp_min(1e-12))
 
 
