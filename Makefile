@@ -8,12 +8,12 @@ INSTALL := -m pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install-newest test-oldest
-.PHONY: demo lint dist test test-transformers test-onnx test-ray test-dist test-oneflow
+.PHONY: demo lint dist test test-transformers test-onnx test-serve test-ray test-dist test-oneflow
 
 demo: .venv/demo.installed
 	$(BIN)/python scripts/text_to_image_sd_enterprise.py --model demo --prompt "a red star on snow" --saved_image demo.png
 
-lint: .venv/lint.installed .venv/onnx.installed
+lint: .venv/lint.installed .venv/onnx.installed .venv/serve.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,7 +33,10 @@ test-transformers: .venv/test.installed .venv/torchao
 test-onnx: .venv/test.installed .venv/onnx.installed .venv/optimum
 	$(BIN)/python -m pytest -n 2 tests/export
 
-test-ray: .venv/test.installed .venv/ray.installed
+test-serve: .venv/test.installed .venv/serve.installed
+	$(BIN)/python -m pytest tests/serve
+
+test-ray: .venv/test.installed .venv/serve.installed .venv/ray.installed
 	$(BIN)/python -m pytest tests/on_ray
 
 test-dist: .venv/test.installed dist
@@ -48,8 +51,8 @@ test-oneflow: .venv-oldest/installed
 
 # Without this, the other targets keep whatever versions .venv has.
 install-newest: | $(BIN)/python
-	$(BIN)/python $(INSTALL) -r requirements-newest.txt -e ".[lint,onnx,ray,test]"
-	cd .venv && touch demo.installed lint.installed onnx.installed ray.installed test.installed
+	$(BIN)/python $(INSTALL) -r requirements-newest.txt -e ".[lint,onnx,ray,serve,test]"
+	cd .venv && touch demo.installed lint.installed onnx.installed ray.installed serve.installed test.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

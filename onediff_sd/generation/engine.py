@@ -83,7 +83,7 @@ class Engine:
                     singles = [single for index in batch for single in resolved[index].one_for_each_image()]
                     for index, image in zip(owners, self._run(singles, on_step)):
                         images[index].append(image)
-            if self.options.save_graph and self._count_captures() != self._saved_captures:
+            if self.options.save_graph and self.count_captures() != self._saved_captures:
                 self.save_graphs()
         return images
 
@@ -109,9 +109,9 @@ class Engine:
         """To `graph_dir`, for the parts that have run."""
         with self._lock:
             graph_folder.save(compiled_parts(self.pipe), self.options.graph_dir)
-            self._saved_captures = self._count_captures()
+            self._saved_captures = self.count_captures()
 
-    def _count_captures(self) -> int:
+    def count_captures(self) -> int:
         return sum(len(part.graph_stats().captures) for part in compiled_parts(self.pipe).values())
 
     def _run(self, requests: Sequence[Request], on_step: StepCallback | None) -> list[Image.Image]:

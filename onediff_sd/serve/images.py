@@ -1,0 +1,69 @@
+"""Images on their way in and out. None of this runs on the GPU's thread."""
+
+import base64
+import dataclasses
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from onediff_sd.generation import start_images
+from onediff_sd.generation.request import FIELDS, Request
+from onediff_sd.serve.errors import ApiError
+
+FORMATS = ("PNG", "JPEG", "WEBP")  # OpenAI's; every other decoder is kept away from strangers' files
+
+
+def decode_uploads(fields: Mapping[str, Any], max_pixels: int) -> dict[str, Any]:
+    """The fields of a `Body`, with an image in place of each file."""
+    decoded = dict(fields)
+    for name, value in fields.items():
+        if FIELDS[name].kind == "image" and FIELDS[name].repeatable:
+            decoded[name] = [_decode(name, contents, max_pixels) for contents in value]
+        elif FIELDS[name].kind == "image":
+            decoded[name] = _decode(name, value, max_pixels)
+    if "mask" in decoded:
+        decoded["mask"] = _white_where_transparent(decoded["mask"])
+    return decoded
+
+
+def fitted(request: Request) -> Request:
+    """A resolved request with its images at the size that it generates, which is how they wait in the queue."""
+    assert request.width and request.height
+    if not request.images:
+        return request
+    size = (request.width, request.height)
+    return dataclasses.replace(
+        request,
+        image=request.image and start_images.read_image(request.image, size),
+        mask=request.mask and start_images.read_mask(request.mask, size),
+        control_image=tuple(start_images.read_control_image(image, size) for image in request.control_image),
+    )
+
+
+def to_base64(image: Image.Image, output_format: str, quality: int) -> bytes:
+    """Without the text fields that `generate` writes, since they hold the prompt."""
+    file = io.BytesIO()
+    image.save(file, output_format, quality=quality, compress_level=1)  # PNG's quickest
+    return base64.b64encode(file.getbuffer())
+
+
+def _decode(name: str, contents: bytes, max_pixels: int) -> Image.Image:
+    too_large = ApiError(f"The {name} is over the limit of {max_pixels:,} pixels. Scale it down first.", name)
+    try:
+        image = Image.open(io.BytesIO(contents), formats=FORMATS)
+        if image.width * image.height > max_pixels:
+            raise too_large
+        image.load()
+        return ImageOps.exif_transpose(image)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, SyntaxError, ValueError):  # Pillow's decoders raise all three
+        raise ApiError(f"The {name} is not a whole PNG, JPEG or WebP file.", name) from None
+
+
+def _white_where_transparent(mask: Image.Image) -> Image.Image:
+    """OpenAI's meaning, whatever the colours. `Engine` would take a white mask with a hole for white strokes."""
+    hole = ImageOps.invert(mask.convert("RGBA").getchannel("A"))
+    return hole if any(hole.histogram()[128:]) else mask
