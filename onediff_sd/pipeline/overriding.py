@@ -13,6 +13,8 @@ Members = Callable[[Any], dict[str, Any]]  # from a class to what its subclass o
 class _Alike(type):
     """`from_pipe` compares a component's exact class with the one it expects."""
 
+    _overrides: tuple[Members, ...]
+
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is cls.__base__
 
@@ -24,19 +26,23 @@ def override(instance: object, members: Members) -> None:
     """Does nothing the second time. `members` must be a module's function, so that it can be pickled."""
     kind: type = type(instance)
     if not isinstance(kind, _Alike):
-        instance.__class__ = _subclass(kind, members)
+        instance.__class__ = _subclass(kind, (members,))
+    elif members not in kind._overrides:
+        instance.__class__ = _subclass(kind.__base__, (*kind._overrides, members))
 
 
 @functools.cache
-def _subclass(kind: type, members: Members) -> type:
+def _subclass(kind: type, overrides: tuple[Members, ...]) -> type:
     def reduce(self: object, protocol: int) -> tuple[Any, ...]:
         state = object.__reduce_ex__(self, max(protocol, 2))[2:]
-        return _new, (kind, members), *state
+        return _new, (kind, overrides), *state
 
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    metaclass = type("Alike", (_Alike, type(kind)), {})
-    return metaclass(kind.__name__, (kind,), names | members(kind) | {"__reduce_ex__": reduce})
+    names: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    for members in overrides:
+        names |= members(kind)
+    metaclass = type("Alike", (_Alike, type(kind)), {"_overrides": overrides})
+    return metaclass(kind.__name__, (kind,), names | {"__reduce_ex__": reduce})
 
 
-def _new(kind: type, members: Members) -> object:
-    return object.__new__(_subclass(kind, members))
+def _new(kind: type, overrides: tuple[Members, ...]) -> object:
+    return object.__new__(_subclass(kind, overrides))

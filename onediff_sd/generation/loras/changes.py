@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.adapters import Change, Dense, Hadamard, Kronecker, LowRank, Tucker, Update
-from onediff_sd.errors import OneDiffError
+from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.generation.embeddings import Embedding
 from onediff_sd.generation.loras.files import PEFT_PREFIX, Source
 from onediff_sd.generation.loras.names import Names, Target
+
+# SSD-1B, Vega and BK-SDM are the full UNet without some of these layers, and take its LoRAs.
+PRUNABLE = re.compile(r"[._]transformer_blocks[._]\d|mid_block[._](attentions|resnets)|middle_block[._]\d")
 
 
 class Place(NamedTuple):
@@ -33,12 +36,23 @@ class Adapter:
 
     changes: dict[str, dict[Place, Change]]  # by the component's name first
     embeddings: dict[str, Embedding]
+    device: torch.device  # where it is merged
+
+    @functools.cached_property
+    def factors(self) -> set[Tensor]:
+        changes = [change for by_place in self.changes.values() for change in by_place.values()]
+        return {tensor for change in changes for tensor in change.tensors()}
 
     @functools.cached_property
     def nbytes(self) -> int:
-        changes = [change for by_place in self.changes.values() for change in by_place.values()]
-        tensors = {tensor for change in changes for tensor in change.tensors()}
-        return sum(tensor.nbytes for tensor in tensors)
+        return sum(tensor.nbytes for tensor in self.factors)
+
+    def follow(self, model_device: torch.device) -> None:
+        """While the model is not on the adapter's device, the factors wait on the host."""
+        device = self.device if model_device == self.device else torch.device("cpu")
+        for tensor in self.factors:
+            if tensor.device != device:
+                tensor.data = tensor.to(device)
 
 
 class Misfit(Exception):
@@ -48,12 +62,14 @@ class Misfit(Exception):
 def read_adapter(source: Source, components: Mapping[str, nn.Module | None], device: torch.device) -> Adapter:
     contents = source.read(device)
     names = Names(components, contents.layers)
-    adapter = Adapter(changes={}, embeddings=contents.embeddings)
+    adapter = Adapter(changes={}, embeddings=contents.embeddings, device=device)
+    absent = []
     for name, tensors in contents.layers.items():
         try:
             targets = names.find(name)
             if targets is None:
-                raise Misfit("is not a layer of this model")
+                absent.append(name)
+                continue
             for target, parameter, change in _changes(tensors, targets, _alpha(name, tensors, contents.settings)):
                 adapter.changes.setdefault(target.component, {})[Place(target.path, parameter)] = change
         except Misfit as misfit:
@@ -64,9 +80,21 @@ def read_adapter(source: Source, components: Mapping[str, nn.Module | None], dev
             raise OneDiffError(f"The LoRA {source} is damaged: {name} lacks its {error} tensor.") from error
         except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError, re.error) as error:
             raise OneDiffError(f"The LoRA {source} is damaged at {name}: {error}.") from error
+    _check_absent(source, absent, fits_a_unet="unet" in adapter.changes)
     if not adapter.changes and not adapter.embeddings:
         raise _misfit(source, "It names none of the pipeline's layers")
     return adapter
+
+
+def _check_absent(source: Source, absent: list[str], fits_a_unet: bool) -> None:
+    for name in absent:
+        if not (fits_a_unet and PRUNABLE.search(name)):
+            raise _misfit(source, f"{name} is not a layer of this model")
+    if absent:
+        notice_once(
+            f"The LoRA {source} was made for a deeper UNet: {len(absent)} of its layers, such as {absent[0]}, "
+            "are not in this one. The others are applied."
+        )
 
 
 def _misfit(source: Source, detail: str) -> OneDiffError:

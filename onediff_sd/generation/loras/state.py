@@ -65,7 +65,17 @@ class State:
         module.register_load_state_dict_post_hook(state)
         return state
 
-    @ordinary_tensors()
     def __call__(self, module: nn.Module, incompatible_keys: object) -> None:
         """A checkpoint has been loaded, so the originals that it replaced can go."""
+        self.review(module)
+
+    @ordinary_tensors()
+    def review(self, module: nn.Module) -> None:
         self.weights.review(module)
+
+    @ordinary_tensors()
+    def follow(self, module: nn.Module) -> None:
+        """The module has been moved, right after a `review`."""
+        self.weights.follow(module)
+        for adapter in self.recent.values():
+            adapter.follow(next(module.parameters()).device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 import os
@@ -21,9 +22,10 @@ from onediff_sd.generation.clip_prompts import text_encoders
 from onediff_sd.generation.embeddings import Embedding, add_embeddings, remove_embeddings
 from onediff_sd.generation.loras.changes import Adapter, Place, read_adapter
 from onediff_sd.generation.loras.files import LoraDict, LoraFile, Source
-from onediff_sd.generation.loras.names import TEXT_ENCODERS
+from onediff_sd.generation.loras.names import DENOISERS, TEXT_ENCODERS
 from onediff_sd.generation.loras.state import State
 from onediff_sd.generation.loras.weights import Changes
+from onediff_sd.pipeline.overriding import override
 from onediff_sd.quant.selection import denoiser_name
 from onediff_sd.quant.weights.tensor import ordinary_tensors
 
@@ -57,21 +59,42 @@ def set_loras(pipe: DiffusionPipeline, loras: Iterable[tuple[Lora, float]]) -> N
             source: state.recent.get((source, made_for)) or read_adapter(source, components, device)
             for source, _ in weighted
         }
+        for adapter in adapters.values():
+            adapter.follow(device)
         _switch(pipe, modules, [(adapters[source], weight) for source, weight in weighted if weight])
         state.recent.use({(source, made_for): adapter for source, adapter in adapters.items()}, device)
         state.fused = {}
+    if adapters and hasattr(type(pipe), "to"):
+        override(pipe, _moving_with_adapters)
 
 
 def components_of(pipe: DiffusionPipeline) -> dict[str, nn.Module | None]:
     """Those that an adapter may change. None stands for one that the pipeline was loaded without."""
-    components = {}
-    for name in (denoiser_name(pipe), *TEXT_ENCODERS):
-        if hasattr(pipe, name):
-            module = getattr(pipe, name)
-            module = getattr(module, "_orig_mod", module)  # inside `torch.compile`
-            is_peft_model = type(module).__module__ == "peft.peft_model"
-            components[name] = module.get_base_model() if is_peft_model else module
-    return components
+    names = (denoiser_name(pipe), *TEXT_ENCODERS)
+    return {name: _unwrapped(getattr(pipe, name)) for name in names if hasattr(pipe, name)}
+
+
+def _unwrapped(module: Any) -> Any:
+    module = getattr(module, "_orig_mod", module)  # inside `torch.compile`
+    return module.get_base_model() if type(module).__module__ == "peft.peft_model" else module
+
+
+def _moving_with_adapters(kind: Any) -> dict[str, Any]:
+    """A pipeline that leaves a GPU takes along the originals and factors, which are not its modules' weights."""
+
+    @functools.wraps(kind.to)
+    def to(pipe: DiffusionPipeline, *args: Any, **kwargs: Any) -> DiffusionPipeline:
+        parts = [getattr(pipe, name, None) for name in (*DENOISERS, *TEXT_ENCODERS)]
+        modules = [_unwrapped(part) for part in parts if part is not None]
+        with _lock:
+            for module in modules:
+                State.of(module).review(module)
+            moved = kind.to(pipe, *args, **kwargs)
+            for module in modules:
+                State.of(module).follow(module)
+        return moved
+
+    return {"to": to}
 
 
 def _checked(loras: Iterable[Any]) -> list[tuple[Source, float]]:

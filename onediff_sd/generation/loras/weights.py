@@ -23,7 +23,7 @@ from onediff_sd.quant.weights.tensor import QuantizedWeight
 
 Changes = list[tuple[Change, float]]  # each with the weight that the user gave its file
 
-# A cast or a second rounding moves a merged weight by less than this part of the adapters' change.
+# A cast, a second rounding or a small edit moves a merged weight by less than this part of the adapters' change.
 # Another checkpoint, which lacks that change, moves it by about all of it or more.
 DRIFT = 0.25
 SAMPLE_SIDE = 16
@@ -36,7 +36,9 @@ class Stamp:
     def __init__(self, parameter: Tensor | None = None) -> None:
         self._storage = None
         self._sample = None
+        self._kind = None
         if parameter is not None:
+            self._kind = _kind(parameter)
             values = watch(values_of(_weight(parameter)))
             self._storage = weakref.ref(values.untyped_storage())  # a strong one would keep the GPU's memory
             self._address = values.data_ptr()
@@ -49,6 +51,10 @@ class Stamp:
             return values.data_ptr() == self._address and values._version == self._version
         # An offloaded weight comes back in new memory after each image.
         return self._sample is not None and torch.equal(self._sample, _sample(values).to(self._sample.device))
+
+    def was_written(self, parameter: Tensor) -> bool:
+        """For a stamp that no longer holds: whether the weight is still of the kind and in the place that it was."""
+        return self._kind == _kind(parameter)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stamp, ()  # a copy of the module has other memory
@@ -76,24 +82,37 @@ class MergedWeights:
 
     def review(self, module: nn.Module) -> None:
         """Catch up with what happened to the weights. One that the user has replaced is its own original."""
+        changed = {}
         for place, merged in list(self._merged.items()):
             parameter = _parameter(module, place)
             if parameter is not None and merged.stamp.holds(parameter):
-                if parameter.device != values_of(merged.original).device:
-                    merged.original = _as_held_by(parameter, merged.original)
                 continue
-            if parameter is not None and _is_still_merged(merged, parameter):
-                merged.original = _as_held_by(parameter, merged.original)
-                merged.stamp = Stamp()
+            original = None if parameter is None else _original_under(parameter, merged)
+            if original is not None:
+                merged.original = original
+                changed[place] = merged.changes
                 continue
             del self._merged[place]
             notice_once(
                 f"Weights of the {type(module).__name__} were replaced while LoRAs were merged into them. "
                 "They now count as the model's own, and the next set_loras starts from them."
             )
+        if changed:  # merged anew, they are again exactly what their originals and changes give
+            self._write_all(module, changed)
+
+    def follow(self, module: nn.Module) -> None:
+        """Bring the originals to their weights' device. Since the last `review`, those were at most moved or cast."""
+        for place, merged in self._merged.items():
+            parameter = _parameter(module, place)
+            if parameter is None or parameter.device == values_of(merged.original).device:
+                continue
+            is_cast = values_of(_weight(parameter)).dtype != values_of(merged.original).dtype
+            merged.original = _as_held_by(parameter, merged.original)
+            merged.stamp = Stamp() if is_cast else Stamp(parameter)
 
     def set(self, module: nn.Module, wanted: Mapping[Place, Changes]) -> None:
         """After a `review`, leave exactly these changes in the weights. If it fails, calling it again repairs all."""
+        self.follow(module)
         parameters = {place: _writable_parameter(module, place) for place in wanted}
         unwanted = [place for place in self._merged if place not in wanted]
         outdated = [place for place in wanted if not self._has(place, parameters[place], wanted[place])]
@@ -101,11 +120,15 @@ class MergedWeights:
             _refuse_fused_projection(module, place)
         for place in unwanted:
             self._restore(place, _writable_parameter(module, place))
-        for place in outdated:
-            self._merge(place, parameters[place], wanted[place])
         if unwanted or outdated:
-            for place, parameter in parameters.items():  # last, since views of one buffer share their version
-                self._merged[place].stamp = Stamp(parameter)
+            self._write_all(module, {place: wanted[place] for place in outdated})
+
+    def _write_all(self, module: nn.Module, changes: Mapping[Place, Changes]) -> None:
+        parameters = {place: _writable_parameter(module, place) for place in {*self._merged, *changes}}
+        for place in changes:
+            self._merge(place, parameters[place], changes[place])
+        for place, parameter in parameters.items():  # last, since views of one buffer share their version
+            self._merged[place].stamp = Stamp(parameter)
 
     def _has(self, place: Place, parameter: Tensor, changes: Changes) -> bool:
         merged = self._merged.get(place)
@@ -179,6 +202,10 @@ def _weight(parameter: Tensor) -> Weight:
     return parameter.int8 if isinstance(parameter, QuantizedWeight) else parameter
 
 
+def _kind(parameter: Tensor) -> tuple[torch.dtype, torch.device]:
+    return values_of(_weight(parameter)).dtype, parameter.device
+
+
 def _keep_original(parameter: Tensor, place: Place) -> Merged:
     if isinstance(parameter, QuantizedWeight):
         watch(parameter.int8.values)
@@ -206,7 +233,7 @@ def _merged_copy(original: Weight, changes: Changes) -> Weight:
 
 
 def _write(parameter: Tensor, original: Weight, changes: Changes) -> None:
-    if parameter.device == _device_of(changes):
+    if not changes or parameter.device == _device_of(changes):
         merge(_weight(parameter), original, changes)
     else:
         merge(_weight(parameter), _merged_copy(original, changes), [])
@@ -223,14 +250,20 @@ def _as_held_by(parameter: Tensor, weight: Weight) -> Weight:
     return parameter.successor(floats_of(weight).to(parameter.device)).int8
 
 
-def _is_still_merged(merged: Merged, parameter: Tensor) -> bool:
-    if not merged.changes:  # a write was interrupted, so only the original is whole
-        return True
+def _original_under(parameter: Tensor, merged: Merged) -> Weight | None:
+    """What the parameter would be without its adapters. None if it no longer holds them."""
     if parameter.shape != values_of(merged.original).shape or acts_on_its_own(parameter):
-        return False
+        return None
+    original = _as_held_by(parameter, merged.original)
+    if not merged.changes:  # a write was interrupted, so only the original is whole
+        return original
     expected = floats_of(_as_held_by(parameter, _merged_copy(merged.original, merged.changes)))
-    original = floats_of(_as_held_by(parameter, merged.original))
-    return bool(torch.dist(floats_of(_weight(parameter)), expected) <= DRIFT * torch.dist(original, expected))
+    edit = floats_of(_weight(parameter)) - expected
+    if not edit.norm() <= DRIFT * torch.dist(floats_of(original), expected):
+        return None
+    if not (edit.any() and merged.stamp.was_written(parameter)):  # the rest is the rounding of a move or a cast
+        return original
+    return original.plus(edit) if isinstance(original, Int8Weight) else original.add_(edit)
 
 
 def _sample(values: Tensor) -> Tensor:

@@ -9,7 +9,9 @@ import onediff_sd as od
 from onediff_sd.generation.loras import check_lora
 from onediff_sd.generation.loras.files import ROLES, parse_key
 from tests import models
-from tests.generation.loras.common import assert_weights, kohya, save, weights_of
+from tests.generation.loras.common import assert_weights, factors, kohya, save, weights_of
+from tests.scenarios.twins import notices
+from tests.single_files import renamed, unet_names
 
 LAYER = "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_q"
 DOWN = torch.ones(2, 32)
@@ -78,3 +80,21 @@ def test_arguments_of_the_wrong_form(pipe, loras):
 def test_a_key_splits_into_its_layer_and_role(path, role, ending):
     layer = ".".join(path)
     assert parse_key(f"{layer}.{role}{ending}") == (layer, ROLES[role])
+
+
+@pytest.mark.parametrize("original_names", [False, True])
+def test_a_pruned_unet_takes_the_layers_that_it_has_of_the_full_ones_lora(file, original_names):
+    full = models.unet(**models.XL, transformer_layers_per_block=2)
+    pruned = models.sdxl_pipeline(mid_block_type="UNetMidBlock2D")
+    expected = weights_of(pruned)
+    tensors = {}
+    for name, layer in full.named_modules():
+        if name.endswith(("to_k", "proj_in", "conv1")):
+            down, up, product = factors(layer.weight)
+            stored = renamed(name, unet_names(full)) if original_names else name
+            tensors |= kohya(f"lora_unet_{stored.replace('.', '_')}", down, up)
+            expected.get(f"unet.{name}.weight", product.clone()).add_(product)
+    with notices() as given:
+        od.set_loras(pruned, [(save(file, tensors), 1)])
+    assert "made for a deeper UNet: 12 of its layers" in given[0]
+    assert_weights(pruned, expected, atol=1e-6)

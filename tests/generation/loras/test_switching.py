@@ -151,6 +151,56 @@ def test_the_originals_follow_the_model(model, files, device, bits, change):
     assert_weights(model, weights_of(fresh))
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_small_edit_made_meanwhile_is_kept(pipe, files, in_place):
+    weight = pipe.unet.mid_block.resnets[0].conv1.weight
+    edit = 0.01 * weight.detach().std() * torch.randn_like(weight)
+    expected = weights_of(pipe)
+    expected["unet.mid_block.resnets.0.conv1.weight"] += 2 * edit
+    od.set_loras(pipe, [(files[0], 1)])
+    for _ in range(2):
+        if in_place:
+            weight.data.add_(edit)
+        else:
+            weight.data = weight.data + edit
+        pipe.to("cpu")
+    od.set_loras(pipe, [(files[1], 1)])
+    od.set_loras(pipe, [])
+    assert_weights(pipe, expected, atol=1e-6)
+
+
+@pytest.mark.gpu
+def test_leaving_the_gpu_frees_the_originals_and_the_factors(files, bits):
+    def on_the_gpu():
+        held = state.State.of(model.unet)
+        originals = [weights.values_of(merged.original) for merged in held.weights._merged.values()]
+        factors = [tensor for adapter in held.recent.values() for tensor in adapter.factors]
+        return {tensor.is_cuda for tensor in originals + factors}
+
+    model = pipeline(models.sd_pipeline, torch.device("cuda"), bits)
+    bare = weights_of(model)
+    for path in files:
+        od.set_loras(model, [(path, 0.01)])
+    adapted = weights_of(model)
+    with notices() as given:
+        assert model.to("cpu", silence_dtype_warnings=True) is model
+        assert on_the_gpu() == {False}
+        model.to("cuda")
+        assert on_the_gpu() == {True}
+        for loras, expected in (([], bare), ([(files[1], 0.01)], adapted)):
+            od.set_loras(model, loras)
+            assert_weights(model, expected)
+    assert not given
+
+
+def test_a_compiled_pipeline_with_adapters_still_passes_for_its_class(pipe, files):
+    od.set_loras(od.compile_pipe(pipe), [(files[0], 1)])
+    other = diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
+    assert type(other) is diffusers.StableDiffusionImg2ImgPipeline
+    assert other.unet is pipe.unet
+    assert type(pickle.loads(pickle.dumps(pipe))) is type(pipe)
+
+
 def test_quantizing_does_not_bake_an_adapter_in(device, files):
     model = pipeline(models.sd_pipeline, device)
     fresh = pipeline(models.sd_pipeline, device, 8)
