@@ -20,7 +20,11 @@ METAVARS = {"text": "TEXT", "integer": "N", "number": "X", "image": "FILE", "lor
 
 def add_source(add: Add) -> None:
     add("--model", required=True, help="a diffusers folder, a hub id, a .safetensors checkpoint, or demo")
-    add("--config", metavar="DIR", help="a diffusers folder with a checkpoint's configs (default: from the hub)")
+    add(
+        "--config",
+        metavar="DIR",
+        help="a diffusers folder with a checkpoint's tokenizer and settings (default: the usual)",
+    )
 
 
 def add_vae(add: Add) -> None:

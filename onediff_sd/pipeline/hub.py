@@ -11,7 +11,7 @@ from huggingface_hub import errors
 
 from onediff_sd.errors import OneDiffError, notice_once
 
-OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
+OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 ROOT_CONFIGS = ("model_index.json", "config.json")  # of a pipeline and of a lone model: the first file to be fetched
 FAILURES = (errors.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 

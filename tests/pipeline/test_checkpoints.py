@@ -5,14 +5,25 @@ import torch
 
 import onediff_sd as od
 from tests import models
+from tests.scenarios.twins import notices
 from tests.single_files import original_layout, save_configs, save_weights
 
 MARK = torch.zeros(0)
+YAML = """
+model:
+  params:
+    parameterization: "v"
+    scale_factor: 0.25
+    first_stage_config: {params: {ddconfig: {ch_mult: [1, 1, 2, 2]}}}
+    unet_config:
+      params: {in_channels: 4, out_channels: 4, model_channels: 16, channel_mult: [1, 2], num_res_blocks: 1,
+               attention_resolutions: [2], transformer_depth: 1, context_dim: 32, num_heads: 4}
+"""
 
 
-def load(pipe, weights, folder, metadata=None):
+def load(pipe, weights, folder, metadata=None, **options):
     path = save_weights(weights, folder / "one.safetensors", metadata)
-    return od.load_pipeline(path, config=save_configs(pipe, folder / "configs"), bits=16, device="cpu")
+    return od.load_pipeline(path, config=save_configs(pipe, folder / "configs"), bits=16, device="cpu", **options)
 
 
 def pruned():
@@ -72,3 +83,32 @@ def test_quantized_files_are_refused_by_name(tmp_path):
     for name, cause in (("a.gguf", "is a GGUF"), ("a.safetensors", "scaled FP8")):
         with pytest.raises(od.OneDiffError, match=cause):
             od.load_pipeline(tmp_path / name, bits=16)
+
+
+def test_the_arguments_of_from_single_file_win_over_the_file(tmp_path):
+    pipe = models.sd_pipeline()
+    averaged = torch.randn(16)
+    weights = original_layout(pipe) | {"v_pred": MARK, "model_ema.diffusion_modelinput_blocks00bias": averaged}
+    options = {"prediction_type": "epsilon", "scheduler_type": "ddim", "image_size": 64, "scaling_factor": 0.5}
+    with notices() as given:
+        loaded = load(pipe, weights, tmp_path, **options, extract_ema=True, use_safetensors=True)
+    assert not given
+    assert type(loaded.scheduler).__name__ == "DDIMScheduler"
+    assert loaded.scheduler.config.prediction_type == "epsilon"
+    assert (loaded.unet.config.sample_size, loaded.vae.config.scaling_factor) == (8, 0.5)
+    assert torch.equal(loaded.unet.conv_in.bias, averaged)
+
+
+def test_the_trainers_config_is_read(tmp_path):
+    pipe = models.sd_pipeline()
+    path = tmp_path / "trained.yaml"
+    path.write_text(YAML)
+    loaded = load(pipe, original_layout(pipe), tmp_path, original_config=path)
+    assert loaded.scheduler.config.prediction_type == "v_prediction"
+    assert (loaded.unet.config.attention_head_dim, loaded.vae.config.scaling_factor) == (4, 0.25)
+
+    beside = path.rename(tmp_path / "one.yaml")
+    assert load(pipe, original_layout(pipe), tmp_path).scheduler.config.prediction_type == "v_prediction"
+    beside.write_text("a: b")
+    with pytest.raises(od.OneDiffError, match="not a Stable Diffusion config"):
+        load(pipe, original_layout(pipe), tmp_path, original_config=beside)

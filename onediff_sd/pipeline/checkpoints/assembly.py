@@ -11,7 +11,7 @@ from transformers import CLIPTokenizer
 
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.pipeline import hub
-from onediff_sd.pipeline.checkpoints import noise_schedule
+from onediff_sd.pipeline.checkpoints import noise_schedule, overrides
 from onediff_sd.pipeline.checkpoints.families import SD2, Family, identify
 from onediff_sd.pipeline.checkpoints.file import Checkpoint, Config
 from onediff_sd.pipeline.checkpoints.text_encoders import TextEncoder, build_text_encoder
@@ -20,9 +20,10 @@ from onediff_sd.pipeline.checkpoints.vae import build_vae
 from onediff_sd.pipeline.components import load_vae, naming_missing_tensors
 from onediff_sd.pipeline.models import INDEX, config_folder, read_config
 
-VAE_SCALE = 8  # pixels to a latent
 SD2_V_IMAGE_SIZE = 768
 PIPELINE_SETTINGS = ("force_zeros_for_empty_prompt", "requires_aesthetics_score", "add_watermarker")
+# These of `from_single_file`'s arguments ask for what is done in any case.
+NEEDLESS = ("safety_checker", "use_safetensors", "low_cpu_mem_usage", "num_in_channels", "variant")
 
 
 def open_checkpoint(
@@ -34,18 +35,20 @@ def open_checkpoint(
     dtype: torch.dtype,
     options: dict[str, Any],
 ) -> DiffusionPipeline:
-    """`options` has parts to use in place of the file's, settings of the pipeline or UNet, and the hub's options."""
-    checkpoint = Checkpoint.read(path)
+    """`options` are the arguments of diffusers' `from_single_file`, such as parts to use in place of the file's."""
+    original = overrides.original_config(options)
+    checkpoint = overrides.checkpoint_with(Checkpoint.read(path), original, options)
     family, class_name = identify(checkpoint)
     pipeline_class = pipeline_class or getattr(diffusers, class_name)
     parameters = inspect.signature(pipeline_class).parameters
     unet_settings = options.keys() & inspect.signature(UNet2DConditionModel).parameters.keys()
-    for name in options.keys() - {*parameters, *unet_settings, *hub.OPTIONS, "safety_checker"}:
+    for name in options.keys() - {*parameters, *unet_settings, *hub.OPTIONS, *overrides.NAMES, *NEEDLESS}:
         notice_once(f"{name} means nothing for the single file {path}, and is ignored.")
 
-    parts = dict(options)
+    parts = options | overrides.safety_checker(dtype, options)
     with naming_missing_tensors(checkpoint):
         configs = _given_configs(checkpoint, family, config, options) if config else _usual_configs(checkpoint, family)
+        overrides.update_configs(configs, checkpoint, original, options)
         configs["unet"] |= {name: options[name] for name in unet_settings}
         configs["vae"] |= noise_schedule.latent_settings(checkpoint)
         if "scheduler" not in parts:
@@ -82,7 +85,7 @@ def _usual_configs(checkpoint: Checkpoint, family: Family) -> dict[str, Config]:
     return {
         "pipeline": family.pipeline_settings,
         "scheduler": scheduler,
-        "unet": unet | {"sample_size": size // VAE_SCALE},
+        "unet": unet | {"sample_size": size // overrides.VAE_SCALE},
         "vae": {"sample_size": size, "scaling_factor": family.scaling_factor, "latent_channels": 4},
         **{name: {} for name in family.text_encoders},
     }

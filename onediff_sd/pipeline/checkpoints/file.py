@@ -33,6 +33,7 @@ class Checkpoint:
     path: Path
     tensors: Weights
     metadata: dict[str, str]
+    given_prediction: str | None = None  # the caller's word, which wins over the file's
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":

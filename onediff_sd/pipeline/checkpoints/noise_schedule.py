@@ -44,6 +44,8 @@ def latent_settings(checkpoint: Checkpoint) -> Config:
 
 def stated_prediction(checkpoint: Checkpoint) -> str | None:
     """A marker tensor wins over the metadata, which merging tools copy from whichever model came first."""
+    if checkpoint.given_prediction:
+        return checkpoint.given_prediction
     yaml = checkpoint.path.with_suffix(".yaml")
     if "v_pred" in checkpoint.tensors or (yaml.is_file() and V_IN_YAML.search(yaml.read_bytes())):
         return "v_prediction"
