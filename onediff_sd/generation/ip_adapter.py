@@ -12,19 +12,19 @@ from transformers import CLIPVisionModelWithProjection
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation import start_images
 from onediff_sd.generation.request import Request
+from onediff_sd.pipeline import hub
+from onediff_sd.pipeline.models import model_file
 
 LOAD_ERRORS = (HFValidationError, LookupError, OSError, RuntimeError, SafetensorError, ValueError)
 
 
 def load(pipe: DiffusionPipeline, weights: str, image_encoder: str | None) -> None:
     """Each is a local path, or OWNER/REPOSITORY/PATH on the hub."""
-    source, path = _located(weights)
+    file = _fetched(weights)
     if image_encoder or pipe.image_encoder is None:
         _load_encoder(pipe, image_encoder or _usual_encoder(weights))
     try:
-        pipe.load_ip_adapter(
-            source, subfolder=_subfolder(path.parent), weight_name=path.name, image_encoder_folder=None
-        )
+        pipe.load_ip_adapter(str(file.parent), subfolder="", weight_name=file.name, image_encoder_folder=None)
     except LOAD_ERRORS as error:
         raise OneDiffError(f"Cannot load {weights} as an IP-Adapter for this model: {error!s:.300}") from error
     try:
@@ -64,9 +64,10 @@ def _no_image(pipe: DiffusionPipeline, batch_size: int) -> torch.Tensor:
 def _load_encoder(pipe: DiffusionPipeline, location: str) -> None:
     try:
         source, path = _located(location)
-        encoder = CLIPVisionModelWithProjection.from_pretrained(
-            source, subfolder=_subfolder(path), dtype=pipe.unet.dtype
-        )
+        with hub.explaining_failures(source):
+            encoder = CLIPVisionModelWithProjection.from_pretrained(
+                source, subfolder="/".join(path.parts), dtype=pipe.unet.dtype
+            )
     except (OneDiffError, *LOAD_ERRORS) as error:
         raise OneDiffError(
             f"Cannot load the IP-Adapter's image encoder from {location}. "
@@ -93,5 +94,9 @@ def _located(location: str) -> tuple[str, Path]:
     return "/".join(path.parts[:2]), Path(*path.parts[2:])
 
 
-def _subfolder(path: Path) -> str:
-    return "/".join(path.parts)
+def _fetched(weights: str) -> Path:
+    source, path = _located(weights)
+    file = model_file(source, path.as_posix())
+    if file is None:
+        raise OneDiffError(f"There is no file {weights}. Name the IP-Adapter's weights, as OWNER/REPOSITORY/PATH.")
+    return file

@@ -21,18 +21,26 @@ FAMILIES = (
     {kind: f"StableDiffusionXL{kind}Pipeline" for kind in KINDS},
     {kind: f"LatentConsistencyModel{kind}Pipeline" for kind in ("", "Img2Img")},
 )
+TRANSFORMERS = ("FluxPipeline", "StableDiffusion3Pipeline", "QwenImagePipeline")
 INPAINTING_CHANNELS = 9  # the latents, the mask, and the masked image's latents
 LARGEST_AREA = 4  # times the model's own, for a size that is taken from an image
 
 
 def check_model(pipe: DiffusionPipeline) -> None:
-    if not _family(pipe):
-        parameters = _parameters(type(pipe))
-        if "prompt" not in parameters or parameters.keys() & {"image", "control_image", "num_frames"}:
-            raise OneDiffError(
-                f"This model is a {type(pipe).__name__}. "
-                "Choose one of the SD 1.x, SD 2.x or SDXL kind, or a text-to-image Flux, SD3 or Qwen-Image."
-            )
+    if not (_family(pipe) or type(pipe).__name__ in TRANSFORMERS or _is_like_stable_diffusion(pipe)):
+        raise OneDiffError(
+            f"This model is a {type(pipe).__name__}. "
+            "Choose one of the SD 1.x, SD 2.x or SDXL kind, or a text-to-image Flux, SD3 or Qwen-Image."
+        )
+
+
+def _is_like_stable_diffusion(pipe: DiffusionPipeline) -> bool:
+    """Another text-to-image pipeline around the same parts, such as PAG's."""
+    parameters = _parameters(type(pipe))
+    if "prompt_embeds" not in parameters or parameters.keys() & {"image", "control_image", "num_frames"}:
+        return False
+    encoder = getattr(pipe, "text_encoder", None)
+    return hasattr(pipe, "unet") and hasattr(pipe, "vae") and type(encoder).__name__.startswith("CLIP")
 
 
 def resolve(pipe: DiffusionPipeline, request: Request) -> Request:

@@ -69,6 +69,8 @@ def load(options: ModelOptions, device: torch.device) -> tuple[DiffusionPipeline
             options=OneflowCompileOptions(use_graph=options.graph),
             ignores=set(PARTS) - set(options.compiled_parts),
         )
+    if options.offload:  # now, so that the first request's LoRAs are merged on the same device as any other's
+        pipe.enable_model_cpu_offload(device=device)
     return pipe, path
 
 

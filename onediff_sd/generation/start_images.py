@@ -14,7 +14,8 @@ from onediff_sd.generation.fields import ImageSource
 Size = tuple[int, int]  # width, height
 
 MAX_PIXELS = 8192 * 8192
-FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+SAFE_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+FORMATS = tuple(name for name in SAFE_FORMATS if name in Image.registered_extensions().values())  # AVIF: Pillow 11.3
 QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 # A PIL image reads its file on first use, which breaks if two threads' requests share it.

@@ -201,6 +201,18 @@ def test_offloading_changes_no_image_and_leaves_nothing_on_the_gpu(files, engine
         assert {weight.device.type for part in parts for weight in part.parameters()} == {"cpu"}
 
 
+def test_offloaded_at_8_bits_the_first_request_with_a_lora_is_like_any_other(device, tmp_path):
+    engine = od.Engine("demo", device=device.type, compile=device.type == "cuda", offload=True)
+    assert engine.pipe._execution_device.type == device.type
+    assert hasattr(engine.pipe.unet, "_hf_hook")
+    save_file(models.lora(od.load_pipeline("demo", bits=16).unet, ("to_v",)), tmp_path / "a.safetensors")
+    request = od.Request(PROMPT, steps=1, width=32, height=32)
+    adapted = {"loras": tmp_path / "a.safetensors"}
+    first, bare, again = (engine.generate(request, **fields) for fields in (adapted, {}, adapted))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, bare)
+
+
 def test_another_vae_and_an_embedding_are_used_as_diffusers_uses_them(files, tmp_path):
     folder = files() / "model"
     pipe = diffusers.StableDiffusionPipeline.from_pretrained(folder)

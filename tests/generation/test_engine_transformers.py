@@ -10,6 +10,9 @@ import transformers
 from PIL import Image
 
 import onediff_sd as od
+from onediff_sd import cli
+from onediff_sd.generation import jobs
+from onediff_sd.pipeline.placement import default_dtype
 from tests import models
 from tests.transformer_pipelines import flux, qwen_image_edit
 
@@ -84,3 +87,29 @@ def test_it_equals_the_models_own_pipeline(folders, device, make, fields, argume
 def test_what_a_transformer_does_not_take_is_refused(folders, make, fields, message):
     with pytest.raises(od.OneDiffError, match=message):
         od.Engine(folders(make), bits=16, device="cpu", compile=False).generate(PROMPT, **fields)
+
+
+@pytest.mark.parametrize("make", [flux, sd3, qwen_image])
+def test_after_quantize_it_runs_at_8_bits_in_its_default_dtype(folders, device, make, tmp_path):
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text(PROMPT)
+    calibration = tmp_path / "calibration.txt"
+    flags = {"model": folders(make), "device": device.type, "calibration": calibration, "steps": 1, "min_psnr": 0}
+    flags |= SIZE | {"prompts": prompts, "check_prompts": prompts}
+    assert cli.main(["quantize", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+
+    engine = od.Engine(folders(make), device=device.type, calibration=calibration, compile=device.type == "cuda")
+    floats = od.Engine(folders(make), device=device.type, bits=16, compile=False)
+    (image,), (expected,) = (each.generate(PROMPT, steps=2, **SIZE) for each in (engine, floats))
+    assert 0 < abs(np.asarray(image, int) - expected).mean() < 3
+    assert engine.dtype == (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    assert default_dtype(str(folders(make)), torch.device("cuda")) == torch.bfloat16
+
+
+def test_another_kind_of_transformer_is_refused_by_name():
+    parts = flux()
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 8, "cross_attention_dim": 8, "num_layers": 1}
+    transformer = diffusers.PixArtTransformer2DModel(**sizes, sample_size=8, caption_channels=48)
+    pipe = diffusers.PixArtSigmaPipeline(parts.tokenizer, parts.text_encoder_2, parts.vae, transformer, parts.scheduler)
+    with pytest.raises(od.OneDiffError, match="is a PixArtSigmaPipeline"):
+        jobs.check_model(pipe)

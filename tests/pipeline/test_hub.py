@@ -5,13 +5,21 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+import torch
+from diffusers import DDIMScheduler
 from huggingface_hub import constants, hf_api
+from safetensors.torch import save
 
 import onediff_sd as od
 from tests import models
+from tests.generation.test_engine import PHOTO, save_image_encoder
+from tests.scenarios.twins import notices
+from tests.single_files import original_layout, save_weights
 
 COMMIT = "a" * 40
+DDIM = {"clip_sample": False, "set_alpha_to_one": False}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -25,7 +33,10 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(tree).encode()
         else:
             body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": x} for x in files]}).encode()
-        self.send_response(self.server.status if body else 404)
+        is_gated = self.server.gated and name
+        self.send_response(401 if is_gated else self.server.status if body else 404)
+        if is_gated or not body:
+            self.send_header("X-Error-Code", "GatedRepo" if is_gated else "EntryNotFound")
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
@@ -37,14 +48,19 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+def files_of(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     folder = tmp_path / "model"
     for variant in (None, "fp16"):
         models.sd_pipeline().save_pretrained(folder, variant=variant)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {x.relative_to(folder).as_posix(): x.read_bytes() for x in folder.rglob("*.*")}
+        server.files = files_of(folder)
         server.status = 200
+        server.gated = False
         server.asked = set()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(hf_api.api, "endpoint", url)
@@ -52,6 +68,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -77,3 +94,61 @@ def test_a_failure_is_named(hub, status, cause):
     hub.status = status
     with pytest.raises(od.OneDiffError, match=cause):
         load()
+
+
+def test_a_gated_repository_is_named(hub):
+    hub.gated = True
+    with pytest.raises(od.OneDiffError, match="a/b is gated"):
+        load()
+
+
+def test_a_cached_model_loads_when_the_hub_fails(hub):
+    expected = load().unet.state_dict()
+    hub.status = 403
+    with notices() as given:
+        torch.testing.assert_close(load().unet.state_dict(), expected)
+    assert "cached files are used" in given[0]
+
+
+def test_an_ip_adapter_and_its_encoder_come_from_a_repository(hub, tmp_path):
+    adapter = models.ip_adapter(models.unet())
+    save_image_encoder(tmp_path / "ip" / "models" / "image_encoder")
+    weights = save({f"{part}.{name}": tensor for part in adapter for name, tensor in adapter[part].items()})
+    (tmp_path / "ip" / "models" / "ip.safetensors").write_bytes(weights)
+    hub.files = files_of(tmp_path / "ip")
+
+    def generate(ip_adapter):
+        engine = od.Engine(tmp_path / "model", bits=16, device="cpu", compile=False, ip_adapter=ip_adapter)
+        return engine.generate("a star", steps=1, width=32, height=32, ip_adapter_image=PHOTO)
+
+    hub.status = 429
+    with pytest.raises(od.OneDiffError, match=r"^The hub is limiting the rate"):
+        generate("a/b/models/ip.safetensors")
+    hub.status = 200
+    with pytest.raises(od.OneDiffError, match="There is no file a/b/ip"):
+        generate("a/b/ip.safetensors")
+    assert np.array_equal(generate("a/b/models/ip.safetensors"), generate(tmp_path / "ip/models/ip.safetensors"))
+
+
+@pytest.mark.parametrize(("spread", "prediction", "size"), [(0.05, "epsilon", 64), (0.15, "v_prediction", 96)])
+def test_a_single_file_without_a_config_needs_only_a_tokenizer(hub, tmp_path, spread, prediction, size):
+    """The model has the published ones' groups and heads, which no tensor tells."""
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"] * 2, "up_block_types": ["CrossAttnUpBlock2D"] * 2}
+    sizes = {"block_out_channels": (32, 32), "norm_num_groups": 32, "attention_head_dim": 1}
+    pipe = models.sd_pipeline(use_linear_projection=True, **blocks, **sizes)
+    pipe.vae = type(pipe.vae).from_config(pipe.vae.config, block_out_channels=[32] * 4, norm_num_groups=32)
+    pipe.text_encoder.config.update({"num_attention_heads": 1, "hidden_act": "gelu"})
+    pipe.text_encoder = type(pipe.text_encoder)(pipe.text_encoder.config).eval()
+    pipe.scheduler = DDIMScheduler.from_config(pipe.scheduler.config, prediction_type=prediction, **DDIM)
+    pipe.unet.up_blocks[-1].attentions[-1].transformer_blocks[0].norm1.bias.data.normal_(std=spread)
+    pipe.vae.register_to_config(scaling_factor=0.18215)
+    hub.files = {name.replace("tokenizer/", "tokenizer_2/"): x for name, x in hub.files.items()}
+
+    path = save_weights(original_layout(pipe), tmp_path / "sd2.safetensors")
+    engine = od.Engine(path, bits=16, device="cpu", compile=False)
+    call = {"width": 32, "height": 32}
+    (image,) = engine.generate("a star", steps=2, timestep_spacing="leading", **call)
+    expected = pipe("a star", num_inference_steps=2, generator=torch.manual_seed(1), **call).images[0]
+    assert abs(np.asarray(image, int) - expected).max() <= 1
+    assert engine.pipe.unet.config.sample_size == size
+    assert {name.partition("/")[0] for name in hub.asked} == {"", "model_index.json", "tokenizer_2"}
