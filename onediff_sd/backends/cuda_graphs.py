@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,36 +16,35 @@ from onediff_sd.backends.interface import Executable
 from onediff_sd.errors import notice_once
 from onediff_sd.utils.gc import collector_paused
 
+Shapes = tuple[tuple[torch.Size, ...], tuple[Any, ...]]  # the inputs' shapes, and the sizes that a graph takes
+Key = tuple[Executable, Shapes]
+
+MAX_SEEN = 256
+
 _recording = threading.Lock()  # PyTorch records one graph at a time
 
 
-class Recording(NamedTuple):
+@dataclass(eq=False)
+class Recording:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: list[Any]
-    pool: Any
+    pool: Hashable
+    device: torch.device
 
     @property
     def size(self) -> int:
         return _size(self.inputs)
 
 
-class Replays:
-    """One module's recordings.
-
-    Only one runs at a time, so each works in the memory pool of a larger one, if there is one. A pool never shrinks, so
-    all its recordings go when its largest does.
-    """
+class StreamOrder:
+    """Work starts after the last caller's has ended, whichever stream that was on."""
 
     def __init__(self) -> None:
-        self.recordings: OrderedDict[tuple[Executable, Any], Recording] = OrderedDict()
-        self._moving = False  # whether the weights have ever moved from under a recording
-        self._seen: set[tuple[Executable, Any]] = set()  # since they last did
         self._stream: torch.cuda.Stream | None = None
 
     @contextlib.contextmanager
-    def in_order(self, device: torch.device) -> Iterator[None]:
-        """Work inside starts after the last caller's has ended, whichever stream that was on."""
+    def __call__(self, device: torch.device) -> Iterator[None]:
         if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
             yield
             return
@@ -54,49 +55,62 @@ class Replays:
             self._stream = stream
             yield
 
+
+class SharedMemory:
+    """For modules that run one at a time: one pool, and one buffer for all inputs or outputs of a kind."""
+
+    def __init__(self) -> None:
+        self.in_order = StreamOrder()
+        self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
+        self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+
+    def holding(self, values: list[Any], role: str) -> list[Any]:
+        """Copies each tensor into its buffer."""
+        return [self._holding(x, (role, place)) if isinstance(x, Tensor) else x for place, x in enumerate(values)]
+
+    def _holding(self, x: Tensor, place: Hashable) -> Tensor:
+        key = (place, x.shape, x.dtype, x.device)
+        buffer = self._buffers.get(key)
+        if buffer is None:
+            buffer = self._buffers[key] = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        return buffer.copy_(x)
+
+
+class CudaGraphs:
+    """One module's recordings.
+
+    Only one runs at a time, so each works in the memory pool of a larger one, if there is one. A pool never
+    shrinks, so all its recordings go when its largest does.
+    """
+
+    def __init__(self, shared: SharedMemory | None = None) -> None:
+        self.recordings: OrderedDict[Key, Recording] = OrderedDict()
+        self.in_order = shared.in_order if shared else StreamOrder()
+        self._shared = shared
+        self._moving = False  # whether the weights have ever moved from under a recording
+        self._seen: set[Key] = set()  # since they last did
+
     def run(
         self, executable: Executable, weights: list[Any], sizes: tuple[Any, ...], inputs: list[Tensor], limit: int
     ) -> list[Any]:
         """Outputs that the caller owns. At most `limit` recordings are kept."""
-        shapes = tuple(tensor.shape for tensor in inputs), sizes
-        if (recording := self.recordings.get((executable, shapes))) is None or limit < 1:
-            fixed, inputs = [*weights, *sizes], [tensor.contiguous() for tensor in inputs]
+        shapes = (tuple(tensor.shape for tensor in inputs), sizes)
+        key = (executable, shapes)
+        if key not in self.recordings or limit < 1:
+            fixed = [*weights, *sizes]
+            inputs = [tensor.contiguous() for tensor in inputs]
             executable.prepare(fixed, inputs, shapes)
-            # Weights that move for every image, as an upcast VAE's do, would make each recording in vain.
-            wait = self._moving and (executable, shapes) not in self._seen
-            self._seen.add((executable, shapes))
-            if limit < 1 or wait or not self._can_record(executable):
+            if limit < 1 or self._would_be_in_vain(key) or not _can_record(executable):
                 return _owned(executable(fixed, inputs))
             while len(self.recordings) >= limit:
                 self._drop(next(iter(self.recordings)))
-            recording = self.recordings[executable, shapes] = self._record(executable, fixed, inputs)
-        self.recordings.move_to_end((executable, shapes))
+            self.recordings[key] = self._record(executable, fixed, inputs)
+        self.recordings.move_to_end(key)
+        recording = self.recordings[key]
         if inputs:
             torch._foreach_copy_(recording.inputs, inputs)
         recording.graph.replay()
         return _owned(recording.outputs)
-
-    def _can_record(self, executable: Executable) -> bool:
-        if executable.device.type != "cuda" or not executable.recordable or torch.cuda.is_current_stream_capturing():
-            return False
-        if executable.host_work is not None:
-            notice_once("A compiled module has a tensor on the CPU, so its kernels launch one by one, which is slower.")
-        return executable.host_work is None
-
-    @collector_paused()  # freeing a dropped model's CUDA graph in the middle of this one would spoil it
-    def _record(self, executable: Executable, fixed: list[Any], inputs: list[Tensor]) -> Recording:
-        graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
-        pool = next((held.pool for held in self.recordings.values() if held.size >= _size(inputs)), None)
-        with _recording, torch.cuda.graph(graph, pool, side_stream(executable.device), "thread_local"):
-            outputs = executable(fixed, inputs)
-        return Recording(graph, inputs, outputs, graph.pool())
-
-    def _drop(self, key: tuple[Executable, Any]) -> None:
-        dropped = self.recordings.pop(key)
-        sharing = {other: held.size for other, held in self.recordings.items() if held.pool == dropped.pool}
-        if all(size < dropped.size for size in sharing.values()):
-            for other in sharing:
-                del self.recordings[other]
 
     def forget(self, executable: Executable) -> None:
         self.recordings = OrderedDict(item for item in self.recordings.items() if item[0][0] is not executable)
@@ -106,10 +120,54 @@ class Replays:
         self.recordings.clear()
         self._seen.clear()
 
+    def _would_be_in_vain(self, key: Key) -> bool:
+        """Offloaded weights move for every image, so a shape must come a second time to be recorded."""
+        if not self._moving or key in self._seen:
+            return False
+        if len(self._seen) >= MAX_SEEN:
+            self._seen.clear()
+        self._seen.add(key)
+        return True
+
+    @collector_paused()  # freeing a dropped model's CUDA graph in the middle of this one would spoil it
+    def _record(self, executable: Executable, fixed: list[Any], inputs: list[Tensor]) -> Recording:
+        shared = self._shared
+        if shared:
+            inputs = shared.holding(inputs, "input")
+            hosts = [held for held in shared.recordings if held.device == executable.device]
+        else:
+            inputs = [tensor.clone() for tensor in inputs]
+            hosts = [held for held in self.recordings.values() if held.size >= _size(inputs)]
+        graph = torch.cuda.CUDAGraph()
+        pool: Any = hosts[0].pool if hosts else None
+        with _recording, torch.cuda.graph(graph, pool, side_stream(executable.device), "thread_local"):
+            outputs = executable(fixed, inputs)
+            if shared:
+                outputs = shared.holding(outputs, "output")
+        recording = Recording(graph, inputs, outputs, graph.pool(), executable.device)
+        if shared:
+            shared.recordings.add(recording)
+        return recording
+
+    def _drop(self, key: Key) -> None:
+        dropped = self.recordings.pop(key)
+        sharing = {other: held.size for other, held in self.recordings.items() if held.pool == dropped.pool}
+        if all(size < dropped.size for size in sharing.values()):
+            for other in sharing:
+                del self.recordings[other]
+
 
 @functools.cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # not of the pool that callers' streams are dealt from in turn
+
+
+def _can_record(executable: Executable) -> bool:
+    if executable.device.type != "cuda" or not executable.recordable or torch.cuda.is_current_stream_capturing():
+        return False
+    if executable.host_work is not None:
+        notice_once("A compiled module has a tensor on the CPU, so its kernels launch one by one, which is slower.")
+    return executable.host_work is None
 
 
 def _size(inputs: list[Tensor]) -> int:

@@ -12,6 +12,8 @@ from onediff_sd.kernels.jit import gpu, launch
 from onediff_sd.kernels.jit.driver import Binary
 from onediff_sd.kernels.jit.variant import Variant, toolchain
 
+MAX_PREPARED = 256  # shapes that a graph remembers
+
 
 class Fused(Backend):
     name = "fused"
@@ -65,4 +67,6 @@ class OpByOp(Executable):
                 self(fixed, inputs)  # checks them, which cannot be done while a CUDA graph is recorded
         self._kernels |= {variant: launch.binaries[variant] for variant in used}
         launch.load(used, self.device)
+        if len(self._prepared) >= MAX_PREPARED:
+            self._prepared.clear()
         self._prepared.add(shapes)

@@ -16,7 +16,7 @@ from onediff_sd.bench.architectures import step_arguments
 from onediff_sd.bench.timing import microseconds
 from onediff_sd.compiler.capture.capturing import capture
 from onediff_sd.compiler.guards.call import Call
-from onediff_sd.compiler.guards.state import Survey
+from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.program import Program
 from onediff_sd.compiler.weights import int8_of
 from onediff_sd.ir.rewrite import names_of, shape_of, source
@@ -90,9 +90,9 @@ def layers_of(module: nn.Module, arguments: dict[str, Any]) -> Counter[Layer]:
     """Read off the fused graph of one call."""
     hints = DiffusersHints()
     device = next(module.parameters()).device
-    survey = Survey(module, hints)
-    captured = capture(survey, Call(module, (), arguments, hints, device), (), dynamic=False)
-    int8 = {name: weight for name, tensor in survey.tensors.items() if (weight := int8_of(tensor))}
+    state = State(module, hints)
+    captured = capture(state, Call(module, (), arguments, hints, device), (), dynamic=False)
+    int8 = {name: weight for name, tensor in state.tensors.items() if (weight := int8_of(tensor))}
     found: Counter[Layer] = Counter()
     for node in Program(captured, int8, device, False, Fused(None)).graph.nodes:
         if node.target in (linear, conv2d):

@@ -147,7 +147,7 @@ class Change:
 
 
 class Unwrapped(NamedTuple):
-    """What a wrapper stands for. It leaves no facts, so it names the dicts and lists whose change would matter."""
+    """What a wrapper stands for. It leaves no guards, so it names the dicts and lists whose change would matter."""
 
     layer: nn.Module
     adapters: list[Change]  # to merge into the layer's weight

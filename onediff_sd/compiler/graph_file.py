@@ -11,7 +11,7 @@ from typing import Any
 from onediff_sd.errors import GraphFileError
 from onediff_sd.utils.files import write_atomically
 
-VERSION = 3
+VERSION = 4
 HEADER = re.compile(rb"onediff_sd graph (\d{1,9})\n([0-9a-f]{64})\n")
 MAX_BYTES = 256 << 20  # stored or unpacked; SDXL's UNet takes a few MB
 

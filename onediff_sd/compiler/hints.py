@@ -12,8 +12,14 @@ class Size(int):
     """An integer argument that a graph takes as an input, as it does a tensor's size."""
 
 
-class SlowPath(Exception):
-    """The module has to run uncompiled, for the reason given."""
+class Obstacle(Exception):
+    """Why a module cannot be one graph. It says what the module does, such as "has a forward hook"."""
+
+    def __init__(self, reason: str, place: str = "", writes: bool = False) -> None:
+        super().__init__(f"{place or 'it'} {reason}")
+        self.reason = reason
+        self.place = place  # the path of the submodule at fault
+        self.writes = writes  # whether a call changes some state
 
 
 class Hints:
@@ -21,8 +27,12 @@ class Hints:
         """The names of this object's attributes or keys that never change a result."""
         return frozenset()
 
+    def is_library(self, python_module: str) -> bool:
+        """Whether its global dicts and lists are registries, which grow with use and change no result."""
+        return python_module.partition(".")[0] == "torch"
+
     def unwrap(self, module: nn.Module) -> Unwrapped | None:
-        """None unless this submodule only wraps a layer. May raise `SlowPath`."""
+        """None unless this submodule only wraps a layer. May raise `Obstacle`."""
         return None
 
     def cannot_merge(self, module: nn.Module, parts: Collection[Any]) -> str | None:

@@ -1,21 +1,24 @@
 """The compiled module: the same object as far as its user can tell, with a faster `forward`."""
 
 import functools
-import hashlib
 import os
 import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
+import torch
 from torch import nn
 
 from onediff_sd.backends import backend_class
 from onediff_sd.compiler import saving
-from onediff_sd.compiler.hints import Hints, SlowPath
+from onediff_sd.compiler.hints import Hints, Obstacle
 from onediff_sd.compiler.options import OneflowCompileOptions
-from onediff_sd.compiler.runtime import Runtime
-from onediff_sd.errors import GraphFileError, notice_once
+from onediff_sd.compiler.partial import Attempts, Parts
+from onediff_sd.compiler.runtime import Compiler, Runtime, Uncompiled
+from onediff_sd.errors import CaptureError, GraphFileError, notice_once
 from onediff_sd.utils.files import check_writable
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -27,6 +30,110 @@ class GraphStats:
     rebinds: int  # how often a graph was given its weights, the first time included
     shapes: list[list[tuple[int, ...]]]  # the input shapes of each CUDA graph now held
     builds: int  # the kernels or packages built or loaded
+    graphs: int  # those captured or loaded
+    obstacle: str | None  # why it last ran in parts; None once it is one graph again
+
+
+class Compiled:
+    """All that a compiled module has besides the plain one's state."""
+
+    def __init__(self, module: nn.Module, compiler: Compiler) -> None:
+        self.module = module
+        self.compiler = compiler
+        self.runtime = Runtime(module, compiler)
+        self.whole = Attempts(self.runtime)
+        self.parts = Parts(module, compiler)
+        self.obstacle: Obstacle | None = None
+        self.calls = 0
+        self._file: Path | None = None  # for `options.graph_file`, from the first call on
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        if self.compiler.options.graph_file is None:
+            return self._run(args, kwargs)
+        with self.compiler.lock:
+            path = self._file = self._file or self._open_file()
+            before = self._contents()
+        result = self._run(args, kwargs)
+        with self.compiler.lock:
+            if self._contents() != before:
+                try:
+                    saving.save(self.runtime, path)
+                except GraphFileError as error:  # such as in a read-only folder; the result is good all the same
+                    notice_once(str(error))
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = type(self.module).__name__
+        in_python = functools.partial(type(self.module).forward, self.module, *args, **kwargs)
+        try:
+            with self.compiler.lock:
+                result = self.whole(args, kwargs)
+                if self.obstacle:
+                    self.parts.release()
+                self.obstacle = None
+                return result
+        except Uncompiled as reason:
+            if reason.args:
+                notice_once(f"{name} runs uncompiled, which is slower, because {reason}.")
+        except Obstacle as obstacle:
+            if self.compiler.options.fullgraph:
+                raise CaptureError(f"Cannot compile {name} as one graph, because {obstacle}.") from None
+            in_python = functools.partial(self._run_in_parts, in_python, obstacle.with_traceback(None))
+        return in_python()  # outside the handlers, so that an error of the module's own stands alone
+
+    def _run_in_parts(self, forward: Callable[[], Any], obstacle: Obstacle) -> Any:
+        try:
+            with self.parts.compiled(self.runtime.last_view):
+                result = forward()
+        except Exception:  # the call was at fault, and not the module
+            with self.compiler.lock:
+                self.compiler.captures.refusals = []
+                self.whole = Attempts(self.runtime)
+                self.parts.release()
+            raise
+        with self.compiler.lock:
+            self.whole.ran_in_python()
+        self.notice(obstacle)
+        return result
+
+    def notice(self, obstacle: Obstacle) -> None:
+        """Later tries may word one cause otherwise, so the first wording for a place stays."""
+        if self.obstacle is None or self.obstacle.place != obstacle.place:
+            self.obstacle = obstacle
+        where = f"{obstacle.place} and the modules around it" if obstacle.place else "its own forward"
+        name = type(self.module).__name__
+        notice_once(f"{name} runs {where} uncompiled, because {self.obstacle}. The rest stays compiled.")
+
+    def release_if_changed(self) -> None:
+        if self.obstacle or (self.runtime.last_view and not self.runtime.is_current()):
+            self.whole.release()
+        self.parts.release()
+
+    def stats(self) -> GraphStats:
+        runtimes = [self.runtime, *(attempts.runtime for attempts in self.parts.attempts.values())]
+        held = [shapes for runtime in runtimes for _, (shapes, _) in runtime.cuda_graphs.recordings]
+        captures = self.compiler.captures
+        return GraphStats(
+            captures=list(captures.reasons),
+            rebinds=self.compiler.rebinds,
+            shapes=[[tuple(shape) for shape in shapes] for shapes in held],
+            builds=len(self.compiler.backend.built),
+            graphs=len(captures.graphs),
+            obstacle=str(self.obstacle) if self.obstacle else None,
+        )
+
+    def _open_file(self) -> Path:
+        options = self.compiler.options
+        path = saving.path_for(str(options.graph_file), self.runtime)
+        if path.exists():
+            saving.load(self.runtime, path, options.graph_file_device, run_warmup=False)
+        else:
+            check_writable(path)
+        return path
+
+    def _contents(self) -> tuple[int, int]:
+        return len(self.compiler.captures.reasons), len(self.compiler.backend.built)
 
 
 class CompiledModule:
@@ -34,62 +141,48 @@ class CompiledModule:
 
     __slots__ = ()
     uncompiled_class: ClassVar[Any]
-    _runtime: Runtime
+    _compiled: Compiled
 
     def save_graph(self, path: str | os.PathLike[str]) -> None:
         """Write the graphs captured so far and their kernels to a file. It holds no weights."""
-        saving.save(self._runtime, path)
+        with self._compiled.compiler.lock:
+            saving.save(self._compiled.runtime, path)
 
-    def load_graph(self, path: str | os.PathLike[str], device: Any = None, run_warmup: bool = True) -> None:
+    def load_graph(
+        self, path: str | os.PathLike[str], device: torch.device | str | None = None, run_warmup: bool = True
+    ) -> None:
         """Take graphs and kernels from a file. `device`, if given, must be where the module is."""
-        saving.load(self._runtime, path, device, run_warmup)
+        with self._compiled.compiler.lock:
+            saving.load(self._compiled.runtime, path, device, run_warmup)
 
     def graph_stats(self) -> GraphStats:
         """What compiling has done so far."""
-        with self._runtime.lock:
-            shapes = [[tuple(shape) for shape in shapes] for _, (shapes, _) in self._runtime.replays.recordings]
-            return GraphStats(
-                list(self._runtime.reasons), self._runtime.binds, shapes, len(self._runtime.backend.built)
-            )
+        with self._compiled.compiler.lock:
+            return self._compiled.stats()
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        runtime = self._runtime
-        try:
-            return runtime(args, kwargs) if runtime.options.graph_file is None else self._with_file(args, kwargs)
-        except SlowPath as reason:
-            notice_once(f"{type(self).__name__} runs uncompiled, which is slower, because {reason}.")
-        return self.uncompiled_class.forward(runtime.module, *args, **kwargs)
-
-    def _with_file(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        runtime = self._runtime
-        with runtime.lock:
-            if runtime.file is None:
-                digest = hashlib.sha256(str(saving.architecture(runtime.survey())).encode()).hexdigest()[:8]
-                path = Path(f"{runtime.options.graph_file}_{type(self).__name__}_{digest}.graph")
-                if path.exists():
-                    self.load_graph(path, runtime.options.graph_file_device, run_warmup=False)
-                else:
-                    check_writable(path)
-                runtime.file = path
-            known = len(runtime.reasons), len(runtime.backend.built)
-            result = runtime(args, kwargs)
-            if (len(runtime.reasons), len(runtime.backend.built)) != known:
-                try:
-                    self.save_graph(runtime.file)
-                except GraphFileError as error:  # such as in a read-only folder; the result is good all the same
-                    notice_once(str(error))
-            return result
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """A `forward` on the instance hides ours. It may wrap ours, or the plain one if it was put there first."""
+        call = super()._call_impl  # type: ignore[misc]
+        if "forward" not in vars(self) or _reclaim_forward(self):
+            return call(*args, **kwargs)
+        compiled = self._compiled
+        calls = compiled.calls
+        with compiled.parts.compiled(compiled.runtime.last_view):
+            result = call(*args, **kwargs)
+        if compiled.calls == calls and compiled.parts.attempts:
+            compiled.notice(Obstacle("had its forward replaced before compiling"))
+        return result
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """`.to()` and its kin come through here."""
-        with self._runtime.lock:
+        with self._compiled.compiler.lock:
             super()._apply(*args, **kwargs)  # type: ignore[misc]
-            self._runtime.release_if_changed()
+            self._compiled.release_if_changed()
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        runtime = self._runtime
-        return compile_module, (runtime.module, runtime.options, runtime.hints, runtime.backend.name)
+        compiler = self._compiled.compiler
+        return compile_module, (self._compiled.module, compiler.options, compiler.hints, compiler.backend.name)
 
 
 def compile_module(
@@ -97,41 +190,54 @@ def compile_module(
 ) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Only an nn.Module can be compiled, not a {type(module).__name__}.")
+    earlier = module._compiled.compiler if isinstance(module, CompiledModule) else None
     if options is None:
-        options = module._runtime.options if isinstance(module, CompiledModule) else OneflowCompileOptions()
+        options = earlier.options if earlier else OneflowCompileOptions()
     if not isinstance(options, OneflowCompileOptions):
         raise TypeError(f"options must be a OneflowCompileOptions, not a {type(options).__name__}.")
     chosen = backend_class(backend)
-    if isinstance(module, CompiledModule):
-        if backend is None or isinstance(module._runtime.backend, chosen):
-            module._runtime.options = module._runtime.backend.options = options
-            return module
-        return compile_module(cast(Module, module._runtime.module), options, hints, backend)
-    kind: Any = type(module)
+    if earlier and (backend is None or isinstance(earlier.backend, chosen)):
+        earlier.options = earlier.backend.options = options
+        return module
+    plain = uncompiled(module)
+    kind: Any = type(plain)
     compiled = object.__new__(_compiled_class(kind))
-    object.__setattr__(compiled, "__dict__", module.__dict__)
-    object.__setattr__(compiled, "_runtime", Runtime(module, options, hints, chosen(options)))
+    object.__setattr__(compiled, "__dict__", plain.__dict__)
+    object.__setattr__(compiled, "_compiled", Compiled(plain, Compiler(options, hints, chosen(options))))
     _reclaim_forward(compiled)
     return compiled
 
 
-def _reclaim_forward(compiled: Any) -> None:
-    """Offloading wraps a module's bound `forward` and keeps it on the instance, where it would hide ours."""
-    plain, attributes = compiled.uncompiled_class.forward, vars(compiled)
-    held = [name for name in ("forward", "_old_forward") if getattr(attributes.get(name), "__func__", None) is plain]
-    attributes |= dict.fromkeys(held, types.MethodType(type(compiled).forward, compiled))
-    if "forward" in attributes and not held:
-        notice_once(f"{type(compiled).__name__} runs uncompiled, because its forward was replaced before compiling.")
+def uncompiled(module: Module) -> Module:
+    """The plain module that a compiled one was made from, and shares all its state with."""
+    return cast(Module, module._compiled.module) if isinstance(module, CompiledModule) else module
+
+
+def make_room_with(module: CompiledModule, making_room: Callable[[], AbstractContextManager[None]]) -> None:
+    """Its backend enters that context around each build that takes much memory."""
+    module._compiled.compiler.backend.making_room = making_room
+
+
+def _reclaim_forward(compiled: Any) -> bool:
+    """Has the instance's `forward` lead to ours where it can. Returns whether none is left in the way."""
+    attributes = vars(compiled)
+    own = (compiled.uncompiled_class.forward, type(compiled).forward)
+    if getattr(attributes.get("forward"), "__func__", None) in own:  # a library has put it back
+        del attributes["forward"]
+    if getattr(attributes.get("_old_forward"), "__func__", None) is own[0]:  # offloading wraps this
+        attributes["_old_forward"] = types.MethodType(own[1], compiled)
+    wrapped = getattr(attributes.get("_old_forward"), "__self__", None)
+    return "forward" not in attributes or ("_hf_hook" in attributes and wrapped is compiled)
 
 
 @functools.cache
 def _compiled_class(kind: Any) -> Any:
     @functools.wraps(kind.forward)  # pipelines read its signature
     def forward(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(*args, **kwargs)
+        return self._compiled.forward(args, kwargs)
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    members = {"__slots__": ("_runtime",), "forward": forward, "uncompiled_class": kind}
+    members = {"__slots__": ("_compiled",), "forward": forward, "uncompiled_class": kind}
     # `from_pipe` compares a component's exact class with the one it expects.
     alike: dict[str, Any] = {
         "__eq__": lambda cls, other: other is cls or other is kind,

@@ -16,3 +16,4 @@ class OneflowCompileOptions:
     graph_file_device: str | torch.device | None = None  # as `load_graph`'s `device`
     debug_level: int = -1  # from 0 up, log each capture and its reason as a warning instead of as information
     inductor: dict[str, Any] = field(default_factory=dict)  # for that backend, as `torch.compile`'s `options`
+    fullgraph: bool = False  # raise CaptureError, instead of running what cannot be captured in Python

@@ -1,28 +1,39 @@
 """A capture made ready to run on one device, with one choice of 8-bit layers."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler.capture.capturing import Capture
-from onediff_sd.compiler.passes import fuse
+from onediff_sd.compiler.passes import fuse, step_cache
 from onediff_sd.compiler.passes.inline_sizes import inline_sizes
 from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.compiler.passes.rejoin import rejoin
 from onediff_sd.compiler.passes.simulate import simulate_rounding
-from onediff_sd.ir import graph as graphs
 from onediff_sd.ir.expressions import function_of
+from onediff_sd.ir.graph import Slot, to_fx
 from onediff_sd.ir.rewrite import prune
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.kernels.jit.gpu import has_kernels
 
+PLACEHOLDERS = ("weight", "slot", "constant", "size", "input", "floats")  # in the order that a graph takes them
+
+
+class Cut(NamedTuple):
+    """What a program does for step caching. By default, nothing."""
+
+    returns_feature: bool = False
+    takes_feature: bool = False
+    dropped_outputs: tuple[int, ...] = ()
+
+
+WHOLE = Cut()
+
 
 class Program:
-    """Its graph takes the weights, the constants, the sizes, the input tensors and the floats, in that order."""
-
     def __init__(
         self,
         capture: Capture,
@@ -30,39 +41,80 @@ class Program:
         device: torch.device,
         narrow: bool,
         backend: Backend,
+        cut: Cut = WHOLE,
     ) -> None:
         self.device = device
-        self.graph = graph = graphs.to_fx(capture.nodes, device)
-        if not backend.fuses:
-            rejoin(graph)
-            simulate_rounding(prune(graph), int8)
+        self.graph = to_fx(capture.nodes, device)
+        wants_feature = cut.returns_feature or cut.takes_feature
+        self.has_feature = wants_feature and step_cache.mark_cut(prune(self.graph)) is not None
+        if backend.fuses:
+            fuse(self.graph, int8, narrow and has_kernels(device))
         else:
-            fuse(graph, int8, narrow and has_kernels(device))
-            if device.type == "cuda":
-                name_layers(graph)
+            rejoin(self.graph)
+            simulate_rounding(prune(self.graph), int8)
+        if self.has_feature:
+            (step_cache.take_feature if cut.takes_feature else step_cache.return_feature)(self.graph)
+        step_cache.drop_outputs(self.graph, cut.dropped_outputs)
+        prune(self.graph)
+        if backend.fuses and device.type == "cuda":
+            name_layers(self.graph)
         if backend.symbolic:
-            inline_sizes(graph)
-        placeholders = [node for node in graph.nodes if node.op == "placeholder"]
-        kinds = ("weight", "slot", "constant", "size", "input", "floats")
-        nodes = {kind: [node for node in placeholders if node.meta["source"][0] == kind] for kind in kinds}
-        first = next(node for node in graph.nodes if node.op != "placeholder")
-        for node in (node for kind in kinds for node in nodes[kind]):
-            first.prepend(node)
-        self._sources = {kind: [node.meta["source"][1] for node in nodes[kind]] for kind in kinds}
-        self._sizes, self._floats = function_of(self._sources["size"]), [*map(function_of, self._sources["floats"])]
-        self.slots = [graphs.Slot((name,), as_float=True) for name in self._sources["weight"]] + self._sources["slot"]
-        self.constants = [
-            torch.tensor(values, dtype=node.meta["dtype"], device=node.meta["device"]).reshape(node.meta["shape"])
-            for values, node in zip(self._sources["constant"], nodes["constant"])
-        ]
+            inline_sizes(self.graph)
+
+        nodes = _ordered_placeholders(self.graph)
+        sources = {kind: [node.meta["source"][1] for node in nodes[kind]] for kind in PLACEHOLDERS}
+        self.slots = [Slot((name,), as_float=True) for name in sources["weight"]] + sources["slot"]
+        self.constants = [_constant(node) for node in nodes["constant"]]
         self.input_types = {
-            node.meta["source"][1]: (node.meta["dtype"], node.meta["device"]) for node in nodes["input"]
+            path: (node.meta["dtype"], node.meta["device"]) for path, node in zip(sources["input"], nodes["input"])
         }
-        self.executable = backend.executable(graph, device)
+        self._sizes = function_of(sources["size"])
+        self._floats = [function_of(trees) for trees in sources["floats"]]
+        self.executable = backend.executable(self.graph, device)
 
     def inputs(self, tensors: Mapping[str, Tensor], symbols: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
         """The sizes, and the tensors that change from call to call."""
-        sizes = self._sizes(symbols)
-        floats = [function(symbols) for function in self._floats]
-        moved = [torch.tensor(f, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True) for f in floats]
-        return sizes, [tensors[path] for path in self.input_types] + moved
+        floats = [torch.tensor(function(symbols), dtype=torch.float64, device="cpu") for function in self._floats]
+        moved = [tensor.to(self.device, non_blocking=True) for tensor in floats]
+        return self._sizes(symbols), [tensors[path] for path in self.input_types] + moved
+
+
+class Programs:
+    """A module's programs for one choice of 8-bit layers."""
+
+    def __init__(self, int8: Mapping[str, Int8Weight], narrow: bool, backend: Backend) -> None:
+        self.int8 = int8
+        self._layers = _layers(int8)
+        self._narrow = narrow
+        self._backend = backend
+        self.made: dict[tuple[Capture, Cut, torch.device], Program] = {}
+
+    def serve(self, int8: Mapping[str, Int8Weight]) -> bool:
+        return _layers(int8) == self._layers
+
+    def get(self, capture: Capture, cut: Cut, device: torch.device) -> Program:
+        key = (capture, cut, device)
+        if key not in self.made:
+            self.made[key] = Program(capture, self.int8, device, self._narrow, self._backend, cut)
+        return self.made[key]
+
+
+def _layers(int8: Mapping[str, Int8Weight]) -> dict[str, tuple[int, bool, torch.dtype]]:
+    """All of the weights that fusing depends on."""
+    return {name: (id(weight.gain), weight.static, weight.values.dtype) for name, weight in int8.items()}
+
+
+def _ordered_placeholders(graph: fx.Graph) -> dict[str, list[fx.Node]]:
+    """Moves them to the top of the graph, by kind."""
+    placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+    nodes = {kind: [node for node in placeholders if node.meta["source"][0] == kind] for kind in PLACEHOLDERS}
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for kind in PLACEHOLDERS:
+        for node in nodes[kind]:
+            first.prepend(node)
+    return nodes
+
+
+def _constant(node: fx.Node) -> Tensor:
+    values = node.meta["source"][1]
+    return torch.tensor(values, dtype=node.meta["dtype"], device=node.meta["device"]).reshape(node.meta["shape"])

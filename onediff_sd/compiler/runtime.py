@@ -1,12 +1,11 @@
-"""The state behind one compiled module, and the path of a call: check, capture, fuse, bind, run."""
+"""The path of a call through one graph: check the guards, capture, fuse, bind, run."""
 
 import contextlib
-import logging
+import sys
 import threading
-import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,21 +13,25 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from onediff_sd.backends.cuda_graphs import Replays
+from onediff_sd.backends.cuda_graphs import CudaGraphs, SharedMemory
 from onediff_sd.backends.interface import Backend
-from onediff_sd.compiler.binding import Binder, addresses
-from onediff_sd.compiler.capture.capturing import Capture, as_assumed, capture
+from onediff_sd.compiler.bindings import Bindings
+from onediff_sd.compiler.capture.capturing import Capture, Refusal
 from onediff_sd.compiler.capture.structure import unflatten
+from onediff_sd.compiler.captures import Candidates, Captures
 from onediff_sd.compiler.guards.call import Call
-from onediff_sd.compiler.guards.snapshot import MemorySnapshot, ObjectSnapshot
-from onediff_sd.compiler.guards.state import Survey, difference
-from onediff_sd.compiler.hints import Hints, SlowPath
+from onediff_sd.compiler.guards.snapshot import ObjectSnapshot
+from onediff_sd.compiler.guards.state import State
+from onediff_sd.compiler.hints import Hints, Obstacle
 from onediff_sd.compiler.options import OneflowCompileOptions
-from onediff_sd.compiler.program import Program
+from onediff_sd.compiler.passes.step_cache import FEATURE
+from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
+from onediff_sd.compiler.step_caching import Feature, Step, step_for
 from onediff_sd.compiler.weights import acts_on_its_own, int8_of
-from onediff_sd.errors import CaptureError, log
+from onediff_sd.errors import log
 
-MANY_CAPTURES = 10  # from here on, each is a warning
+CUT = "(cut)"  # among an example's shapes
+# What a graph from a file with a right checksum may still raise.
 MALFORMED = (
     ArithmeticError,
     AssertionError,
@@ -41,214 +44,244 @@ MALFORMED = (
 )
 
 
+class Uncompiled(Exception):
+    """Nothing of this call can run compiled, for the reason given. There is none if the caller asked for that."""
+
+
+@dataclass
+class Compiler:
+    """What a compiled module and its parts share. Whoever uses any of it holds the lock."""
+
+    options: OneflowCompileOptions
+    hints: Hints
+    backend: Backend
+    captures: Captures = field(default_factory=Captures)
+    lock: Any = field(default_factory=threading.RLock)
+    rebinds: int = 0
+
+
+class View:
+    """A module as it was at one moment, with the captures that fit it."""
+
+    def __init__(self, module: nn.Module, compiler: Compiler) -> None:
+        self.state = State(module, compiler.hints, stateful=compiler.captures.stateful)
+        devices = {tensor.device for tensor in self.state.tensors.values() if tensor.ndim}
+        self.device = max(devices, key=lambda device: device.type != "cpu", default=None)
+        self.obstacle = self.state.obstacle or _obstacle_in_weights(self.state, devices, compiler.backend)
+        self.objects = ObjectSnapshot(self.state)
+        self.candidates = Candidates(compiler.captures, self.state)
+
+
 class Runtime:
-    def __init__(self, module: nn.Module, options: OneflowCompileOptions, hints: Hints, backend: Backend) -> None:
-        self.module, self.options, self.hints, self.backend = module, options, hints, backend
-        self.lock = threading.RLock()
-        self.captures: list[Capture] = []
-        self.reasons: list[str] = []  # for each capture made in this process
-        self.sources: set[str] = set()  # the Python modules whose code was captured
-        self._unproven: set[Capture] = set()
-        self.file: Path | None = None  # for `options.graph_file`, from the first call on
-        self.binds = 0
-        self.replays = Replays()
-        self.narrow = hints.widened_for_range(module)
-        self._programs: dict[Capture, Program] = {}
-        self._int8: dict[str, Any] = {}
-        self.fitting: list[Capture] = []  # the captures that fit the last survey
-        self.device: torch.device | None = None
-        self.release()
+    """Runs one module as one graph."""
+
+    def __init__(self, module: nn.Module, compiler: Compiler, shared: SharedMemory | None = None) -> None:
+        self.module = module
+        self.compiler = compiler
+        self.narrow = compiler.hints.widened_for_range(module)
+        self.cuda_graphs = CudaGraphs(shared)
+        self.programs = Programs({}, self.narrow, compiler.backend)
+        self.bindings = Bindings()
+        self.last_view: View | None = None
 
     def release(self) -> None:
         """Let go of all that holds the module's memory or the GPU's. Captures stay."""
-        self._survey: Survey | None = None
-        self._objects: ObjectSnapshot | None = None
-        self._memory: MemorySnapshot | None = None
-        self._binder, self._scale = Binder(), 1.0
-        self._bound: dict[Program, list[Any]] = {}
-        self._copied: list[Tensor] = []
-        if self._int8:
-            self._programs, self._int8 = {}, {}
-        self._addresses: dict[Program, list[int]] = {}
-        self.replays.clear()
+        self.last_view = None
+        self.bindings = Bindings()
+        self.cuda_graphs.clear()
+        if self.programs.int8:
+            self.programs = Programs({}, self.narrow, self.compiler.backend)
 
-    def release_if_changed(self) -> None:
-        with self.lock:
-            if self._survey and not self._unchanged():
-                self.release()
+    def is_current(self) -> bool:
+        view = self.last_view
+        return view is not None and view.objects.holds() and self.bindings.memory_holds()
 
-    def _unchanged(self) -> bool:
-        return bool(self._objects and self._memory and self._objects.holds() and self._memory.holds())
-
-    def survey(self) -> Survey:
+    def view(self) -> View:
         """The module as it is now."""
-        if self._survey is None or not self._unchanged():
-            self._survey, survey = None, Survey(self.module, self.hints)
-            self._check_weights(survey)
-            self._survey = survey
-            self._objects, self._memory = ObjectSnapshot(survey), MemorySnapshot(survey)
-            self._bound, self._copied = {}, []
-            self.fitting = [c for c in self.captures if as_assumed(c.module, survey.facts) == c.module]
-            devices = {tensor.device for tensor in survey.tensors.values() if tensor.ndim}
-            self.device = max(devices, key=lambda device: device.type != "cpu", default=None)
-            if len(devices - {torch.device("cpu")}) > 1:
-                survey.slow = "its weights are on several GPUs"
-            int8 = {name: weight for name, tensor in survey.tensors.items() if (weight := int8_of(tensor))}
-            layers = {name: (id(weight.gain), weight.static, weight.values.dtype) for name, weight in int8.items()}
-            if layers != {name: key for name, (key, _) in self._int8.items()}:
-                self._programs, self._addresses = {}, {}
-                self.replays.clear()
-            self._int8 = {name: (layers[name], weight) for name, weight in int8.items()}
-        return self._survey
+        if self.last_view and self.is_current():
+            return self.last_view
+        self.last_view = None
+        view = View(self.module, self.compiler)
+        # What has an obstacle may be offloaded, and its memory must not be held.
+        self.bindings.start(None if view.obstacle else view.state)
+        int8 = {name: weight for name, tensor in view.state.tensors.items() if (weight := int8_of(tensor))}
+        if self.programs.serve(int8):
+            self.programs.int8 = int8
+        elif not view.obstacle:
+            self.programs = Programs(int8, self.narrow, self.compiler.backend)
+            self.cuda_graphs.clear()
+        self.last_view = view
+        return view
 
-    def _check_weights(self, survey: Survey) -> None:
-        for name, weight in survey.tensors.items():
-            if not acts_on_its_own(weight):
-                continue
-            wrapped = is_traceable_wrapper_subclass(weight)
-            if not (wrapped and self.backend.takes_wrapped_weights):
-                cure = 'Use backend="inductor"' if wrapped else "Use compile_blocks, or float weights"
-                raise CaptureError(
-                    f"Cannot compile {type(self.module).__name__}: {name} is a {type(weight).__name__}, which the "
-                    f"{self.backend.name} backend cannot read. {cure}."
-                )
-            if name in survey.adapters:
-                survey.slow = f"{name} is a {type(weight).__name__}, into which an adapter cannot be merged"
-
-    def add(self, captures: list[Capture]) -> None:
-        """Take captures from a file."""
-        self.captures += captures
-        self._unproven |= set(captures)
-        self._objects = None
-
-    def drop_unproven(self) -> None:
-        """Forget the captures from files that have yet to run."""
-        self.captures = [found for found in self.captures if found not in self._unproven]
-        self._programs, self._unproven = {}, set()
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Raises `Obstacle` if the module cannot be one graph now, or `Uncompiled`."""
+        if _eager_is_forced():
+            raise Uncompiled
+        if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+            raise Uncompiled("a global forward hook is registered")
+        if guess := self._guess(args, kwargs):
+            return guess[0]
+        view = self.view()
+        if view.obstacle:
+            raise Obstacle(view.obstacle.reason, view.obstacle.place)
+        call = self._call(view, args, kwargs)
+        captures = self.compiler.captures
+        graph = None
+        try:
+            graph = view.candidates.find(call)
+            graph = graph or captures.trace(
+                view.state, call, view.candidates.reason_to_capture(call), self.compiler.options
+            )
+            if isinstance(graph, Refusal):
+                view.candidates.code_change(graph, call)  # so that a change in it is seen
+                raise Obstacle(graph.obstacle.reason, graph.obstacle.place)
+            return self._step(view, graph, call)
+        except MALFORMED as error:
+            suspect = graph in captures.unproven if graph else captures.unproven
+            if isinstance(error, torch.OutOfMemoryError) or not suspect:
+                raise
+            log.warning("A loaded graph failed on its first call (%r), so it is captured again.", error)
+        captures.drop_unproven()
         self.release()
+        return self(args, kwargs)
 
-    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Raises `SlowPath` if the module has to run uncompiled."""
-        with self.lock:
-            if (guess := self._guess(args, kwargs)) is not None:
-                return guess[0]
-            survey, found = self.survey(), None
-            call = self._call(survey, args, kwargs)
-            try:
-                found = self._find(call, survey) or self._capture(call, survey)
-                return self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
-            except MALFORMED as error:
-                suspect = found in self._unproven if found else self._unproven
-                if isinstance(error, torch.OutOfMemoryError) or not suspect:
-                    raise
-                log.warning("A loaded graph failed on its first call (%r), so it is captured again.", error)
-            self.drop_unproven()
-            return self(args, kwargs)
-
-    def _guess(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any] | None:
-        """Starts the GPU on the last survey's graph, and checks the module meanwhile. A stale result is dropped."""
-        survey, objects, memory = self._survey, self._objects, self._memory
-        if not (survey and objects and memory and self.replays.recordings and not survey.slow and memory.holds()):
+    def _guess(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
+        """Starts the GPU on the last view's graph, and checks the module meanwhile. A stale result is dropped."""
+        view = self.last_view
+        if not (view and self.cuda_graphs.recordings and not view.obstacle and self.bindings.memory_holds()):
             return None
-        call = self._call(survey, args, kwargs)
+        call = self._call(view, args, kwargs)
         # An index that only the changed module has room for would end the process on a GPU.
-        indexes = not all(tensor.is_floating_point() for tensor in call.survey.tensors.values())
-        found = None if indexes else self._find(call, survey)
-        program = self._programs.get(found) if found else None
-        if not (found and program in self._bound and call.adapter_scale == self._scale) or program.executable.random:
+        if not all(tensor.is_floating_point() for tensor in call.state.tensors.values()):
             return None
-        result = self.run(found, call.numbers, call.survey.tensors, call.adapter_scale, call.device)
-        return (result,) if objects.holds() else None
+        graph = view.candidates.find(call, trust_code=True)
+        program = graph and self.programs.made.get((graph, _cut(graph, call, step_for(self.module)), call.device))
+        if not (graph and program and self.bindings.has(program, call.adapter_scale)) or program.executable.random:
+            return None
+        result = self._step(view, graph, call)
+        return (result,) if view.objects.holds() and not view.candidates.code_change(graph, call) else None
 
-    def _call(self, survey: Survey, args: Any, kwargs: dict[str, Any]) -> Call:
-        if survey.slow or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
-            raise SlowPath(survey.slow or "a global forward hook is registered")
-        call = Call(self.module, args, kwargs, self.hints, self.device)
-        tensors = chain(call.survey.tensors.values(), self.module.parameters())
+    def _call(self, view: View, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        call = Call(self.module, args, kwargs, self.compiler.hints, view.device)
+        tensors = chain(call.state.tensors.values(), self.module.parameters())
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            raise SlowPath("gradients are on; call it under torch.no_grad()")
+            raise Uncompiled("gradients are on; call it under torch.no_grad()")
         return call
 
-    def _find(self, call: Call, survey: Survey) -> Capture | None:
-        for found in self.fitting:
-            fits = as_assumed(found.call, call.survey.facts) == found.call
-            if fits and found.values_for(survey.facts, call.numbers) is not None:
-                return found
-        return None
+    def _step(self, view: View, graph: Capture, call: Call) -> Any:
+        step = step_for(self.module)
+        cut = _cut(graph, call, step)
+        tensors = call.state.tensors
+        numbers = call.numbers
+        if step and step.forecast and cut.takes_feature:
+            tensors = tensors | {FEATURE: step.forecast.values}
+            numbers = numbers | {FEATURE: list(step.forecast.values.shape)}
+        outputs = self.run(view, graph, cut, numbers, tensors, call.adapter_scale, call.device)
+        if step:
+            step.skipped = cut.takes_feature or bool(cut.dropped_outputs)
+            step.feature = None
+            if cut.returns_feature and self.program(graph, cut, call.device).has_feature:
+                step.feature = Feature(outputs.pop(), _origin(graph, call))
+                cached = self.program(graph, Cut(takes_feature=True), call.device)
+                step.unread = frozenset(tensors.keys() - cached.input_types.keys())
+        return unflatten(graph.outputs, iter(outputs))
 
-    def _capture(self, call: Call, survey: Survey) -> Capture:
-        floats = [path for path, fact in survey.facts.items() if isinstance(fact, float)]
-        earlier = ((path, old.module.get(path)) for old in self.captures for path in floats)
-        varying = {path for path, fact in earlier if fact not in (None, "None", survey.facts[path])}
-        reason, start = self._reason(call, survey), time.perf_counter()
-        found = capture(survey, call, varying, self.options.dynamic)
-        self.captures.append(found)
-        self.fitting.append(found)
-        self.reasons.append(reason)
-        homes = {base.__module__ for kind in set(map(type, survey.objects)) for base in kind.__mro__}
-        packages = {home.partition(".")[0] for home in homes}  # a package's top has its version
-        self.sources |= homes | (packages - {"torch"})
-        level = logging.WARNING if self.options.debug_level >= 0 or len(self.reasons) >= MANY_CAPTURES else logging.INFO
-        log.log(level, "Captured %s in %.1f s: %s", type(self.module).__name__, time.perf_counter() - start, reason)
-        return found
-
-    def _reason(self, call: Call, survey: Survey) -> str:
-        if not self.captures:
-            return "first call"
-        last = (self.fitting or self.captures)[-1]
-        for assumed, facts in ((last.module, survey.facts), (last.call, call.survey.facts)):
-            if (now := as_assumed(assumed, facts)) != assumed:
-                return difference(assumed, now)
-        return f"the code takes another path for {call.numbers}"
-
-    def program(self, found: Capture, device: torch.device) -> Program:
-        if found not in self._programs or self._programs[found].device != device:
-            with _plain_mode(device):
-                int8 = {name: weight for name, (_, weight) in self._int8.items()}
-                self._programs[found] = Program(found, int8, device, self.narrow, self.backend)
-        return self._programs[found]
+    def program(self, graph: Capture, cut: Cut, device: torch.device) -> Program:
+        made = self.programs.made.get((graph, cut, device))
+        if made:
+            return made
+        with _plain_mode(device):
+            return self.programs.get(graph, cut, device)
 
     def run(
-        self, found: Capture, numbers: dict[str, Any], tensors: Mapping[str, Tensor], scale: float, device: torch.device
-    ) -> Any:
-        """Run a capture that fits the last survey."""
-        assert self._survey is not None
-        program, options = self.program(found, device), self.options
-        with _plain_mode(device), self.replays.in_order(device):
-            weights = self._bind(program, self._survey, scale)
-            sizes, inputs = program.inputs(tensors, found.values_for(self._survey.facts, numbers) or {})
+        self,
+        view: View,
+        graph: Capture,
+        cut: Cut,
+        numbers: dict[str, Any],
+        tensors: Mapping[str, Tensor],
+        adapter_scale: float,
+        device: torch.device,
+    ) -> list[Any]:
+        """The flat outputs of a capture that fits the view."""
+        program = self.program(graph, cut, device)
+        options = self.compiler.options
+        with _plain_mode(device), self.cuda_graphs.in_order(device):
+            self.bindings.look_for_unseen_writes(tensors.values(), device)
+            if not self.bindings.has(program, adapter_scale):
+                self.compiler.rebinds += 1
+                if self.bindings.bind(program, view.state, adapter_scale):
+                    self.cuda_graphs.forget(program.executable)
+            sizes, inputs = program.inputs(tensors, graph.values_for(view.state.guards, numbers) or {})
             limit = options.max_cached_graph_size if options.use_graph else 0
-            outputs = self.replays.run(program.executable, weights, sizes, inputs, limit)
-        result = unflatten(found.outputs, iter(outputs))
-        self._unproven.discard(found)
-        others = [example for example in found.examples if _shapes(example) != _shapes(numbers)]
-        found.examples = [*others, numbers][-max(1, options.max_cached_graph_size) :]
-        return result
+            outputs = self.cuda_graphs.run(program.executable, self.bindings.weights(program), sizes, inputs, limit)
+        self.compiler.captures.unproven.discard(graph)
+        if cut != WHOLE:
+            numbers = numbers | {CUT: [cut.returns_feature, cut.takes_feature, *cut.dropped_outputs]}
+        others = [example for example in graph.examples if _shapes(example) != _shapes(numbers)]
+        graph.examples = [*others, numbers][-max(1, options.max_cached_graph_size) :]
+        return outputs
 
-    def _bind(self, program: Program, survey: Survey, scale: float) -> list[Any]:
-        if scale != self._scale and survey.adapters:
-            self._bound, self._copied = {}, []
-        self._scale = scale
-        if program not in self._bound:
-            self._memory = None  # it holds the memory that weights move out of
-            before = _places(survey) if self._bound else None
-            weights, copied = self._binder.bind(program.slots, survey, self._scale)
-            if before and _places(survey) != before:
-                self._bound = {}
-            self._bound[program], self._copied = weights + program.constants, self._copied + copied
-            self._memory, self.binds = MemorySnapshot(survey, self._copied), self.binds + 1
-            if self._addresses.get(program) != (now := addresses(weights)):
-                self._addresses[program] = now
-                self.replays.forget(program.executable)
-        return self._bound[program]
+    def warm_up(self, view: View, device: torch.device) -> None:
+        """Run each fitting graph's recent shapes on noise, so that the first real call only replays."""
+        generator = torch.Generator().manual_seed(0)
+        for graph in [] if view.obstacle else view.candidates.fitting():
+            for numbers in list(graph.examples):
+                if graph.values_for(view.state.guards, numbers) is None or view.candidates.code_change(graph):
+                    continue
+                returns, takes, *dropped = numbers.get(CUT, (False, False))
+                cut = Cut(returns, takes, tuple(dropped))
+                program = self.program(graph, cut, device)
+                tensors = {path: _noise(numbers[path], *kind, generator) for path, kind in program.input_types.items()}
+                with program.executable.keeping_generators():
+                    self.run(view, graph, cut, numbers, tensors, 1.0, device)
 
 
-def _places(survey: Survey) -> list[int]:
-    return addresses([int8_of(tensor) or tensor for tensor in survey.tensors.values()])
+def _eager_is_forced() -> bool:
+    """By `torch.compiler.set_stance("force_eager")`, which imports that module."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return dynamo is not None and dynamo._stance.stance == "force_eager"
 
 
-def _shapes(numbers: dict[str, Any]) -> list[Any]:
+def _obstacle_in_weights(state: State, devices: set[torch.device], backend: Backend) -> Obstacle | None:
+    if len(devices - {torch.device("cpu")}) > 1:
+        return Obstacle("has weights on several GPUs")
+    for name, weight in state.tensors.items():
+        if not acts_on_its_own(weight):
+            continue
+        place = name.rpartition(".")[0]
+        kind = type(weight).__name__
+        wrapped = is_traceable_wrapper_subclass(weight)
+        if not (wrapped and backend.takes_wrapped_weights):
+            cure = 'backend="inductor"' if wrapped else "compile_blocks"
+            return Obstacle(f"has a {kind}, which the {backend.name} backend cannot read and {cure} can", place)
+        if name in state.adapters:
+            return Obstacle(f"has a {kind}, into which an adapter cannot be merged", place)
+    return None
+
+
+def _cut(graph: Capture, call: Call, step: Step | None) -> Cut:
+    if step is None:
+        return WHOLE
+    if step.dropped_outputs is not None:
+        return Cut(dropped_outputs=step.dropped_outputs)
+    fits = step.forecast is not None and step.forecast.origin == _origin(graph, call)
+    return Cut(returns_feature=not fits, takes_feature=fits)
+
+
+def _origin(graph: Capture, call: Call) -> tuple[Any, ...]:
+    return graph, call.device, *map(tuple, _shapes(call.numbers))
+
+
+def _shapes(numbers: dict[str, Any]) -> list[list[int]]:
     return [value for value in numbers.values() if isinstance(value, list)]
+
+
+def _noise(shape: list[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
+    """Zeros would prove nothing of a kernel that is checked on its first run. An index is zero all the same."""
+    if not dtype.is_floating_point:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.rand(shape, generator=generator, device="cpu").to(device, dtype)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """What goes into a graph file, and what of it a module can use when it is loaded."""
 
-import hashlib
+import functools
 import os
 import sys
 from itertools import chain
@@ -12,122 +12,114 @@ import torch
 from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.capture.capturing import Capture, as_assumed
-from onediff_sd.compiler.guards.state import Facts, Survey, difference
-from onediff_sd.compiler.runtime import MALFORMED, Runtime
+from onediff_sd.compiler.guards.digests import digest
+from onediff_sd.compiler.guards.state import Guards, State, difference
+from onediff_sd.compiler.runtime import MALFORMED, Runtime, View
 from onediff_sd.errors import GraphFileError, log
 from onediff_sd.ir.graph import to_fx
 from onediff_sd.utils.files import source_digest
 from onediff_sd.utils.gc import collector_paused
 
-OURS = "onediff_sd"
+File = str | os.PathLike[str]
 
 
-def architecture(survey: Survey) -> Facts:
-    weights = chain(survey.root.named_parameters(), survey.root.named_buffers())
-    shapes = {survey.hints.own_name(path): str(list(weight.shape)) for path, weight in weights}
-    return {"": survey.facts[""]} | {name: shape for name, shape in shapes.items() if name}
+def architecture(state: State) -> Guards:
+    weights = chain(state.root.named_parameters(), state.root.named_buffers())
+    shapes = {state.hints.own_name(path): str(list(weight.shape)) for path, weight in weights}
+    return {"": state.guards[""]} | {name: shape for name, shape in shapes.items() if name}
 
 
-def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
-    with runtime.lock:
-        if not runtime.captures:
-            raise GraphFileError(f"{type(runtime.module).__name__} has not run yet, so it has no graph to save.")
-        survey = runtime.survey()
-        contents = {
-            "architecture": architecture(survey),
-            "torch": str(torch.__version__),
-            "code": {name: _digest(name) for name in sorted(runtime.sources | {OURS})},
-            "captures": [found.to_json() for found in runtime.captures],
-            "backend": runtime.backend.name,
-            "built": runtime.backend.to_json(),
-        }
-        graph_file.write(path, contents)
+def path_for(prefix: str, runtime: Runtime) -> Path:
+    """One options object serves several modules, so each architecture gets a file of its own."""
+    name = digest(str(architecture(runtime.view().state)).encode())[:8]
+    return Path(f"{prefix}_{type(runtime.module).__name__}_{name}.graph")
+
+
+def save(runtime: Runtime, path: File) -> None:
+    compiler = runtime.compiler
+    if not compiler.captures.graphs:
+        raise GraphFileError(f"{type(runtime.module).__name__} has not run yet, so it has no graph to save.")
+    contents = {
+        "architecture": architecture(runtime.view().state),
+        "torch": str(torch.__version__),
+        "made_with": _makers(),
+        "captures": [graph.to_json() for graph in compiler.captures.graphs],
+        "backend": compiler.backend.name,
+        "built": compiler.backend.to_json(),
+    }
+    graph_file.write(path, contents)
 
 
 @collector_paused()  # a graph is many small objects that all stay, and searching them would take half the time
-def load(runtime: Runtime, path: str | os.PathLike[str], device: Any, run_warmup: bool) -> None:
+def load(runtime: Runtime, path: File, device: torch.device | str | None, run_warmup: bool) -> None:
     contents = graph_file.read(path)
-    with runtime.lock:
-        survey = runtime.survey()
-        here = runtime.device or torch.device("cpu")
-        if device is not None and torch.device(device) not in (here, torch.device(here.type)):
-            raise GraphFileError(f"A graph runs where its module is, and that is {here}: move it to {device} first.")
-        if contents is None:
-            log.warning("%s is in another release's format, so its graphs will be rebuilt.", path)
-            return
-        try:
-            if (saved := contents["architecture"]) != (present := architecture(survey)):
-                raise GraphFileError(
-                    f"{path} was saved for another model: {difference(saved, present)}. Save one for this model."
-                )
-            captures = _captures(contents, path, here)
-            runtime.backend.built |= _built(contents, path, runtime.backend, here)
-            known = [found.to_json() | {"examples": None} for found in runtime.captures]
-            runtime.add([found for found in captures if found.to_json() | {"examples": None} not in known])
-            _notice_misfit(runtime, captures, path)
-            if run_warmup:
-                _warm_up(runtime, here)
-        except torch.OutOfMemoryError:
-            raise
-        except MALFORMED as error:
-            runtime.drop_unproven()
-            raise graph_file.damaged(path, f"it does not hold graphs that run ({error!r})") from error
-        runtime.sources |= contents["code"].keys() if captures else set()
+    compiler = runtime.compiler
+    view = runtime.view()
+    here = view.device or torch.device("cpu")
+    if device is not None and torch.device(device) not in (here, torch.device(here.type)):
+        raise GraphFileError(f"A graph runs where its module is, and that is {here}: move it to {device} first.")
+    if contents is None:
+        log.warning("%s is in another release's format, so its graphs will be rebuilt.", path)
+        return
+    try:
+        present = architecture(view.state)
+        if contents["architecture"] != present:
+            change = difference(contents["architecture"], present)
+            raise GraphFileError(f"{path} was saved for another model: {change}. Save one for this model.")
+        graphs = _graphs(contents, path, here)
+        compiler.backend.built |= _built(contents, path, compiler.backend, here)
+        compiler.captures.load(graphs)
+        if change := _misfit(runtime, view, graphs):
+            log.warning("The graphs in %s will be rebuilt, because %s.", path, change)
+        if run_warmup:
+            runtime.warm_up(view, here)
+    except torch.OutOfMemoryError:
+        raise
+    except MALFORMED as error:
+        compiler.captures.drop_unproven()
+        runtime.release()
+        raise graph_file.damaged(path, f"it does not hold graphs that run ({error!r})") from error
 
 
-def _notice_misfit(runtime: Runtime, captures: list[Capture], path: Any) -> None:
-    facts = runtime.survey().facts
-    offloaded = (
-        torch.cuda.is_available() and runtime.device == torch.device("cpu") and any(map(_ran_on_a_gpu, captures))
-    )
+def _misfit(runtime: Runtime, view: View, graphs: list[Capture]) -> str | None:
+    """Why none of a file's graphs of the whole module fits it."""
+    whole = [graph for graph in graphs if graph.module[""] == view.state.guards[""]]
+    on_the_cpu = torch.cuda.is_available() and view.device == torch.device("cpu")
+    offloaded = on_the_cpu and any(node.get("device") == "cuda" for graph in whole for node in graph.nodes)
     # Such a module, or an upcast VAE, will be in another state when it is called.
-    if captures and not (runtime.fitting or runtime.narrow or offloaded or runtime.survey().slow):
-        change = difference(captures[-1].module, as_assumed(captures[-1].module, facts))
-        log.warning("The graphs in %s will be rebuilt, because %s.", path, change)
+    if not whole or offloaded or runtime.narrow or view.obstacle:
+        return None
+    changes = [view.candidates.code_change(graph) for graph in view.candidates.fitting()]
+    if changes:
+        return changes[-1] if all(changes) else None
+    return difference(whole[-1].module, as_assumed(whole[-1].module, view.state.guards))
 
 
-def _ran_on_a_gpu(found: Capture) -> bool:
-    return any(node.get("device") == "cuda" for node in found.nodes)
+def _graphs(contents: dict[str, Any], path: File, device: torch.device) -> list[Capture]:
+    saved = {"PyTorch": contents["torch"]} | contents["made_with"]
+    for name, version in ({"PyTorch": torch.__version__} | _makers()).items():
+        if saved[name] != version:
+            log.warning("%s was captured with %s %s, so its graphs will be rebuilt.", path, name, saved[name])
+            return []
+    graphs = [Capture.from_json(fields) for fields in contents["captures"]]
+    for graph in graphs:
+        to_fx(graph.nodes, device)
+        if not all(isinstance(x, dict) for x in (graph.module, graph.call, graph.code, graph.symbols, *graph.examples)):
+            raise TypeError("a capture's guards are not a mapping")
+    return graphs
 
 
-def _captures(contents: dict[str, Any], path: Any, device: torch.device) -> list[Capture]:
-    changed = [name for name, digest in contents["code"].items() if name in sys.modules and _digest(name) != digest]
-    if contents["torch"] != torch.__version__ or changed:
-        what = f"the code of {changed[0]}" if changed else f"PyTorch {contents['torch']}"
-        log.warning("%s was captured with another version of %s, so its graphs will be rebuilt.", path, what)
-        return []
-    captures = [Capture(**fields) for fields in contents["captures"]]
-    for found in captures:
-        to_fx(found.nodes, device)
-        if not all(isinstance(x, dict) for x in (found.module, found.call, found.symbols, *found.examples)):
-            raise TypeError("a capture's facts are not a mapping")
-    return captures
-
-
-def _built(contents: dict[str, Any], path: Any, backend: Backend, device: torch.device) -> dict[Any, Any]:
+def _built(contents: dict[str, Any], path: File, backend: Backend, device: torch.device) -> dict[Any, Any]:
     if contents["backend"] == backend.name:
         return backend.from_json(contents["built"], path, device)
     log.warning("%s was saved on the %s backend, so only its captures are used.", path, contents["backend"])
     return {}
 
 
-def _warm_up(runtime: Runtime, device: torch.device) -> None:
-    """Run the saved shapes on zeros, so that the first real call only replays."""
-    if runtime.survey().slow:
-        return
-    for found in runtime.fitting:
-        program = runtime.program(found, device)
-        for numbers in list(found.examples):
-            if found.values_for(runtime.survey().facts, numbers) is not None:
-                types = program.input_types.items()
-                zeros = {name: torch.zeros(numbers[name], dtype=dtype, device=on) for name, (dtype, on) in types}
-                with program.executable.keeping_generators():
-                    runtime.run(found, numbers, zeros, 1.0, device)
-
-
-def _digest(module: str) -> str:
-    """Of a Python module's source, or of all of ours."""
-    path = Path(getattr(sys.modules.get(module), "__file__", None) or os.devnull)
-    if module == OURS:
-        return source_digest(path.parent)
-    return hashlib.sha256(path.read_bytes() if path.is_file() else b"").hexdigest()[:16]
+@functools.cache
+def _makers() -> dict[str, str]:
+    """The model's own code has guards, but those are digests of Python's bytecode, and ours has none."""
+    return {
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "onediff_sd": source_digest(Path(__file__).parents[1]),
+    }

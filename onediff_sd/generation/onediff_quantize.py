@@ -8,7 +8,7 @@ from typing import Any
 
 from diffusers import DiffusionPipeline
 
-from onediff_sd.compiler.module import CompiledModule
+from onediff_sd.compiler.module import CompiledModule, uncompiled
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.generation.quantizing import calibrate_and_check
 from onediff_sd.quant.calibration.file import Calibration
@@ -56,7 +56,7 @@ def quantize_pipe(
 def _uncompiled(pipe: DiffusionPipeline) -> DiffusionPipeline:
     """OneDiff's scripts compile first, and a compiled denoiser would give notice of the calibration's hooks."""
     denoiser = denoiser_of(pipe)
-    return twin_of(pipe, denoiser._runtime.module) if isinstance(denoiser, CompiledModule) else pipe
+    return twin_of(pipe, uncompiled(denoiser)) if isinstance(denoiser, CompiledModule) else pipe
 
 
 def _best_layers(path: Path, percentage: float) -> set[str]:

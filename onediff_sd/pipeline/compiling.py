@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from onediff_sd.compiler.module import CompiledModule, Module, compile_module
+from onediff_sd.compiler.module import CompiledModule, Module, compile_module, make_room_with
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.pipeline import graph_folder
@@ -59,7 +59,7 @@ def compile_pipe(
         compiled = oneflow_compile(part, backend=backend, options=options)
         setattr(owner, attribute, compiled)
         if offload_text_encoder and name in DENOISERS:
-            compiled._runtime.backend.making_room = functools.partial(_text_encoders_on_the_cpu, weakref.ref(pipe))
+            make_room_with(compiled, functools.partial(_text_encoders_on_the_cpu, weakref.ref(pipe)))
     keep_host_ahead(pipe)
     return pipe
 

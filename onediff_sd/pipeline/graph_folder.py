@@ -66,4 +66,4 @@ def save(parts: Parts, folder: Path) -> None:
 
 def with_graphs(parts: Parts) -> Parts:
     """Those that have run or been loaded."""
-    return {name: part for name, part in parts.items() if part._runtime.captures}
+    return {name: part for name, part in parts.items() if part.graph_stats().graphs}

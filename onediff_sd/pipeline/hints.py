@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.adapters import Unwrapped
-from onediff_sd.compiler.hints import Hints, Size, SlowPath
+from onediff_sd.compiler.hints import Hints, Obstacle, Size
 from onediff_sd.pipeline import peft_layers
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
@@ -44,6 +45,11 @@ def _library_bases(kind: type) -> set[str]:
     return {base.__name__ for base in kind.__mro__ if base.__module__.startswith(("diffusers.", "transformers."))}
 
 
+def _scales_adapters(module: nn.Module) -> bool:
+    """Whether it takes its adapters' strength from an argument. Its blocks only pass that argument on."""
+    return "PeftAdapterMixin" in _library_bases(module.__class__) or _name(module) in DENOISERS
+
+
 def serve_any_size(unet: Any) -> None:
     """Make a copy of a UNet always upsample to its skip connections' sizes, which is right at every size.
 
@@ -54,14 +60,19 @@ def serve_any_size(unet: Any) -> None:
 
 class DiffusersHints(Hints):
     def ignored(self, owner: Any) -> frozenset[str]:
+        if isinstance(owner, types.ModuleType):
+            return frozenset({"USE_PEFT_BACKEND"})  # a graph has no adapters, so it serves with PEFT or without
         kind: Any = type(owner)
         return RECORDS if _library_bases(kind) else PEFT_RECORDS if isinstance(owner, nn.Module) else frozenset()
+
+    def is_library(self, python_module: str) -> bool:
+        return f"{python_module}.".startswith((*LIBRARIES, "peft."))
 
     def cannot_merge(self, module: nn.Module, parts: Collection[Any]) -> str | None:
         # These models scale their adapters by an argument, which `prepare` sees only in the outermost call.
         models = (part for part in parts if {"ModelMixin", "PeftAdapterMixin"} <= _library_bases(part.__class__))
         if any(model is not module or not _name(model) for model in models):
-            return "it wraps a diffusers model that has adapters; compile that model itself"
+            return "wraps a diffusers model that has adapters"
         return None
 
     def takes_any_layout(self, parts: Collection[Any]) -> bool:
@@ -70,7 +81,7 @@ class DiffusersHints(Hints):
 
     def unwrap(self, module: nn.Module) -> Unwrapped | None:
         if "_hf_hook" in vars(module) or getattr(vars(module).get("_diffusers_hook"), "hooks", None):
-            raise SlowPath("has an offloading or caching hook")
+            raise Obstacle("has an offloading or caching hook")
         return peft_layers.unwrap(module)
 
     def own_name(self, weight: str) -> str | None:
@@ -94,7 +105,7 @@ class DiffusersHints(Hints):
         if _name(module) == "QwenImageTransformer2DModel":
             arguments["img_shapes"] = Positions(module, arguments["img_shapes"], arguments["encoder_hidden_states"])
         scale = 1.0
-        for name in LORA_ARGUMENTS if _name(module) else ():
+        for name in LORA_ARGUMENTS if _name(module) and _scales_adapters(module) else ():
             if (given := arguments.get(name)) is not None:
                 scale = float(given.get("scale", 1.0))
                 arguments[name] = {key: value for key, value in given.items() if key != "scale"} or None

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from onediff_sd.compiler.adapters import Change, Hadamard, Kronecker, LowRank, Unwrapped
-from onediff_sd.compiler.hints import SlowPath
+from onediff_sd.compiler.hints import Obstacle
 
 LORA = "peft.tuners.lora.layer"
 LYCORIS = {"peft.tuners.loha.layer": Hadamard.of, "peft.tuners.lokr.layer": Kronecker.of}
@@ -18,7 +18,7 @@ def unwrap(wrapper: Any) -> Unwrapped | None:
     if "base_layer" not in wrapper._modules or not home.startswith("peft."):
         return None
     if "forward" in vars(wrapper):
-        raise SlowPath("has an adapter and a forward of its own")
+        raise Obstacle("has an adapter and a forward of its own")
     if wrapper.disable_adapters and wrapper.merged:
         wrapper.unmerge()  # as its `forward` would
     layer = wrapper._modules["base_layer"]  # quicker than an attribute, which counts when a LoRA is switched
@@ -27,7 +27,7 @@ def unwrap(wrapper: Any) -> Unwrapped | None:
         return unwrapped
     is_plain_layer = isinstance(layer, nn.Linear | nn.Conv2d) and vars(layer).get("groups", 1) == 1
     if not is_plain_layer or home not in (LORA, *LYCORIS):
-        raise SlowPath("has a kind of adapter that cannot be merged")
+        raise Obstacle("has a kind of adapter that cannot be merged")
     unwrapped.containers.extend([wrapper.active_adapters, wrapper.scaling])
     if home == LORA:
         _read_loras(wrapper, unwrapped)
@@ -45,13 +45,13 @@ def _read_loras(wrapper: Any, unwrapped: Unwrapped) -> None:
             continue
         dropout = wrapper._modules["lora_dropout"][name]
         if wrapper.lora_bias[name] or (dropout.training and hasattr(dropout, "p")):
-            raise SlowPath(f"has adapter {name}, whose bias or dropout cannot be merged")
+            raise Obstacle(f"has adapter {name}, whose bias or dropout cannot be merged")
         parts = [ups[name], downs[name]]
         change = Change(LowRank(ups[name].weight, downs[name].weight), wrapper.scaling[name])
         if name in wrapper.lora_variant:
             variant = type(wrapper.lora_variant[name]).__name__
             if variant not in DORA_VARIANTS:
-                raise SlowPath(f"has adapter {name}, whose {variant} cannot be merged")
+                raise Obstacle(f"has adapter {name}, whose {variant} cannot be merged")
             magnitudes = wrapper.lora_magnitude_vector._modules
             change.magnitude = magnitudes[name].weight
             parts.append(magnitudes[name])
@@ -69,6 +69,6 @@ def _read_lycoris(wrapper: Any, unwrapped: Unwrapped) -> None:
         if not tensors:
             continue
         if wrapper.training and (wrapper.rank_dropout[name] or wrapper.module_dropout[name]):
-            raise SlowPath(f"has adapter {name}, whose dropout cannot be merged")
+            raise Obstacle(f"has adapter {name}, whose dropout cannot be merged")
         update = LYCORIS[type(wrapper).__module__](tensors)
         unwrapped.adapters.append(Change(update, wrapper.scaling[name]))

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from onediff_sd.compiler.module import CompiledModule
+from onediff_sd.compiler.module import uncompiled
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.fingerprint import changed_layer, has_same_shapes, made_for
@@ -90,11 +90,6 @@ def controlnets_of(pipe: object) -> dict[str, nn.Module]:
     controlnet = getattr(pipe, CONTROLNET, None)
     nets = [] if controlnet is None else getattr(controlnet, "nets", [controlnet])
     return {CONTROLNET if number == 1 else f"{CONTROLNET}_{number}": net for number, net in enumerate(nets, 1)}
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """It shares all its state with the compiled one."""
-    return module._runtime.module if isinstance(module, CompiledModule) else module
 
 
 def is_float(module: nn.Module) -> bool:

@@ -35,9 +35,13 @@ def captures(compiled):
     return compiled.graph_stats().captures
 
 
+def backend_of(compiled):
+    return compiled._compiled.compiler.backend
+
+
 def graph_of(compiled):
     """Its one graph, after the passes."""
-    (program,) = compiled._runtime._programs.values()
+    (program,) = compiled._compiled.runtime.programs.made.values()
     return program.graph
 
 

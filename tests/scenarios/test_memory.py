@@ -193,7 +193,7 @@ def test_a_model_that_becomes_garbage_does_not_spoil_a_recording(monkeypatch):
     layer, x, begin = torch.nn.Linear(8, 8).cuda(), torch.randn(4, 8, device="cuda"), torch.cuda.CUDAGraph.capture_begin
     first = od.oneflow_compile(copy.deepcopy(layer))
     first(x)
-    old = [first._runtime.replays.recordings.popitem()]
+    old = [first._compiled.runtime.cuda_graphs.recordings.popitem()]
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_drop)
     torch.testing.assert_close(od.oneflow_compile(layer)(x), layer(x))
     assert not old

@@ -49,4 +49,4 @@ def test_a_t2i_adapter(twins):
 def test_compiling_again_keeps_the_options(device):
     twins = Twins(device, 16).compile(max_cached_graph_size=2)
     twins.become(diffusers.StableDiffusionImg2ImgPipeline)
-    assert twins.tested.unet._runtime.options.max_cached_graph_size == 2
+    assert twins.tested.unet._compiled.compiler.options.max_cached_graph_size == 2

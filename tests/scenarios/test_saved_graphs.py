@@ -14,6 +14,7 @@ from onediff_sd.compiler import graph_file
 from onediff_sd.kernels.jit import launch
 from tests import models
 from tests.cli.common import ROOT
+from tests.compiler.common import backend_of
 from tests.scenarios.twins import DTYPES, Twins, captures_of, generate, graphs, notices, pipeline, step
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -74,7 +75,7 @@ def test_loading_into_an_offloaded_pipeline():
     with notices() as given:
         od.load_pipe(twins.tested, saved(GPU))
     assert not given
-    assert twins.tested.unet._runtime.backend.built
+    assert backend_of(twins.tested.unet).built
     twins.check()
 
 

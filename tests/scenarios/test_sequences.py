@@ -6,7 +6,9 @@ import sys
 import traceback
 from collections import Counter
 
+import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -18,6 +20,10 @@ from tests.scenarios.twins import Twins, step
 TARGETS = st.sampled_from([("to_q", "to_k", "to_v"), ("attn1.to_v", "conv1"), ("conv2", "proj_in", "to_out.0")])
 STRENGTHS = st.sampled_from([1.0, 0.5, -0.5])
 SIDES = st.integers(8, 13)
+PATCHES = [
+    (torch.nn.SiLU, "forward", lambda _, x: F.gelu(x)),
+    (F, "silu", lambda x, inplace=False: x * torch.sigmoid(2 * x)),
+]
 # With their shares.
 CHANGES = {
     "load_adapter": 3,
@@ -26,7 +32,17 @@ CHANGES = {
     "call_otherwise": 2,
     "remove_the_hook": 9,
 } | dict.fromkeys(
-    ["fuse", "unfuse", "unload_adapters", "switch_checkpoint", "enable_freeu", "add_a_hook", "move_away_and_back"], 1
+    [
+        "fuse",
+        "unfuse",
+        "unload_adapters",
+        "switch_checkpoint",
+        "enable_freeu",
+        "add_a_hook",
+        "patch_code",
+        "move_away_and_back",
+    ],
+    1,
 )
 
 
@@ -39,11 +55,13 @@ class Changes(RuleBasedStateMachine):
         self.path = path  # carries graphs from one sequence to the next
         if path.exists():
             self.twins.tested.unet.load_graph(path, run_warmup=False)
+        self.patches = pytest.MonkeyPatch()
         self.original = models.unet().to(device, self.twins.dtype)
         self.adapters, self.hooks, self.call = [], [], {}
         self.fused = self.disabled = self.freeu = self.captures = False
 
     def teardown(self):
+        self.patches.undo()
         if sys.exc_info()[1]:
             traceback.print_exc()  # Hypothesis cannot replay a sequence, and would report only that
         self.twins.tested.unet.save_graph(self.path)
@@ -118,6 +136,11 @@ class Changes(RuleBasedStateMachine):
     def enable_freeu(self, _):
         self.twins.change(lambda pipe: pipe.enable_freeu(s1=0.9, s2=0.2, b1=1.2, b2=1.4))
         self.freeu = self.captures = True
+
+    def patch_code(self, draw):
+        self.patches.undo()
+        self.patches.setattr(*draw(st.sampled_from(PATCHES)))
+        self.captures = True
 
     def add_a_hook(self, _):
         blocks = [pipe.unet.mid_block for pipe in (self.twins.tested, self.twins.plain)]

@@ -171,13 +171,14 @@ class Twins:
     def check(self, run=generate, *, captures=0, slow=None, fresh=True, **call):
         """Assert that both give the same result, and return it.
 
-        At most `captures` are made, and there is no notice but the slow path's, if `slow` gives its reason.
+        At most `captures` are made, and there is no notice, unless `slow` gives the reason for which some of it runs
+        uncompiled. Its other parts are then captured one by one.
         """
         before = len(captures_of(self.tested))
         with notices() as given:
             actual = run(self.tested, **call)
         reasons = captures_of(self.tested)
-        assert len(reasons) - before <= captures, reasons
+        assert slow or len(reasons) - before <= captures, reasons
         assert any("uncompiled" in text and slow in text for text in given) if slow else not given, given
         expected = run(self.plain, **call)
         assert actual.shape == expected.shape

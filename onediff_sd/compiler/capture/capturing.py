@@ -3,94 +3,127 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.capture.comparing import does_the_same
+from onediff_sd.compiler.capture.execution import Execution
 from onediff_sd.compiler.capture.structure import flatten
 from onediff_sd.compiler.guards.call import Call
-from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Facts, Survey
-from onediff_sd.compiler.hints import Size
-from onediff_sd.errors import CaptureError
+from onediff_sd.compiler.guards.code import CodeGuards, Ran, cell_contents
+from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Guards, State
+from onediff_sd.compiler.hints import Obstacle, Size
 from onediff_sd.ir.expressions import Tree, function_of
 
 ANY_FLOAT = "any float"
 NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+READS_VALUES = ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
 @dataclass(eq=False)
 class Capture:
     """All JSON, and free of weights. It does not depend on which layers are 8-bit, nor on adapters."""
 
-    nodes: list[dict[str, Any]]
-    outputs: Any  # their structure
-    module: Facts
-    call: Facts
-    symbols: dict[str, list[Any]]
-    guards: list[Tree]
+    module: Guards
+    call: Guards
+    code: dict[str, str]
+    ran: Ran
+    nodes: list[dict[str, Any]] = field(default_factory=list)
+    outputs: Any = None  # their structure
+    symbols: dict[str, list[Any]] = field(default_factory=dict)
+    size_guards: list[Tree] = field(default_factory=list)  # on the sizes and floats that are inputs
     examples: list[dict[str, Any]] = field(default_factory=list)  # the shapes and floats of recent calls
 
-    def values_for(self, module: Facts, call: dict[str, Any]) -> dict[str, Any] | None:
+    def values_for(self, module: Guards, call: dict[str, Any]) -> dict[str, Any] | None:
         """The symbols' values for a call's shapes and floats, if they pass the guards."""
         values = {}
         for name, (kind, path, *axis) in self.symbols.items():
             values[name] = call[path][axis[0]] if kind == "size" else (call if kind == "argument" else module)[path]
         try:
-            return values if all(self._guards(values)) else None
+            return values if all(self._size_guards(values)) else None
         except ArithmeticError:  # an earlier guard fails, such as one against zero
             return None
 
     def to_json(self) -> dict[str, Any]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return {entry.name: getattr(self, entry.name) for entry in fields(Capture)} | {"ran": list(self.ran)}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Capture":
+        return cls(**saved | {"ran": Ran(*saved["ran"])})
 
     @functools.cached_property
-    def _guards(self) -> Any:
-        return function_of(self.guards)
+    def _size_guards(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        return function_of(self.size_guards)
 
 
-def as_assumed(assumed: Facts, facts: Facts) -> Facts:
-    """`facts`, less the values of the floats that a capture takes as inputs."""
-    free = [path for path, fact in assumed.items() if fact == ANY_FLOAT and isinstance(facts.get(path), float)]
-    return facts | dict.fromkeys(free, ANY_FLOAT)
+@dataclass(eq=False)
+class Refusal(Capture):
+    """A trace that failed. While its guards hold, another would fail too."""
+
+    obstacle: Obstacle = field(kw_only=True)
 
 
-def capture(survey: Survey, call: Call, varying: Collection[str], dynamic: bool) -> Capture:
-    """The most general capture that is right for this call. `varying` are the float attributes to take as inputs."""
+def as_assumed(assumed: Guards, guards: Guards) -> Guards:
+    """`guards`, less the values of the floats that a capture takes as inputs."""
+    free = [path for path, guard in assumed.items() if guard == ANY_FLOAT and isinstance(guards.get(path), float)]
+    return guards | dict.fromkeys(free, ANY_FLOAT)
 
-    def attempt(sizes: bool, ones: bool, floats: Collection[str] | None, like: Capture | None) -> Capture | None:
-        """A more general capture, if it does for this call what `like` does: code may tell a symbol from a number."""
-        with contextlib.suppress(CaptureError):
-            general = _trace(survey, call, sizes, ones, floats)
-            graphs = [(c.nodes, c.values_for(survey.facts, call.numbers)) for c in (general, like) if c]
-            if graphs[0][1] is not None and (like is None or does_the_same(*graphs)):
-                return general
-        return None
 
-    known = dynamic and survey.hints.ones_are_ordinary(survey.root, survey.objects + call.survey.objects)
-    best = attempt(True, True, None, None) if known else None
-    sizes = ones = best is not None
-    if best is None:
-        literal = _trace(survey, call, False, False, None)
-        best = (attempt(True, False, None, literal) if dynamic else None) or literal
-        sizes = best is not literal
-    if varying or any(isinstance(fact, float) for fact in call.survey.facts.values()):
-        return attempt(sizes, ones, varying, best) or best
+def capture(state: State, call: Call, varying: Collection[str], dynamic: bool) -> Capture:
+    """The most general capture that is right for this call, or a `Refusal`.
+
+    `varying` are the float attributes to take as inputs.
+    """
+
+    def holds(general: Capture, like: Capture | None) -> bool:
+        """Whether it does for this call what `like` does: code may tell a symbol from a number."""
+        values = general.values_for(state.guards, call.numbers)
+        if isinstance(general, Refusal) or values is None:
+            return False
+        if like is None:
+            return True
+        return does_the_same((general.nodes, values), (like.nodes, like.values_for(state.guards, call.numbers)))
+
+    ones = dynamic and state.hints.ones_are_ordinary(state.root, state.objects + call.state.objects)
+    best = _trace(state, call, dynamic=ones, ones=ones, varying=None)
+    if ones and not holds(best, None) and not _keeps_state(best):
+        ones = False
+        best = _trace(state, call, dynamic=False, ones=False, varying=None)
+    if isinstance(best, Refusal):
+        return best
+
+    any_size = ones
+    if dynamic and not ones:
+        general = _trace(state, call, dynamic=True, ones=False, varying=None)
+        any_size = holds(general, best)
+        best = general if any_size else best
+    if varying or any(isinstance(guard, float) for guard in call.state.guards.values()):
+        general = _trace(state, call, any_size, ones, varying)
+        best = general if holds(general, best) else best
     return best
 
 
-def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None) -> Capture:
+def _keeps_state(traced: Capture) -> bool:
+    return isinstance(traced, Refusal) and traced.obstacle.writes
+
+
+def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None) -> Capture:
+    """`ones` says that a size of one is like any other. With `varying`, float arguments are inputs too."""
     # These import much of PyTorch's compiler stack, which a process that only loads graphs is spared.
     from onediff_sd.compiler.capture.symbols import Symbols
     from onediff_sd.compiler.capture.tracer import SizesAsTensors, Tracer
 
+    hints = state.hints
     symbols = Symbols(ones)
     tracer = Tracer(symbols, call.device)
-    single = ones and all(tensor.shape[0] == 1 for tensor in call.survey.tensors.values() if tensor.ndim)
+    execution = Execution(hints)
+    single = ones and all(tensor.shape[0] == 1 for tensor in call.state.tensors.values() if tensor.ndim)
 
     def attribute(path: str, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -100,61 +133,90 @@ def _trace(survey: Survey, call: Call, dynamic: bool, ones: bool, varying: Colle
     def argument(path: str, value: Any) -> Any:
         if isinstance(value, Tensor):
             sizes = [2, *value.shape[1:]] if single and value.ndim else value.shape
-            return tracer.source("input", path, [symbols.size(path, *s, dynamic) for s in enumerate(sizes)], value)
+            shape = [symbols.size(path, axis, size, dynamic) for axis, size in enumerate(sizes)]
+            return tracer.source("input", path, shape, value)
         if isinstance(value, Size):
             return symbols.size(path, 0, int(value), dynamic)
         return symbols.float("argument", path, float(value)) if varying is not None and value == value else value
 
+    obstacle = None
     with torch.inference_mode():
-        twin, arguments = Survey(survey.root, survey.hints, attribute), Survey(call.arguments, survey.hints, argument)
+        twin = State(state.root, hints, attribute)
+        arguments = State(call.arguments, hints, argument)
         for part in twin.copies.values():
-            if isinstance(part, nn.Module) and survey.hints.generalize(part):
+            if isinstance(part, nn.Module) and hints.generalize(part):
                 part.forward = symbols.shape_env.suppress_guards()(part.forward)
-        for name in survey.hints.uses_up(survey.root):
+        for name in hints.uses_up(state.root):
             arguments.copies.pop(name, None)
-        before = [_state(twin), _state(arguments)]
+        before = _contents(twin) | _contents(arguments, "(argument) ")
+        # That mode makes tracing half as slow again, and the models known to serve any size do not need it.
+        sizes_as_tensors = SizesAsTensors() if dynamic and not ones else contextlib.nullcontext()
         try:
-            # That mode makes tracing half as slow again, and the models known to serve any size do not need it.
-            with tracer, SizesAsTensors() if dynamic and not ones else contextlib.nullcontext():
+            with tracer, sizes_as_tensors, execution.watching():
                 result = call.apply(type(twin.copy).forward, twin.copy, arguments.copy)
-            outputs = flatten(result, leaves := list[Any]())
+            leaves: list[Any] = []
+            outputs = flatten(result, leaves)
             nodes = tracer.finish(leaves)
-        except Exception as error:
-            raise CaptureError(_explain(error, survey.root, tracer.last_op)) from error
-    for was, now in zip(before, [_state(twin), _state(arguments)]):
-        if changed := next((path for path in now | was if was.get(path, was) is not now.get(path, now)), None):
-            raise CaptureError(
-                f"Cannot compile {type(survey.root).__name__}: a call changes {changed.lstrip('.')}, and a graph "
-                "has no side effects. Leave this module uncompiled."
-            )
+        except Exception as error:  # noqa: BLE001, since the module's own code may raise anything
+            obstacle = _explain(error, twin, tracer.last_op)
 
-    def facts(of: Survey, kind: str) -> Facts:
-        return of.facts | {source[1]: ANY_FLOAT for source in symbols.sources.values() if source[0] == kind}
+    ran = execution.ran()
+    code = CodeGuards([*state.code, *call.state.code], ran, hints)
+    after = _contents(twin) | _contents(arguments, "(argument) ")
+    changed = next((path for path in after | before if before.get(path, after) is not after.get(path, before)), None)
+    if written := execution.undo(code):
+        code = CodeGuards([*state.code, *call.state.code], ran, hints)
+    if changed or written:
+        obstacle = Obstacle(f"changes {changed or written} in a call", _owner(changed or "", twin), writes=True)
+    if obstacle:
+        return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
 
-    guards = symbols.guards()
-    return Capture(nodes, outputs, facts(survey, "attribute"), facts(call.survey, "argument"), symbols.sources, guards)
+    def assumed(of: State, kind: str) -> Guards:
+        return of.guards | {source[1]: ANY_FLOAT for source in symbols.sources.values() if source[0] == kind}
+
+    size_guards = symbols.guards()
+    module_guards = assumed(state, "attribute")
+    call_guards = assumed(call.state, "argument")
+    return Capture(module_guards, call_guards, code.guards, ran, nodes, outputs, symbols.sources, size_guards)
 
 
-def _state(twin: Survey) -> dict[str, Any]:
-    state: dict[str, Any] = {}
+def _contents(twin: State, prefix: str = "") -> dict[str, Any]:
+    """What each of the twin's objects and containers holds, by path."""
+    contents: dict[str, Any] = {}
     for path, part in twin.copies.items():
         if isinstance(part, Tensor):
             continue
-        members = (
-            dict(enumerate(part)) if isinstance(part, list | set) else part if isinstance(part, dict) else vars(part)
-        )
+        members: dict[Any, Any]
+        if isinstance(part, list | set):
+            members = dict(enumerate(part))
+        elif isinstance(part, FunctionType):
+            members = dict(zip(part.__code__.co_freevars, map(cell_contents, part.__closure__ or ())))
+        else:
+            members = part if isinstance(part, dict) else vars(part)
         if isinstance(part, nn.Module):
             members = members | {key: value for name in MEMBERS for key, value in members[name].items()}
         ignored = twin.hints.ignored(part)
-        state |= {f"{path}.{k}": v for k, v in members.items() if k not in BOOKKEEPING and k not in ignored}
-    return state
+        for key, value in members.items():
+            if key not in BOOKKEEPING and key not in ignored:
+                contents[prefix + f"{path}.{key}".lstrip(".")] = value
+    return contents
 
 
-def _explain(error: Exception, module: nn.Module, op: Any) -> str:
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(NOT_THE_USERS)
-    ]
-    where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
-    reads_values = type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
-    reason = "the code that follows depends on a tensor's values" if reads_values else str(error)
-    return f"Cannot compile {type(module).__name__}{f' at {op}' if op else ''}: {reason}{where}"
+def _owner(path: str, twin: State) -> str:
+    """The path of the submodule whose attribute leads to `path`."""
+    words = path.split(".")
+    count = 0
+    while count < len(words) - 1 and isinstance(twin.copies.get(".".join(words[: count + 1])), nn.Module):
+        count += 1
+    return ".".join(words[:count])
+
+
+def _explain(error: Exception, twin: State, op: object) -> Obstacle:
+    paths = {id(part): path for path, part in twin.copies.items() if isinstance(part, nn.Module)}
+    selves = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    place = next((paths[owner] for owner in reversed(selves) if owner in paths), "")
+    frames = traceback.extract_tb(error.__traceback__)
+    last = next((frame for frame in reversed(frames) if not frame.filename.startswith(NOT_THE_USERS)), None)
+    where = f" ({Path(last.filename).name}, line {last.lineno}: {last.line})" if last else ""
+    cause = "what follows depends on a tensor's values" if type(error).__name__ in READS_VALUES else str(error)
+    return Obstacle(f"cannot be captured{f' at {op}' if op else ''}: {cause}{where}", place)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from onediff_sd.compiler.guards.state import name_of
+from onediff_sd.compiler.guards.digests import name_of
 
 _classes: dict[str, type] = {}  # seen in this process; one defined in a function cannot be looked up
 
@@ -14,11 +14,14 @@ _classes: dict[str, type] = {}  # seen in this process; one defined in a functio
 def flatten(value: Any, leaves: list[Any]) -> Any:
     """The structure of `value`. Its leaves are added to `leaves`."""
     if isinstance(value, dict):
-        kind, members = "dict", dict(value)
+        kind = "dict"
+        members = dict(value)
     elif isinstance(value, list | tuple):
-        kind, members = "sequence", dict(enumerate(value))
+        kind = "sequence"
+        members = dict(enumerate(value))
     elif dataclasses.is_dataclass(value):
-        kind, members = "dataclass", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        kind = "dataclass"
+        members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         leaves.append(value)
         return None

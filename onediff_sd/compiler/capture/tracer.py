@@ -187,6 +187,10 @@ class Tracer(TorchDispatchMode):
 
     def _write(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """An in-place op becomes its plain form, and the tensor then stands for that result."""
+        if op is aten.fill_.Scalar and self.symbols.varies_at_one_size(args[1]):  # or its value would be a guard
+            like = {"dtype": args[0].dtype, "device": args[0].device}
+            value = self._call(aten.scalar_tensor.default, (args[1],), like)
+            return self._write(aten.fill_.Tensor, (args[0], value), kwargs)
         name, _, overload = op.__name__.partition(".")
         plain = getattr(getattr(aten, name.removesuffix("_"), None), overload, None) if name.endswith("_") else None
         if plain is None or torch.Tag.inplace_view in op.tags:

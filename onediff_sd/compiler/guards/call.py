@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onediff_sd.compiler.guards.state import Survey
+from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.hints import Hints
 
 
@@ -22,16 +22,16 @@ class Call:
         self._keywords = set(kwargs)
         self.arguments = self._defaults | dict(zip(self._positional, args)) | kwargs
         self.adapter_scale = hints.prepare(module, self.arguments, device)
-        self.survey = Survey(self.arguments, hints)
+        self.state = State(self.arguments, hints)
         if others := [name for name in kwargs if name not in names and name not in self._defaults]:
-            self.survey.facts["(other keywords)"] = " ".join(others)  # in their order
-        tensors = self.survey.tensors
+            self.state.guards["(other keywords)"] = " ".join(others)  # in their order
+        tensors = self.state.tensors
         self.device = device or next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
         if torch.is_autocast_enabled(self.device.type):
-            self.survey.facts["(autocast)"] = str(torch.get_autocast_dtype(self.device.type))
-        floats = {path: fact for path, fact in self.survey.facts.items() if isinstance(fact, float)}
+            self.state.guards["(autocast)"] = str(torch.get_autocast_dtype(self.device.type))
+        floats = {path: guard for path, guard in self.state.guards.items() if isinstance(guard, float)}
         self.numbers: dict[str, Any] = floats | {path: list(tensor.shape) for path, tensor in tensors.items()}
-        self.numbers |= {path: [size] for path, size in self.survey.sizes.items()}
+        self.numbers |= {path: [size] for path, size in self.state.sizes.items()}
 
     def apply(self, forward: Callable[..., Any], module: nn.Module, arguments: dict[str, Any]) -> Any:
         """Call `forward` as it was called, with other values for the arguments."""
@@ -39,7 +39,7 @@ class Call:
         return forward(module, *(arguments[name] for name in self._positional), **keywords)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _parameters(forward: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -1,4 +1,4 @@
-"""The check at each call, in two halves: is the module as it was surveyed, and are its weights as they were bound?"""
+"""The check at each call, in two halves: are a module's objects as they were, and is its memory?"""
 
 import sys
 import types
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import dict_version
 
-from onediff_sd.compiler.guards.state import Survey
+from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.weights import int8_of, storage_of
 
 BY_VALUE = (bool, int, float, str, set, frozenset, torch.Size, torch.device)
@@ -22,18 +22,19 @@ VERSIONED = () if sys.version_info[:3] == (3, 13, 0) else (dict,)
 
 
 class ObjectSnapshot:
-    def __init__(self, survey: Survey) -> None:
-        int8 = [part for tensor in survey.tensors.values() if (weight := int8_of(tensor)) for part in (tensor, weight)]
-        filled = [*filter(None, survey.containers), *map(vars, int8)]
-        self._empty = [c for c in survey.containers if not c]
+    def __init__(self, state: State) -> None:
+        int8 = [part for tensor in state.tensors.values() if (weight := int8_of(tensor)) for part in (tensor, weight)]
+        filled = [*filter(None, state.containers), *map(vars, int8)]
+        self._empty = [c for c in state.containers if not c]
         self._dicts = [c for c in filled if type(c) in VERSIONED]
-        self._versions, self._dicts_then = list(map(dict_version, self._dicts)), list(map(dict.copy, self._dicts))
+        self._versions = list(map(dict_version, self._dicts))
+        self._dicts_then = list(map(dict.copy, self._dicts))
         others = [c for c in filled if type(c) not in VERSIONED]
         self._cells = [c for c in others if isinstance(c, types.CellType)]
         self._views = [c.values() if isinstance(c, dict) else c for c in others if not isinstance(c, types.CellType)]
         self._lengths = list(map(len, self._views))
-        self._objects, self._keyed = survey.objects, survey.keyed
-        self._classes = [kind for kind in set(map(type, survey.objects)) if hasattr(kind, "forward")]
+        self._objects = state.objects
+        self._keyed = state.keyed
         self._members = list(self._present_members())
 
     def holds(self) -> bool:
@@ -53,7 +54,6 @@ class ObjectSnapshot:
             chain.from_iterable(self._views),
             map(attrgetter("cell_contents"), self._cells),
             map(type, self._objects),
-            map(attrgetter("forward"), self._classes),
             chain.from_iterable(self._keyed),
         )
 
@@ -71,8 +71,8 @@ def _equal(now: Any, then: Any) -> bool:
 class MemorySnapshot:
     """`copied` are the tensors whose contents were copied when binding. The kernels read all others in place."""
 
-    def __init__(self, survey: Survey, copied: Collection[Tensor] = ()) -> None:
-        weights = chain.from_iterable(map(storage_of, survey.tensors.values()))
+    def __init__(self, state: State, copied: Collection[Tensor] = ()) -> None:
+        weights = chain.from_iterable(map(storage_of, state.tensors.values()))
         self._tensors = list({id(tensor): tensor for tensor in chain(weights, copied)}.values())
         self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._copied = list(copied)
@@ -86,3 +86,35 @@ class MemorySnapshot:
         places = chain(map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._tensors))
         versions = map(attrgetter("_version"), self._copied)
         return [*places, *map(Tensor.stride, self._matrices), *versions]
+
+
+class Edits:
+    """Says which of a state's attributes and items were changed since it was last asked. It is cheap, and shallow."""
+
+    def __init__(self, state: State) -> None:
+        self._dicts = [container for container in state.containers if type(container) is dict]
+        self._others = [c for c in state.containers if type(c) is not dict and not isinstance(c, types.CellType)]
+        self._objects = state.objects
+        self._versions = list(map(dict_version, self._dicts))
+        self._copies = list(map(dict.copy, self._dicts))
+        self._outline = self._present_outline()
+
+    def since_last(self) -> set[tuple[int, Any]]:
+        """Each is a container's or an object's id, and a key."""
+        edits: set[tuple[int, Any]] = set()
+        versions = list(map(dict_version, self._dicts))
+        for index in compress(range(len(versions)), map(ne, versions, self._versions)):
+            now = self._dicts[index].copy()
+            then = self._copies[index]
+            edited = (key for key in now | then if not _equal(now.get(key, now), then.get(key, then)))
+            edits |= {(id(self._dicts[index]), key) for key in edited}
+            self._copies[index] = now
+        outline = self._present_outline()
+        owners = compress(chain(self._others, self._objects), map(ne, outline, self._outline))
+        edits |= {(id(owner), None) for owner in owners}
+        self._versions = versions
+        self._outline = outline
+        return edits
+
+    def _present_outline(self) -> list[Any]:
+        return [*map(len, self._others), *map(type, self._objects)]

@@ -1,4 +1,4 @@
-"""Walks a module, or a call's arguments, and lists all that a graph may depend on."""
+"""Walks a module, or a call's arguments, and lists the guards: all in them that a graph may depend on."""
 
 import enum
 import functools
@@ -6,7 +6,7 @@ import logging
 import pathlib
 import types
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.adapters import Change, Unwrapped
-from onediff_sd.compiler.hints import Hints, Size, SlowPath
+from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, name_of
+from onediff_sd.compiler.hints import Hints, Obstacle, Size
 from onediff_sd.errors import CaptureError
 
-Facts = dict[str, str | float]
+Guards = dict[str, str | float]  # by path, what a graph assumes to be there
 
 BY_REPR = (
     type(None),
@@ -45,7 +46,7 @@ class Unreadable:
     """In a copy, takes the place of an object whose state we cannot watch."""
 
     def __init__(self, path: str, kind: type) -> None:
-        self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow; leave its module uncompiled"
+        self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow"
 
     def refuse(self, *_: Any, **__: Any) -> Any:
         raise CaptureError(self.message)
@@ -55,54 +56,77 @@ class Unreadable:
     __hash__ = None  # type: ignore[assignment]
 
 
-class Survey:
-    """Facts by path, such as `down_blocks.0.resnets.0.norm1.eps`.
+class State:
+    """What `root` holds now, with guards by path, such as `down_blocks.0.resnets.0.norm1.eps`.
 
-    Given `stand_in`, it also makes `copy`, a twin whose tensors and floats are what `stand_in(path, value)` returns.
+    Given `stand_in`, it also makes `copy`, a twin whose tensors and floats are what `stand_in(path, value)`
+    returns. `stateful` are the digests of replaced `forward`s that are known to keep state.
     """
 
-    def __init__(self, root: Any, hints: Hints, stand_in: Callable[[str, Any], Any] | None = None) -> None:
-        self.hints, self.stand_in = hints, stand_in
+    def __init__(
+        self,
+        root: Any,
+        hints: Hints,
+        stand_in: Callable[[str, Any], Any] | None = None,
+        stateful: Collection[str] = (),
+    ) -> None:
         self.root = root
-        self.facts: Facts = {}
+        self.hints = hints
+        self.stand_in = stand_in
+        self.guards: Guards = {}
         self.tensors: dict[str, Tensor] = {}  # under the first path that reaches each
         self.sizes: dict[str, int] = {}
         self.adapters: dict[str, list[Change]] = {}  # by the path of the weight they add to
         self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
         self.keyed: list[dict[Any, Any]] = []  # those of the dicts that are values, not namespaces
         self.objects: list[Any] = []
+        self.code: dict[Any, str] = {}  # the classes, functions and Python modules in it, with their guards
         self.copies: dict[str, Any] = {}  # the twin's objects and containers
-        self.slow: str | None = None  # why the module has to run uncompiled
+        self.obstacle: Obstacle | None = None
+        self._stateful = stateful
+        self._unique = UniqueNames()
         self._seen: dict[int, tuple[str, Any]] = {}
         self.copy = self._visit(root, "")
-        if self.adapters:
-            self.slow = self.slow or hints.cannot_merge(root, self.objects)
+        if self.adapters and not self.obstacle and (reason := hints.cannot_merge(root, self.objects)):
+            self.obstacle = Obstacle(reason)
+
+    def _code_guard(self, value: Any) -> str:
+        """What the value itself refers to is for `code.py` to follow."""
+        if value not in self.code:
+            name = name_of(value)
+            if isinstance(value, types.FunctionType):  # its closure is part of the state
+                name = f"{name} {code_digest(value.__code__)}"
+                self.code[value] = self._unique(name, value.__globals__)
+            else:
+                self.code[value] = self._unique(name, value) if isinstance(value, type) else name
+        return self.code[value]
 
     def _visit(self, value: Any, path: str) -> Any:
         if type(value) in COMMONEST:
-            self.facts[path] = repr(value)
+            self.guards[path] = repr(value)
             return value
         if isinstance(value, (nn.Module, Tensor)) and id(value) not in self._seen:
             return self._visit_mutable(value, path)
         if isinstance(value, float | np.floating):
-            self.facts[path] = float(value) if value == value else "nan"
+            self.guards[path] = float(value) if value == value else "nan"
             return self.stand_in(path, value) if self.stand_in else value
         if isinstance(value, Size):
-            self.facts[path], self.sizes[path] = "a size", int(value)
+            self.guards[path] = "a size"
+            self.sizes[path] = int(value)
             return self.stand_in(path, value) if self.stand_in else value
         if isinstance(value, BY_REPR):
-            self.facts[path] = repr(value)
+            self.guards[path] = repr(value)
         elif isinstance(value, torch.device):
-            self.facts[path] = value.type
+            self.guards[path] = value.type
         elif isinstance(value, BY_NAME):
-            self.facts[path] = name_of(value)
+            self.guards[path] = self._code_guard(value)
         elif isinstance(value, tuple | frozenset):
             items = self._items(value, path)
             if any(new is not old for new, old in zip(items, value)):
                 return getattr(value, "_make", type(value))(items)
         elif id(value) in self._seen:
             first, copy = self._seen[id(value)]
-            self.facts[path] = f"the same as {first or 'the root'}"
+            self.guards[path] = f"the same as {first or 'the root'}"
             return copy
         else:
             return self._visit_mutable(value, path)
@@ -111,7 +135,8 @@ class Survey:
     def _visit_mutable(self, value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             shape = list(value.shape) if isinstance(self.root, nn.Module) else f"[{value.ndim} axes]"
-            self.facts[path], self.tensors[path] = f"{value.dtype}{shape} on {value.device.type}", value
+            self.guards[path] = f"{value.dtype}{shape} on {value.device.type}"
+            self.tensors[path] = value
             return self._keep(value, path, self.stand_in(path, value) if self.stand_in else value)
         if isinstance(value, nn.Module):
             return self._module(value, path)
@@ -127,15 +152,15 @@ class Survey:
     def _dict(self, value: Any, path: str) -> Any:
         self._keep(value, path, value)
         ignored = self.hints.ignored(value)
-        entries, attributes = self._entries(value, path, ignored), getattr(value, "__dict__", {})
+        entries = self._entries(value, path, ignored)
+        attributes = getattr(value, "__dict__", {})
         self.keyed.append(value)
         if value is not self.root and not ignored:  # a library's config is read by key alone
-            self.facts[path] = f"keys {list(value)}"
+            self.guards[path] = f"keys {list(value)}"
         if type(value) is not dict:  # diffusers' configs have each item as an attribute too, which may be set apart
             alike = frozenset(key for key in attributes if key in value and attributes[key] is value[key])
-            attributes = {k: entries[k] for k in alike & entries.keys()} | self._entries(
-                attributes, f"{path}.", alike | ignored
-            )
+            others = self._entries(attributes, f"{path}.", alike | ignored)
+            attributes = {key: entries[key] for key in alike & entries.keys()} | others
         if not self.stand_in:
             return value
         factory = [value.default_factory] if isinstance(value, defaultdict) else []
@@ -146,7 +171,7 @@ class Survey:
 
     def _object(self, value: Any, path: str) -> Any:
         kind: Any = type(value)
-        self.facts[path] = name_of(kind)
+        self.guards[path] = self._code_guard(kind)
         plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__) and hasattr(value, "__dict__")
         if not plain or any(vars(base).get("__slots__") for base in kind.__mro__):
             return Unreadable(path, kind)
@@ -158,14 +183,14 @@ class Survey:
         return copy
 
     def _keep(self, value: Any, path: str, copy: Any) -> Any:
-        self._seen[id(value)], self.copies[path] = (path, copy), copy
+        self._seen[id(value)] = (path, copy)
+        self.copies[path] = copy
         return copy
 
     def _items(self, values: Any, path: str) -> list[Any]:
         # A module's settings are lists or tuples according to whether they came from a file.
-        self.facts[path] = f"{len(values)} items" + (
-            "" if isinstance(self.root, nn.Module) else f" in a {type(values).__name__}"
-        )
+        kind = "" if isinstance(self.root, nn.Module) else f" in a {type(values).__name__}"
+        self.guards[path] = f"{len(values)} items{kind}"
         ordered = sorted(values, key=repr) if isinstance(values, set | frozenset) else values
         return [self._visit(value, f"{path}.{index}") for index, value in enumerate(ordered)]
 
@@ -182,8 +207,9 @@ class Survey:
             return functools.partial(func, *args, **keywords)
         if isinstance(function, types.MethodType):
             return types.MethodType(*self._items((function.__func__, function.__self__), path))
-        code, cells = function.__code__, function.__closure__ or ()
-        self.facts[path] = f"{name_of(function)}, line {code.co_firstlineno}"
+        code = function.__code__
+        cells = function.__closure__ or ()
+        self.guards[path] = self._code_guard(function)
         self.containers += cells
         closure = tuple(types.CellType() for _ in cells)
         copy = self._keep(function, path, types.FunctionType(code, function.__globals__, None, None, closure))
@@ -197,31 +223,32 @@ class Survey:
         if module is not self.root:
             self._watch(module, path)
             try:
+                if self._stateful and forward_digest(module) in self._stateful:
+                    raise Obstacle("has a forward that keeps state")
                 if unwrapped := self.hints.unwrap(module):
                     return self._wrapper(module, unwrapped, path)
-            except SlowPath as reason:
-                self.slow = f"{path} {reason}"
+            except Obstacle as obstacle:
+                self.obstacle = self.obstacle or Obstacle(obstacle.reason, path)
                 self.containers += [vars(module), *(v for v in vars(module).values() if isinstance(v, dict | list))]
                 return module
         kind = getattr(type(module), "uncompiled_class", type(module))
-        self.facts[path] = name_of(kind)
+        self.guards[path] = self._code_guard(kind)
         self.objects.append(module)
         copy = self._keep(module, path, object.__new__(kind) if self.stand_in else module)
         entries = self._entries(vars(module), path, _skipped(self.hints.ignored(module), module is self.root))
         for name in MEMBERS:
             entries[name] = self._entries(vars(module)[name], path)
         if len(module._modules) > 1:
-            self.facts[f"{path}.(order)"] = " ".join(module._modules)
+            self.guards[f"{path}.(order)"] = " ".join(module._modules)
         if self.stand_in:
             nn.Module.__init__(copy)
             vars(copy).update(entries)
         return copy
 
     def _watch(self, module: nn.Module, path: str) -> None:
-        for hooks in (module._forward_hooks, module._forward_pre_hooks):
-            self.containers.append(hooks)
-            if hooks and not all(map(self.hints.owns_hook, hooks.values())):
-                self.slow = f"{path} has a forward hook"
+        self.containers += [module._forward_hooks, module._forward_pre_hooks]
+        if not self.obstacle and has_hooks(module, self.hints):
+            self.obstacle = Obstacle("has a forward hook", path)
 
     def _wrapper(self, wrapper: nn.Module, unwrapped: Unwrapped, path: str) -> Any:
         self.containers += [vars(wrapper), wrapper._modules, *unwrapped.containers]
@@ -237,11 +264,20 @@ def _skipped(ignored: frozenset[str], root: bool) -> frozenset[str]:
     return NOT_SETTINGS | ignored | (OUTSIDE_FORWARD if root else set())
 
 
-def name_of(value: Any) -> str:
-    return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', value.__name__)}"
+def has_hooks(module: nn.Module, hints: Hints) -> bool:
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    return not all(map(hints.owns_hook, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]))
 
 
-def difference(before: Facts, now: Facts) -> str:
-    """The first fact that is not as it was, in words."""
+def forward_digest(module: nn.Module) -> str | None:
+    """That of the function that stands in for this one module's `forward`, if any does."""
+    forward = vars(module).get("forward")
+    code = getattr(getattr(forward, "func", forward), "__code__", None)
+    return code and code_digest(code)
+
+
+def difference(before: Guards, now: Guards) -> str:
+    """The first guard that is not as it was, in words."""
     path = next(path for path in now | before if before.get(path) != now.get(path))
     return f"{path or 'the class'} changed from {before.get(path, 'absent')} to {now.get(path, 'absent')}"

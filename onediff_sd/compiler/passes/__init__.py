@@ -29,5 +29,5 @@ def fuse(graph: fx.Graph, int8: Mapping[str, Int8Weight], narrow: bool = False) 
     quantize_inputs(prune(graph), int8)
     fuse_upsampling(prune(graph))
     if narrow:
-        narrow_to_bfloat16(prune(graph))
+        narrow_to_bfloat16(prune(graph), int8)
     prune(graph)

@@ -25,8 +25,9 @@ def lower_layers(graph: fx.Graph) -> None:
         rule = RULES.get(node.target)
         if rule and all("shape" in x.meta for x in node.all_input_nodes if x.op != "placeholder"):
             arguments = by_name(node.target, node.args, node.kwargs)
-            if node.meta["dtype"].is_floating_point and node.meta["dtype"].itemsize <= 4:
-                node.replace_all_uses_with(rule(node, **arguments) or node)
+            suits = node.meta["dtype"].is_floating_point and node.meta["dtype"].itemsize <= 4
+            if suits and (lowered := rule(node, **arguments)):
+                node.replace_all_uses_with(lowered)
 
 
 def _stored(weight: fx.Node) -> fx.Node:

@@ -3,17 +3,22 @@
 Leaves the work between them in bfloat16, which has the same range and runs on the fused kernels.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import fx
 
-from onediff_sd.ir.rewrite import aten, insert
+from onediff_sd.ir.rewrite import aten, insert, names_of
+from onediff_sd.kernels.int8 import Int8Weight
 
 
-def narrow_to_bfloat16(graph: fx.Graph) -> None:
+def narrow_to_bfloat16(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     if any(_names_a_dtype(node) for node in graph.nodes):
         return  # the module chooses types of its own
     for node in list(graph.nodes):
         for x in node.all_input_nodes:
+            if any(name in int8 for name in names_of(x)):
+                continue
             if x.meta.get("dtype") == torch.float32 and (x.op == "placeholder" or node.op == "output"):
                 dtype = torch.float32 if node.op == "output" else torch.bfloat16
                 node.replace_input_with(x, insert(node, aten.to.dtype, x, dtype))

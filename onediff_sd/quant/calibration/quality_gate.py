@@ -9,6 +9,7 @@ import numpy as np
 from diffusers import DiffusionPipeline
 from torch import nn
 
+from onediff_sd.compiler.module import uncompiled
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.metrics import Pair, Pixels, generate
@@ -16,7 +17,7 @@ from onediff_sd.quant.calibration.runs import STEPS, Arguments, twin_of
 from onediff_sd.quant.calibration.sensitivity import Comparison, Ranking
 from onediff_sd.quant.calibration.verdict import Target, Verdict
 from onediff_sd.quant.layers import quantized_copy
-from onediff_sd.quant.parts import controlnets_of, float_parts, uncompiled
+from onediff_sd.quant.parts import controlnets_of, float_parts
 from onediff_sd.quant.selection import denoiser_name, denoiser_of
 
 MIN_PSNR = 20.0

@@ -1,6 +1,7 @@
 """The weight of an 8-bit layer: a float tensor to its module, int8 values with scales inside."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -52,6 +53,7 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def holding(cls, int8: Int8Weight, dtype: torch.dtype, history: History | None = None) -> "QuantizedWeight":
+        _watch_assignments()
         with ordinary_tensors():
             weight = Tensor._make_wrapper_subclass(cls, int8.values.shape, dtype=dtype, device=int8.values.device)
         weight.int8, weight.history = int8, history or History()
@@ -200,7 +202,10 @@ def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Any:
     return nn.Parameter(new.plain(), new.requires_grad) if isinstance(new, StateEntry) else None
 
 
-nn.modules.module.register_module_parameter_registration_hook(_keep_quantized)  # PyTorch has none for one module
+@functools.cache
+def _watch_assignments() -> None:
+    """From the first 8-bit weight on. PyTorch has no such hook for one module."""
+    nn.modules.module.register_module_parameter_registration_hook(_keep_quantized)
 
 
 def _rebuild(int8: Int8Weight, dtype: torch.dtype, history: History, is_parameter: bool) -> Tensor:

@@ -20,7 +20,7 @@ from onediff_sd.bench.transformer_architectures import Size, step_arguments, tra
 from onediff_sd.compiler import graph_file
 from tests import transformer_pipelines as pipelines
 from tests.backends.test_fused_transformers import DTYPES, SIZES, TOLERANCES, error, no_gradients  # noqa: F401
-from tests.compiler.common import Function
+from tests.compiler.common import Function, backend_of
 from tests.models import relative_error
 from tests.scenarios.twins import notices
 
@@ -66,7 +66,7 @@ def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds
     with notices() as given:
         elsewhere.load_graph(tmp_path / "graph", run_warmup=False)
     assert "for an older CPU, so it will be rebuilt" in given[0]
-    assert not elsewhere._runtime.backend.built
+    assert not backend_of(elsewhere).built
 
 
 def test_qwen_image_edit_with_its_text_encoder_offloaded(builds, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_package_built_with_max_autotune_serves_other_lengths():
     for length in (16, 40):
         x = torch.randn(2, length, 64).to("cuda", torch.bfloat16)
         assert relative_error(compiled(x), module(x)) < TOLERANCES["cuda"]
-    (package,) = compiled._runtime.backend.built
+    (package,) = backend_of(compiled).built
     assert b"triton_tem_" in package.archive  # a GEMM from Inductor's templates, in place of cuBLAS
 
 

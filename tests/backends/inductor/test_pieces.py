@@ -17,6 +17,7 @@ from onediff_sd.backends.inductor.package import Package
 from onediff_sd.backends.inductor.pieces import MIN_REPEATS
 from onediff_sd.bench.transformer_architectures import ARCHITECTURES, step_arguments, transformer
 from tests.backends.test_fused_transformers import no_gradients  # noqa: F401
+from tests.compiler.common import backend_of
 from tests.regional.common import SIZES, Block, Stack
 from tests.scenarios.twins import notices
 
@@ -138,7 +139,7 @@ def test_room_is_made_once_for_all_builds(packages):
         events.append(len(packages.built))
 
     compiled, events = od.oneflow_compile(Stack(depth=8), backend="inductor"), []
-    compiled._runtime.backend.making_room = making_room
+    backend_of(compiled).making_room = making_room
     for length in (5, 6):
         compiled(torch.ones(length, 8))
     assert events == [0, 3]
@@ -162,5 +163,6 @@ def test_a_loader_need_not_repeat_the_options(packages, tmp_path):
 
     other.save_graph(tmp_path / "graph")
     (server := compiled()).load_graph(tmp_path / "graph")
-    chosen = server._runtime.program(server._runtime.captures[0], torch.device("cpu")).executable._chosen
+    (program,) = server._compiled.runtime.programs.made.values()
+    chosen = program.executable._chosen
     assert [package.settings for package in chosen.values()] == ["max_autotune=True"]  # the newest

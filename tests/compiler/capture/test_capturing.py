@@ -1,5 +1,7 @@
 import collections
+import copy
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import onediff_sd as od
+from onediff_sd.errors import notice_once
 from tests.compiler.common import Function, agree, captures, pair
 
 
@@ -176,12 +179,18 @@ def count_calls(module, x):
         (Function(lambda _, x: x.add_(1)), r"writes into \*0"),
         (Function(lambda _, x: x + OUTSIDE), "no argument, parameter, buffer or attribute"),
         (Function(lambda m, x: x * m.table[0], table=np.ones(3)), "table is a ndarray"),
-        (Function(count_calls, calls=0), "a call changes calls"),
-        (Function(lambda m, x: m.seen.append(x) or x, seen=[]), "a call changes seen.0"),
+        (Function(count_calls, calls=0), "changes calls in a call"),
+        (Function(lambda m, x: m.seen.append(x) or x, seen=[]), "changes seen.0 in a call"),
         (nn.BatchNorm1d(3), r"num_batches_tracked|\.eval\(\)"),
     ],
 )
 @torch.no_grad()
-def test_what_cannot_be_captured_is_an_error(module, message):
+def test_what_cannot_be_captured_is_an_error_with_fullgraph_and_runs_in_python_without(module, message, caplog):
     with pytest.raises(od.CaptureError, match=message):
-        od.oneflow_compile(module)(torch.ones(2, 3))
+        od.oneflow_compile(module, options=od.OneflowCompileOptions(fullgraph=True))(torch.ones(2, 3))
+    notice_once.cache_clear()
+    compiled, plain = od.oneflow_compile(copy.deepcopy(module)), copy.deepcopy(module)
+    for x in torch.randn(4, 2, 3):
+        torch.testing.assert_close(compiled(x.clone()), plain(x.clone()))
+    assert re.search(message, caplog.text)
+    assert len(caplog.records) == 1

@@ -143,7 +143,8 @@ def test_lora_scale_reaches_a_subclassed_or_wrapped_unet(wrapped):
     unet.add_adapter(peft.LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False))
     compiled, plain = pair(Function(lambda m, **call: m.unet(**call), unet=unet) if wrapped else unet)
     agree(compiled, plain, **step_arguments(unet, 1, 0, side=4) | {"cross_attention_kwargs": {"scale": 0.25}})
-    assert len(captures(compiled)) == (0 if wrapped else 1)
+    assert len(captures(compiled)) == 1  # of the UNet, which a wrapper calls from Python
+    assert (compiled.graph_stats().obstacle is not None) == wrapped
 
 
 def test_a_graph_file_option_keeps_its_file_up_to_date(tmp_path):

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -25,9 +27,8 @@ class InFloats(Fused):
 
 
 def simulated(module):
-    compiled = od.oneflow_compile(module)
-    compiled._runtime.backend = InFloats(compiled._runtime.options)
-    return compiled
+    with mock.patch("onediff_sd.compiler.module.backend_class", return_value=InFloats):
+        return od.oneflow_compile(module)
 
 
 def quantized(layer, static=True, dtype=torch.int8, gain=None):

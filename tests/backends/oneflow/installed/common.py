@@ -1,6 +1,7 @@
 import copy
 
 import onediff_sd as od
+from tests.compiler.common import backend_of
 
 
 def on_oneflow(module, **options):
@@ -14,4 +15,4 @@ def pair(module, **options):
 
 
 def graphs_of(compiled):
-    return [built.function for built in compiled._runtime.backend.graphs.values()]
+    return [built.function for built in backend_of(compiled).graphs.values()]

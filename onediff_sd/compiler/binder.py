@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onediff_sd.compiler.adapters import Weight, merge
-from onediff_sd.compiler.guards.state import Survey
+from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.weights import int8_of, stacked, storage_of, watch
 from onediff_sd.ir.graph import Slot
 from onediff_sd.kernels.int8 import Int8Weight
@@ -27,23 +27,23 @@ class Binder:
     def __init__(self) -> None:
         self._copies: dict[Slot, Copy] = {}
 
-    def bind(self, slots: list[Slot], survey: Survey, scale: float) -> tuple[list[Weight], list[Tensor]]:
+    def bind(self, slots: list[Slot], state: State, scale: float) -> tuple[list[Weight], list[Tensor]]:
         """The slots' weights, and the tensors that were copied to make them."""
-        needs_copy = functools.partial(_needs_copy, survey, survey.hints.takes_any_layout(survey.objects))
+        needs_copy = functools.partial(_needs_copy, state, state.hints.takes_any_layout(state.objects))
         self._copies = {slot: copy for slot, copy in self._copies.items() if needs_copy(slot)}
-        weights = [self._copy(slot, survey, scale) if needs_copy(slot) else _in_place(slot, survey) for slot in slots]
-        copied = [source for slot in slots if slot in self._copies for source in _sources(slot, survey)]
+        weights = [self._copy(slot, state, scale) if needs_copy(slot) else _in_place(slot, state) for slot in slots]
+        copied = [source for slot in slots if slot in self._copies for source in _sources(slot, state)]
         return weights, copied
 
-    def _copy(self, slot: Slot, survey: Survey, scale: float) -> Weight:
-        like = _operands(slot, survey)[0] if len(slot.names) == 1 else _in_place(slot, survey)
-        sources = [watch(source) for source in _sources(slot, survey)]
+    def _copy(self, slot: Slot, state: State, scale: float) -> Weight:
+        like = _operands(slot, state)[0] if len(slot.names) == 1 else _in_place(slot, state)
+        sources = [watch(source) for source in _sources(slot, state)]
         made_from: list[Any] = [(source.data_ptr(), source._version) for source in sources]
-        made_from += [[change.strength * scale for change in survey.adapters.get(name, [])] for name in slot.names]
+        made_from += [[change.strength * scale for change in state.adapters.get(name, [])] for name in slot.names]
         last = self._copies.pop(slot, None)  # until it is whole again, should a merge fail
         if last is None or last.made_from != made_from:
             weight = last.weight if last and _has_room(last.weight, like) else _room_for(like)
-            _fill(weight, slot, survey, scale)
+            _fill(weight, slot, state, scale)
             last = Copy(weight, made_from, [source.untyped_storage() for source in sources])
         self._copies[slot] = last
         return last.weight
@@ -54,33 +54,33 @@ def addresses(weights: list[Any]) -> list[int]:
     return [tensor.data_ptr() for tensors in parts for tensor in tensors]
 
 
-def _sources(slot: Slot, survey: Survey) -> list[Tensor]:
+def _sources(slot: Slot, state: State) -> list[Tensor]:
     sources = []
     for name in slot.names:
-        sources += storage_of(survey.tensors[name])
-        for change in survey.adapters.get(name, []):
+        sources += storage_of(state.tensors[name])
+        for change in state.adapters.get(name, []):
             sources += change.tensors()
     return sources
 
 
-def _needs_copy(survey: Survey, any_layout: bool, slot: Slot) -> bool:
-    if any(name not in survey.tensors for name in slot.names):
+def _needs_copy(state: State, any_layout: bool, slot: Slot) -> bool:
+    if any(name not in state.tensors for name in slot.names):
         return False
-    first = survey.tensors[slot.names[0]]
-    if any(name in survey.adapters for name in slot.names) or (slot.as_float and int8_of(first)):
+    first = state.tensors[slot.names[0]]
+    if any(name in state.adapters for name in slot.names) or (slot.as_float and int8_of(first)):
         return True
     # A convolution's output follows its weight's layout, and the module's own code may `view` that output.
     moves = not slot.as_float and not int8_of(first) and first.ndim == 4
     return moves and not any_layout and not first.is_contiguous(memory_format=torch.channels_last)
 
 
-def _operands(slot: Slot, survey: Survey) -> list[Any]:
-    weights = [survey.tensors[name] for name in slot.names]
+def _operands(slot: Slot, state: State) -> list[Any]:
+    weights = [state.tensors[name] for name in slot.names]
     return weights if slot.as_float else [int8_of(weight) or weight for weight in weights]
 
 
-def _in_place(slot: Slot, survey: Survey) -> Weight:
-    weights = _operands(slot, survey)
+def _in_place(slot: Slot, state: State) -> Weight:
+    weights = _operands(slot, state)
     if slot.as_float:
         return weights[0]
     if isinstance(weights[0], Tensor):
@@ -105,17 +105,17 @@ def _room_for(like: Any) -> Any:
     return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=memory_format_of(like))
 
 
-def _fill(copy: Weight, slot: Slot, survey: Survey, scale: float) -> None:
+def _fill(copy: Weight, slot: Slot, state: State, scale: float) -> None:
     """Write each of the slot's layers, with its adapters, into its rows of the copy."""
     start = 0
     for name in slot.names:
-        parameter = survey.tensors[name]
+        parameter = state.tensors[name]
         rows = slice(start, start + len(parameter))
         weight = int8_of(parameter) or parameter
         if isinstance(weight, Int8Weight) and isinstance(copy, Tensor):
             weight = weight.dequantize().to(copy.dtype)
         # PEFT scales an update before DoRA's norm, so the scale belongs to the strength.
-        changes = [replace(change, strength=change.strength * scale) for change in survey.adapters.get(name, [])]
+        changes = [replace(change, strength=change.strength * scale) for change in state.adapters.get(name, [])]
         merge(copy if len(slot.names) == 1 else _rows(copy, rows), weight, [(change, 1.0) for change in changes])
         start = rows.stop
 

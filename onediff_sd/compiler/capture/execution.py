@@ -1,0 +1,161 @@
+"""Notes which Python functions run during a trace, and takes back what they wrote outside the module."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from onediff_sd.compiler.guards.code import ABSENT, CodeGuards, Ran, cell_contents, is_standard, usage_of
+from onediff_sd.compiler.guards.digests import code_digest
+from onediff_sd.compiler.hints import Hints
+
+TRACER = ("onediff_sd", "torch", "sympy", "mpmath")  # but for torch.nn, which is a model's code
+MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"})
+DEPTH = 3  # of the containers and objects under a global that are kept for comparing
+
+
+class Execution:
+    def __init__(self, hints: Hints) -> None:
+        self._hints = hints
+        self._code: set[CodeType] = set()
+        self._seen: dict[int, CodeType] = {}  # by id, since hashing code is slow
+        self._before: dict[int, tuple[str, Any, dict[Any, Any]]] = {}  # a name, a container, and what it held
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+        self._cells: dict[tuple[CodeType, str], Any] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """It sees only this thread."""
+        debugger = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(debugger)
+
+    def ran(self) -> Ran:
+        names = frozenset().union(*(usage_of(code).names for code in self._code))
+        return Ran(sorted(map(code_digest, self._code)), sorted(names | {"forward"}))
+
+    def undo(self, guards: CodeGuards) -> str | None:
+        """Restores all that the model's code changed, and names the first such thing. A cache may keep plain data."""
+        changed = []
+        for (_, name), (namespace, value) in self._globals.items():
+            if id(namespace) in guards.reached and namespace.get(name, ABSENT) is not value:
+                changed.append(name)
+                _put(namespace, name, value)
+        for name, owner, then in self._before.values():
+            if id(owner) in guards.reached and _is_written(owner, then):
+                changed.append(name)
+                _restore(owner, then)
+        for value in guards.reached.values():
+            if isinstance(value, FunctionType):
+                changed += self._undo_cells(value)
+            elif isinstance(value, functools._lru_cache_wrapper) and self._filled(value.__wrapped__):
+                value.cache_clear()  # it may hold fake tensors
+        return next(iter(changed), None)
+
+    def _filled(self, cached: Any) -> bool:
+        code = getattr(cached, "__code__", None)
+        return code in self._code and not usage_of(code).names.isdisjoint({"torch", "device", "dtype"})
+
+    def _undo_cells(self, function: FunctionType) -> list[str]:
+        changed = []
+        cell: CellType
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            then = self._cells.get((function.__code__, name), ABSENT)
+            if then is not ABSENT and cell_contents(cell) is not then:
+                changed.append(name)
+                cell.cell_contents = then
+        return changed
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
+        code = frame.f_code
+        if id(code) in self._seen:
+            return
+        self._seen[id(code)] = code
+        home = frame.f_globals.get("__name__", "")
+        is_ours = home.partition(".")[0] in TRACER and not home.startswith("torch.nn.")
+        if is_ours or is_standard(home) or code.co_name == "<module>":
+            return
+        self._code.add(code)
+        usage = usage_of(code)
+        if not self._hints.is_library(home) and (usage.stores or usage.names & MUTATORS):
+            self._keep_what_it_may_change(frame)
+
+    def _keep_what_it_may_change(self, frame: FrameType) -> None:
+        code = frame.f_code
+        for name in usage_of(code).globals:
+            value = frame.f_globals.get(name, ABSENT)
+            if name in _assigned(code, "STORE_GLOBAL"):
+                self._globals.setdefault((id(frame.f_globals), name), (frame.f_globals, value))
+            self._keep(name, value, DEPTH)
+        variables = frame.f_locals
+        for name in code.co_freevars:
+            if name in _assigned(code, "STORE_DEREF"):
+                self._cells[code, name] = variables.get(name, ABSENT)
+            self._keep(name, variables.get(name), DEPTH)
+        if "self" in variables:
+            self._keep(type(variables["self"]).__name__, type(variables["self"]), DEPTH)
+
+    def _keep(self, name: str, value: Any, depth: int) -> None:
+        if not depth or id(value) in self._before or isinstance(value, ModuleType | FunctionType | Tensor):
+            return
+        home = (value if isinstance(value, type) else type(value)).__module__
+        is_plain_object = hasattr(value, "__dict__") and not self._hints.is_library(home) and home != "logging"
+        if not (is_plain_object or isinstance(value, dict | list | set)):
+            return
+        contents = _contents(value)
+        self._before[id(value)] = (name, value, contents)
+        for inner in contents.values():
+            self._keep(name, inner, depth - 1)
+
+
+def _assigned(code: CodeType, opname: str) -> set[str]:
+    return {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == opname}
+
+
+def _contents(owner: Any) -> dict[Any, Any]:
+    if isinstance(owner, list | set):
+        return dict(enumerate(owner))
+    if isinstance(owner, dict):
+        return dict(owner)
+    return {name: value for name, value in vars(owner).items() if not name.startswith("__")}
+
+
+def _is_written(owner: Any, then: dict[Any, Any]) -> bool:
+    now = _contents(owner)
+    if any(now.get(key, ABSENT) is not value for key, value in then.items()):
+        return True
+    added = [value for key, value in now.items() if key not in then]
+    fills_a_cache = isinstance(owner, dict) and not pytree.tree_any(lambda x: isinstance(x, Tensor), added)
+    return bool(added) and not fills_a_cache
+
+
+def _restore(owner: Any, then: dict[Any, Any]) -> None:
+    if isinstance(owner, list):
+        owner[:] = then.values()
+    elif isinstance(owner, set):
+        owner.clear()
+        owner.update(then.values())
+    else:
+        for key, value in (dict.fromkeys(_contents(owner), ABSENT) | then).items():
+            _put(owner, key, value)
+
+
+def _put(owner: Any, key: Any, value: Any) -> None:
+    if not isinstance(owner, type):
+        namespace = owner if isinstance(owner, dict) else vars(owner)
+        namespace[key] = value
+        if value is ABSENT:
+            del namespace[key]
+    elif value is ABSENT:
+        delattr(owner, key)
+    else:
+        setattr(owner, key, value)

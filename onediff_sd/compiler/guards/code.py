@@ -1,0 +1,318 @@
+"""Guards on code: the functions that ran in a capture, and the globals, class attributes and cells that they name.
+
+The walk starts at the classes and functions in a module's state, and goes on only through functions
+that ran. Functions go by a digest of their code and plain data by value, so the guards hold in a graph
+file too. Within a process, the identity of all that the walk read says cheaply that nothing has changed.
+"""
+
+import dis
+import functools
+import logging
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain
+from operator import is_
+from pathlib import PurePath
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of
+from onediff_sd.compiler.guards.state import BY_REPR
+from onediff_sd.compiler.hints import Hints
+
+ABSENT: Any = object()
+# What the objects that wrap a function hold it by.
+WRAPPERS: dict[Any, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+}
+
+
+class Ran(NamedTuple):
+    """The functions that a capture ran."""
+
+    digests: Collection[str]
+    names: Collection[str]  # all that their code mentions
+
+
+class CodeGuards:
+    """`guards` has only what exists now: a library's lazy imports differ from one process to the next."""
+
+    def __init__(self, roots: Iterable[Any], ran: Ran, hints: Hints) -> None:
+        self.guards: dict[str, str] = {}
+        self.reached: dict[int, Any] = {}  # every object, container, cell and namespace that was met, by id
+        self._ran = frozenset(ran.digests)
+        self._names = frozenset(ran.names)
+        self._hints = hints
+        self._unique = UniqueNames()
+        self._described: dict[int, str] = {}
+        self._snapshot = _Snapshot()
+        for root in (*roots, Tensor):
+            if isinstance(root, FunctionType):  # the state has its closure
+                self._function(root, cells=False)
+            else:
+                self._describe(root, "", names=self._names)
+        self._snapshot.take()
+
+    def are_current(self) -> bool:
+        return self._snapshot.holds()
+
+    def difference(self, assumed: Mapping[str, str]) -> str | None:
+        """The first guard that no longer holds, in words."""
+        changed = (path for path, guard in assumed.items() if self.guards.get(path, guard) != guard)
+        return next((f"{path} changed" for path in changed), None)
+
+    def _guard(self, path: str, value: Any, registry: bool = False, names: Collection[str] | None = None) -> None:
+        self.guards[path] = self._describe(value, path, registry, names)
+
+    def _describe(self, value: Any, path: str, registry: bool = False, names: Collection[str] | None = None) -> str:
+        """Adds the guards of what `value` holds. Of a `registry`, only the functions that ran matter."""
+        if value is ABSENT or isinstance(value, logging.Logger):
+            return "absent" if value is ABSENT else "a logger"
+        if isinstance(value, str | bytes | PurePath):  # a graph file must not carry a path or a secret
+            return f"text {digest(repr(value).encode())}"
+        if isinstance(value, (*BY_REPR, float, torch.device)):
+            return repr(value)
+        if isinstance(value, ModuleType):
+            self._python_module(value, self._names if names is None else names)
+            return f"module {value.__name__}"
+        if id(value) not in self._described:
+            self.reached[id(value)] = value
+            self._described[id(value)] = "itself"  # for a cycle
+            self._described[id(value)] = self._composite(value, path, registry)
+        return self._described[id(value)]
+
+    def _composite(self, value: Any, path: str, registry: bool) -> str:
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, Tensor):  # a graph that reads its values is refused
+            return f"{value.dtype}{list(value.shape)}"
+        if isinstance(value, np.ndarray):
+            self._snapshot.arrays.append(value)
+            return f"{value.dtype}{list(value.shape)} {digest(value.tobytes())}"
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            return self._container(value, path, registry)
+        if type(value) in WRAPPERS:
+            for name in WRAPPERS[type(value)]:
+                self._guard(f"{path}.{name}", getattr(value, name), registry)
+            return type(value).__name__
+        if isinstance(value, functools._lru_cache_wrapper):  # a full cache hides that its function would run
+            self._guard(f"{path}.__wrapped__", value.__wrapped__)
+            return f"cached {code_digest(value.__wrapped__.__code__) if hasattr(value.__wrapped__, '__code__') else ''}"
+        return self._object(value, path, registry)
+
+    def _function(self, function: FunctionType, cells: bool = True) -> str:
+        code = function.__code__
+        home = function.__globals__.get("__name__", "")
+        self._snapshot.functions.append(function)
+        if code_digest(code) not in self._ran:
+            wrapped = self._describe(vars(function).get("__wrapped__"), name_of(function))
+            return f"a function of {home.partition('.')[0]}" + (f" around {wrapped}" if "code" in wrapped else "")
+
+        path = self._unique(f"{name_of(function)} {code_digest(code)}", function)
+        registry = self._hints.is_library(home)
+        usage = usage_of(code)
+        for name in usage.globals:
+            self._global(function.__globals__, name, usage)
+        for name in usage.imports:  # `import x` inside the function
+            if name in sys.modules:
+                self._python_module(sys.modules[name], usage.names)
+        for name, cell in zip(code.co_freevars, (function.__closure__ or ()) if cells else ()):
+            self.reached[id(cell)] = cell
+            self._snapshot.cells.append(cell)
+            self._named(f"{path}: {name}", cell_contents(cell), registry, name in usage.caches, usage.names)
+        self._guard(f"{path}: defaults", function.__defaults__, registry)
+        self._guard(f"{path}: keyword defaults", function.__kwdefaults__, registry)
+        return f"code {path}"
+
+    def _global(self, namespace: dict[str, Any], name: str, usage: "Usage") -> None:
+        home = namespace.get("__name__", "")
+        if _is_dunder(name) or name in self._hints.ignored(sys.modules.get(home)):
+            return
+        self.reached[id(namespace)] = namespace
+        value = self._snapshot.read(namespace, name)
+        path = f"{self._unique(home, namespace)}.{name}"
+        self._named(path, value, self._hints.is_library(home), name in usage.caches, usage.names)
+
+    def _named(self, path: str, value: Any, registry: bool, is_cache: bool, names: Collection[str]) -> None:
+        if is_cache and isinstance(value, dict):
+            self.reached[id(value)] = value
+            self._described.setdefault(id(value), "a cache")
+        self._guard(path, value, registry, names)
+
+    def _python_module(self, module: ModuleType, names: Collection[str], seen: tuple[ModuleType, ...] = ()) -> None:
+        """Its attributes that one function mentions."""
+        if module in seen or is_standard(module.__name__):
+            return
+        namespace = vars(module)
+        library = self._hints.is_library(module.__name__)
+        for name in sorted(namespace.keys() & names - self._hints.ignored(module)):
+            value = self._snapshot.read(namespace, name)
+            if isinstance(value, ModuleType):
+                self._python_module(value, names, (*seen, module))
+            elif not _is_dunder(name):
+                self._guard(f"{self._unique(module.__name__, namespace)}.{name}", value, library)
+
+    def _class(self, kind: type) -> str:
+        path = self._unique(name_of(kind), kind)
+        if is_standard(kind.__module__):
+            return path
+        self._attributes(vars(kind), path, self._hints.is_library(kind.__module__))
+        bases = [self._describe(base, "") for base in kind.__bases__]
+        self.guards[f"{path}: bases"] = ", ".join(bases)
+        return path
+
+    def _object(self, value: Any, path: str, registry: bool) -> str:
+        kind = self._describe(type(value), "")
+        namespace = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
+        if isinstance(namespace, dict):
+            self.reached[id(namespace)] = namespace
+            self._attributes(namespace, path, registry)
+        elif callable(value) and hasattr(value, "__name__"):  # written in C
+            return name_of(value)
+        return f"a {kind}"
+
+    def _attributes(self, namespace: Mapping[str, Any], path: str, registry: bool) -> None:
+        """Those that the code mentions, and those that run without a mention, as `__call__` does."""
+        self._snapshot.views.append(namespace)  # its keys, for one that is added
+        chosen = []
+        for name, value in list(namespace.items()):
+            special = isinstance(value, FunctionType) and (_is_dunder(name) or self._has_run(value))
+            if special or (name in self._names and not _is_dunder(name)):
+                chosen.append(name)
+        self.guards[f"{path}: what it defines"] = digest(" ".join(sorted(chosen)).encode())
+        for name in sorted(chosen):
+            self._guard(f"{path}.{name}", self._snapshot.read(namespace, name), registry)
+
+    def _container(self, container: Any, path: str, registry: bool) -> str:
+        if isinstance(container, dict):
+            items = {_key_name(key): value for key, value in list(container.items())}
+        else:
+            ordered = sorted(container, key=repr) if isinstance(container, set | frozenset) else container
+            items = {str(index): value for index, value in enumerate(ordered)}
+        if registry and not isinstance(container, tuple):
+            for name, value in items.items():
+                if isinstance(value, FunctionType) and self._has_run(value) and isinstance(container, dict):
+                    self._guard(f"{path}[{name}]", value, registry)
+            return "a registry"
+        self._snapshot.views += [container, container.values()] if isinstance(container, dict) else [container]
+        for name, value in items.items():
+            self._guard(f"{path}[{name}]", value, registry)
+        return f"{type(container).__name__} of {digest(repr(list(items)).encode())}"
+
+    def _has_run(self, function: FunctionType) -> bool:
+        return code_digest(function.__code__) in self._ran
+
+
+class _Snapshot:
+    def __init__(self) -> None:
+        self.views: list[Collection[Any]] = []
+        self.cells: list[CellType] = []
+        self.functions: list[FunctionType] = []
+        self.arrays: list[np.ndarray] = []
+        self._reads: dict[tuple[int, str], tuple[Callable[[str, Any], Any], str]] = {}
+
+    def read(self, namespace: Mapping[str, Any], name: str) -> Any:
+        self._reads[id(namespace), name] = (namespace.get, name)
+        return namespace.get(name, ABSENT)
+
+    def take(self) -> None:
+        self._values = self._present_values()
+        self._objects = self._present_objects()
+
+    def holds(self) -> bool:
+        return self._present_values() == self._values and all(map(is_, self._present_objects(), self._objects))
+
+    def _present_values(self) -> list[Any]:
+        return [*map(len, self.views), *map(np.ndarray.tobytes, self.arrays)]
+
+    def _present_objects(self) -> list[Any]:
+        objects = [get(name, ABSENT) for get, name in self._reads.values()]
+        objects += chain.from_iterable(self.views)
+        objects += map(cell_contents, self.cells)
+        for function in self.functions:
+            objects += (function.__code__, function.__defaults__, function.__kwdefaults__)
+        return objects
+
+
+class Usage(NamedTuple):
+    """What a function's code mentions, with that of the functions and comprehensions inside it."""
+
+    names: frozenset[str]
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    caches: frozenset[str]  # the globals and cells that it fills in as `name[key] = value`
+    stores: bool  # whether it assigns to anything but its own variables
+
+
+@functools.lru_cache(8192)
+def usage_of(code: CodeType) -> Usage:
+    instructions = list(dis.get_instructions(code))
+    inner = [usage_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    words = {constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()}
+
+    def arguments(*opnames: str) -> set[str]:
+        return {instruction.argval for instruction in instructions if instruction.opname in opnames}
+
+    caches = {instructions[at].argval for at in range(len(instructions)) if _is_filled(instructions, at)}
+    stores = arguments("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR")
+    return Usage(
+        names=frozenset(code.co_names).union(words, *(usage.names for usage in inner)),  # words are for `getattr`
+        globals=tuple(sorted(arguments("LOAD_GLOBAL", "STORE_GLOBAL").union(*(usage.globals for usage in inner)))),
+        imports=tuple(sorted(arguments("IMPORT_NAME").union(*(usage.imports for usage in inner)))),
+        caches=frozenset(caches).union(*(usage.caches for usage in inner)),
+        stores=bool(stores) or any(usage.stores for usage in inner),
+    )
+
+
+def _is_filled(instructions: list[dis.Instruction], at: int) -> bool:
+    """Whether the name that is loaded here is then assigned to under a key that is computed."""
+    if instructions[at].opname not in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        return False
+    depth = 0  # of the stack, above that name
+    for index in range(at + 1, min(at + 16, len(instructions))):
+        instruction = instructions[index]
+        if instruction.argval == "setdefault" and index == at + 1:
+            return True
+        if instruction.opname == "STORE_SUBSCR":
+            return depth == 1 and instructions[index - 1].opname not in ("LOAD_CONST", "LOAD_SMALL_INT")
+        depth += dis.stack_effect(instruction.opcode, instruction.arg)
+        if depth < 1:
+            return False
+    return False
+
+
+def cell_contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+def _key_name(key: object) -> str:
+    if isinstance(key, type | FunctionType):
+        return name_of(key)
+    return key if isinstance(key, str) and key.isidentifier() else digest(repr(key).encode())
+
+
+def _is_dunder(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+
+
+def is_standard(python_module: str) -> bool:
+    """A user's own module may have a name such as `code`, so the file's place counts too."""
+    if python_module.partition(".")[0] not in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(python_module), "__file__", None)
+    return file is None or file.startswith(sys.base_prefix)
