@@ -49,8 +49,8 @@ def without_folders(message: str) -> str:
 
 def keep_logs_private() -> None:
     """For the rest of this process."""
-    for logger in (log, logging.getLogger("uvicorn.error")):
-        logger.addFilter(_make_private)
+    for name in (log.name, "uvicorn.error", "asyncio"):
+        logging.getLogger(name).addFilter(_make_private)
     warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)  # Python's own names the source file
 
 

@@ -1,8 +1,10 @@
 """Images on their way in and out. None of this runs on the GPU's thread."""
 
 import base64
+import contextlib
 import dataclasses
 import io
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,11 +58,19 @@ def _decode(name: str, contents: bytes, max_pixels: int) -> Image.Image:
         if image.width * image.height > max_pixels:
             raise too_large
         image.load()
-        return ImageOps.exif_transpose(image)
+        return _upright(image)
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, SyntaxError, ValueError):  # Pillow's decoders raise all three
         raise ApiError(f"The {name} is not a whole PNG, JPEG or WebP file.", name) from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Without its metadata, which Pillow would write again and fail on where it is damaged."""
+    with contextlib.suppress(SyntaxError, struct.error):  # viewers show such a file as it is stored
+        image.getexif()  # the image keeps this, and so knows its orientation
+    image.info = {name: image.info[name] for name in ("icc_profile", "transparency") if name in image.info}
+    return ImageOps.exif_transpose(image)
 
 
 def _white_where_transparent(mask: Image.Image) -> Image.Image:

@@ -1,4 +1,3 @@
 import pytest
 
 pytest.importorskip("fastapi")
-pytest.importorskip("openai")

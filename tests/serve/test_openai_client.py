@@ -4,7 +4,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import openai
 import pytest
 from diffusers import UNet2DConditionModel
 from PIL import Image
@@ -14,6 +13,8 @@ import onediff_sd as od
 from onediff_sd.cli import main
 from tests import models
 from tests.serve.common import decoded, distance, file_of, started
+
+openai = pytest.importorskip("openai")
 
 PROMPT = "a red star on snow"
 STEPS = 2
