@@ -16,12 +16,15 @@ Choices = dict[str, tuple[str, dict[str, Any]]]  # a name's class in diffusers, 
 
 DPM = {"algorithm_type": "dpmsolver++"}
 DPM_SDE = {"algorithm_type": "sde-dpmsolver++"}
+SINGLESTEP_SDE = DPM_SDE | {"lower_order_final": True}
 SCHEDULERS: Choices = {
     "ddim": ("DDIMScheduler", {"clip_sample": False}),
     "dpm++": ("DPMSolverMultistepScheduler", DPM | {"use_karras_sigmas": False}),
     "dpm++_karras": ("DPMSolverMultistepScheduler", DPM | {"use_karras_sigmas": True}),
-    "dpm++_sde": ("DPMSolverMultistepScheduler", DPM_SDE | {"use_karras_sigmas": False}),
-    "dpm++_sde_karras": ("DPMSolverMultistepScheduler", DPM_SDE | {"use_karras_sigmas": True}),
+    "dpm++_sde": ("DPMSolverSinglestepScheduler", SINGLESTEP_SDE | {"use_karras_sigmas": False}),
+    "dpm++_sde_karras": ("DPMSolverSinglestepScheduler", SINGLESTEP_SDE | {"use_karras_sigmas": True}),
+    "dpm++_2m_sde": ("DPMSolverMultistepScheduler", DPM_SDE | {"use_karras_sigmas": False}),
+    "dpm++_2m_sde_karras": ("DPMSolverMultistepScheduler", DPM_SDE | {"use_karras_sigmas": True}),
     "euler": ("EulerDiscreteScheduler", {}),
     "euler_a": ("EulerAncestralDiscreteScheduler", {}),
     "heun": ("HeunDiscreteScheduler", {"clip_sample": False}),
@@ -33,17 +36,20 @@ SCHEDULERS: Choices = {
 EDM_SCHEDULERS: Choices = {
     "dpm++": ("EDMDPMSolverMultistepScheduler", DPM),
     "dpm++_karras": ("EDMDPMSolverMultistepScheduler", DPM | {"sigma_schedule": "karras"}),
-    "dpm++_sde": ("EDMDPMSolverMultistepScheduler", DPM_SDE),
-    "dpm++_sde_karras": ("EDMDPMSolverMultistepScheduler", DPM_SDE | {"sigma_schedule": "karras"}),
+    "dpm++_2m_sde": ("EDMDPMSolverMultistepScheduler", DPM_SDE),
+    "dpm++_2m_sde_karras": ("EDMDPMSolverMultistepScheduler", DPM_SDE | {"sigma_schedule": "karras"}),
     "euler": ("EDMEulerScheduler", {}),
 }
 FLOW_SCHEDULERS: Choices = {"euler": ("FlowMatchEulerDiscreteScheduler", {})}
 # Heun and PNDM extrapolate the predicted noise, which says nothing about the image at an SNR of zero.
-ZERO_SNR_SCHEDULERS: Choices = {name: choice for name, choice in SCHEDULERS.items() if name not in ("heun", "pndm")}
+# diffusers' single-step DPM++ has no setting for it.
+ZERO_SNR_SCHEDULERS: Choices = {
+    name: choice for name, choice in SCHEDULERS.items() if name not in ("heun", "pndm", "dpm++_sde", "dpm++_sde_karras")
+}
 
 SPACINGS = ("leading", "linspace", "trailing")
 FEW_STEPS = 8  # up to here the first step must be at full noise, which is where Turbo and Lightning were trained
-ALWAYS_TRAILING = ("LCMScheduler", "TCDScheduler")  # they take a spacing and ignore it
+ALWAYS_TRAILING = ("LCMScheduler", "TCDScheduler", "DPMSolverSinglestepScheduler")
 # What the model was trained with. `from_config` would drop those that are the old class's defaults.
 TRAINING = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "prediction_type")
 
@@ -57,6 +63,9 @@ def scheduler_for(
     kind: Any = type(own_scheduler)
     config = dict(own_scheduler.config)
     settings = {key: config[key] for key in TRAINING if key in config}
+    # SD 1.x comes with PNDM, which extrapolates from four steps and overshoots when they are long.
+    if name is None and kind.__name__ == "PNDMScheduler" and steps <= FEW_STEPS:
+        name = "euler" if timestep_spacing in (None, "trailing") else None
     if name is not None:
         class_name, own_settings = _choose(own_scheduler, name)
         kind = getattr(diffusers, class_name)

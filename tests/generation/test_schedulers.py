@@ -32,6 +32,20 @@ def test_spacing(own):
     assert own.config.timestep_spacing == "leading"
 
 
+def test_a_model_that_comes_with_pndm_takes_few_steps_with_euler(own):
+    own = scheduler_for(own, "pndm", 20)
+    assert type(scheduler_for(own, None, 8)) is diffusers.EulerDiscreteScheduler
+    assert timesteps(own, None, 4) == [999, 749, 499, 249]
+    for arguments in [(None, 9), (None, 4, "leading"), ("pndm", 4)]:
+        assert type(scheduler_for(own, *arguments)) is diffusers.PNDMScheduler
+
+
+def test_dpm_sde_is_the_single_step_sampler_that_turbo_models_ask_for(own):
+    scheduler = scheduler_for(own, "dpm++_sde_karras", 6, "trailing")
+    assert type(scheduler) is diffusers.DPMSolverSinglestepScheduler
+    assert scheduler.config.algorithm_type == "sde-dpmsolver++"
+
+
 def test_each_call_gives_a_scheduler_of_its_own(own):
     scheduler_for(own, "pndm", 4).ets.append("state")
     assert scheduler_for(own, "pndm", 4).ets == []
