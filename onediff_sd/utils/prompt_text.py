@@ -26,6 +26,7 @@ OTHER_FORMATS = {
     "a named setting": re.compile(r"(?i)(negative[ _])?prompts?\s*[:=]|--prompt\s"),
     "markup": re.compile(r"(?i)<\?xml|<!doctype|<html|\{\\rtf"),
 }
+TELLING_SHARE = 0.05  # of the lines. A long list of prompts that people wrote has a few that begin in any way.
 PROMPT_COLUMNS = {"prompt", "prompts", "text", "caption", "description", "positive"}
 OTHER_COLUMNS = {"negative_prompt", "negative", "seed", "steps", "width", "height", "size", "id"}
 
@@ -52,10 +53,11 @@ def read_plain_prompts(path: Path, advice: str) -> list[Line]:
         raise OneDiffError(f"{path}: prompts are not read from {path.suffix} files. {advice}")
     lines = list(islice(filled_lines(read_text(path)), MAX_PROMPTS + 1))
     check_count(path, len(lines))
-    for number, text in lines:
-        for kind, pattern in OTHER_FORMATS.items():
-            if pattern.match(text):
-                refuse(path, [(number, f"this looks like {kind}, not a prompt. {advice}")])
+    for kind, pattern in OTHER_FORMATS.items():
+        alike = [number for number, text in lines if pattern.match(text)]
+        opens_the_file = any(pattern.match(text) for _, text in lines[:2])
+        if opens_the_file or len(alike) >= TELLING_SHARE * len(lines):
+            refuse(path, [(alike[0], f"this looks like {kind}, not a prompt. {advice}")])
     first_number, first_text = lines[0]
     if _is_header(first_text):
         refuse(path, [(first_number, f"this looks like a table's header, not a prompt. {advice}")])

@@ -198,3 +198,9 @@ def test_any_file_gives_records_or_our_own_error(start, pieces):
             assert all(prompts(name, start + "".join(pieces)))
         except OneDiffError as error:
             assert str(error).startswith(name)
+
+
+def test_a_few_odd_prompts_do_not_make_a_long_list_another_format(tmp_path):
+    prompts = [f"a cat, number {index}" for index in range(50)] + ["- a dog", "prompt: a fox", "portrait:"]
+    (tmp_path / "a.txt").write_text("\n".join(prompts))
+    assert [record.fields["prompt"] for record in read_records(tmp_path / "a.txt", ["prompt"])] == prompts
