@@ -31,7 +31,12 @@ def file_names(repository: str, **options: Any) -> set[str]:
         try:
             if options.get("local_files_only"):
                 raise errors.OfflineModeIsEnabled
-            info = huggingface_hub.model_info(repository, revision=options.get("revision"), token=options.get("token"))
+            info = huggingface_hub.model_info(
+                repository,
+                revision=options.get("revision"),
+                token=options.get("token"),
+                timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT,  # by default it would wait for ever
+            )
         except FAILURES as error:
             snapshot = _cached_snapshot(repository, options)
             if snapshot is None:
