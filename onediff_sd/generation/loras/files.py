@@ -10,7 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers.utils.state_dict_utils import DIFFUSERS_OLD_TO_PEFT, UNET_TO_DIFFUSERS, convert_state_dict
+from diffusers.utils.state_dict_utils import (
+    DIFFUSERS_OLD_TO_PEFT,
+    DIFFUSERS_TO_PEFT,
+    UNET_TO_DIFFUSERS,
+    convert_state_dict,
+)
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -130,7 +135,7 @@ def parse_key(key: str) -> tuple[str, str] | None:
     """The layer and the role that a key names."""
     key = ADAPTER_NAME.sub("", key)
     if key.endswith((".up.weight", ".down.weight")):  # diffusers' layouts from before PEFT
-        renames = DIFFUSERS_OLD_TO_PEFT if key.startswith("text_encoder") else UNET_TO_DIFFUSERS
+        renames = DIFFUSERS_OLD_TO_PEFT | DIFFUSERS_TO_PEFT if key.startswith("text_encoder") else UNET_TO_DIFFUSERS
         (key,) = convert_state_dict({key: None}, renames)
     match = KEY.fullmatch(key)
     return (match["layer"], ROLES.get(match["role"], match["role"])) if match else None

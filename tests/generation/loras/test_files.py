@@ -98,3 +98,7 @@ def test_a_pruned_unet_takes_the_layers_that_it_has_of_the_full_ones_lora(file, 
         od.set_loras(pruned, [(save(file, tensors), 1)])
     assert "made for a deeper UNet: 12 of its layers" in given[0]
     assert_weights(pruned, expected, atol=1e-6)
+
+
+def test_diffusers_own_name_for_the_text_projection_is_known():
+    assert parse_key("text_encoder_2.text_projection.lora.down.weight") == ("text_encoder_2.text_projection", "down")
