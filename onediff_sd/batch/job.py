@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from onediff_sd.batch import first_release
 from onediff_sd.batch.folder import Folder, claimed
-from onediff_sd.batch.rows import Outcome, Row, batches, with_text_and_seed
+from onediff_sd.batch.rows import Outcome, Row, batches
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.generation.engine import check_files
 from onediff_sd.generation.request import Request
@@ -46,7 +46,7 @@ def run(
     _checked(prompts, rows, lambda requests: [_file_fault(request) or request for request in requests])
     with claimed(output) as folder, start as workers:
         resolved = _checked(prompts, rows, workers.resolve)
-        rows = [row._replace(request=with_text_and_seed(like, row.request)) for row, like in zip(rows, resolved)]
+        rows = [row._replace(request=like.with_text_and_seed_of(row.request)) for row, like in zip(rows, resolved)]
         settings = workers.settings()
         earlier_plan = folder.begin(settings, rows)
         rest = [row for row in rows if row.number not in folder.finished]

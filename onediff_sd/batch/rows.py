@@ -1,6 +1,5 @@
 """The images that a prompt file asks for, and which of them can be generated together."""
 
-import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -83,10 +82,6 @@ def _parse_column(column: str, value: object) -> dict[str, object]:
     if name == "negative_prompt" and value == "":
         return {name: None}
     return {name: FIELDS[name].parse(value)}
-
-
-def with_text_and_seed(request: Request, source: Request) -> Request:
-    return dataclasses.replace(request, prompt=source.prompt, negative_prompt=source.negative_prompt, seed=source.seed)
 
 
 def batches(rows: Iterable[Row], size: int) -> list[list[Row]]:

@@ -75,7 +75,7 @@ def text(value: object) -> str:
 
 
 def integer(value: object) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    if isinstance(value, int | numbers.Integral) and not isinstance(value, bool):
         if int(value).bit_length() > 64:
             raise FieldError("it does not fit in 64 bits")
         return int(value)

@@ -4,6 +4,7 @@
 # `_field` returns a `dataclasses.field`, which that rule cannot see.
 
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,9 @@ class Request:
     steps: int = _field("integer", "of denoising", 30, minimum=1, maximum=1000)
     seed: int = _field("integer", "of the first image; the others count up from it", 1, minimum=-(2**63))
     guidance_scale: float | None = _field("number", "1 or less turns guidance off (default: the pipeline's own)")
-    scheduler: str | None = _field("text", "default: the model's own", choices=tuple(SCHEDULERS))
+    scheduler: str | None = _field(
+        "text", "default: the model's own, but up to 8 steps euler for pndm", choices=tuple(SCHEDULERS)
+    )
     timestep_spacing: str | None = _field(
         "text", "default: trailing up to 8 steps, else the model's own", choices=tuple(SPACINGS)
     )
@@ -108,19 +111,29 @@ class Request:
         if self.num_images == 1:
             return [self]
         seeds = [nth_seed(self.seed, index) for index in range(self.num_images)]
-        return [dataclasses.replace(self, seed=seed, num_images=1) for seed in seeds]
+        return [self._with_checked(seed=seed, num_images=1) for seed in seeds]
+
+    def with_text_and_seed_of(self, other: "Request") -> "Request":
+        return self._with_checked(prompt=other.prompt, negative_prompt=other.negative_prompt, seed=other.seed)
+
+    def _with_checked(self, **values: object) -> "Request":
+        """`dataclasses.replace` would parse every field again, which a job of many rows waits for."""
+        request = object.__new__(Request)
+        for name in FIELDS:
+            object.__setattr__(request, name, values[name] if name in values else getattr(self, name))
+        return request
 
     def batch_key(self) -> Hashable:
         """Requests with equal keys fit in one batch, as far as can be told without the model."""
-        shared = [_hashable(getattr(self, name)) for name in FIELDS if name not in PER_IMAGE]
-        return (*shared, self.image is None, self.mask is None)
+        images = [_hashable(image) for image in (self.ip_adapter_image, *self.control_image)]
+        return (_shared_values(self), *images, self.image is None, self.mask is None)
 
     def described(self, file: Callable[[ImageSource], object]) -> dict[str, object]:
         """The fields that are set, as JSON under their flags' names. `file` says what stands for a file or an image."""
         described: dict[str, object] = {}
         for name, field in FIELDS.items():
             value = getattr(self, name)
-            if name == "num_images" or not self._has(name):
+            if value is None or value == () or name == "num_images":
                 continue
             if field.kind == "lora":
                 value = [[file(path), weight] for path, weight in value]
@@ -138,6 +151,9 @@ def _specification(field: dataclasses.Field[object]) -> Field:
 
 
 FIELDS = {field.name: _specification(field) for field in dataclasses.fields(Request)}
+_shared_values = operator.attrgetter(
+    *(name for name in FIELDS if name not in PER_IMAGE and FIELDS[name].kind != "image")
+)
 
 
 def nth_seed(first: int, index: int) -> int:
@@ -145,7 +161,5 @@ def nth_seed(first: int, index: int) -> int:
     return seed if seed < 2**64 else seed - 2**64
 
 
-def _hashable(value: object) -> object:
-    if isinstance(value, tuple):
-        return tuple(_hashable(item) for item in value)
-    return id(value) if isinstance(value, Image.Image) else value
+def _hashable(source: ImageSource | None) -> Hashable:
+    return id(source) if isinstance(source, Image.Image) else source
