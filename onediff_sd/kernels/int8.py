@@ -31,6 +31,7 @@ class Int8Weight:
     scale: Tensor  # float32
     gain: Tensor  # float32
     static: bool
+    input_means: Tensor | None = None  # on the CPU; no kernel reads them, but new floats are rounded by them too
     # The sum of each filter's values, in int32, if the layer's input has a zero point. That of a dynamic
     # int8 convolution wider than 1x1 has: it mostly follows a SiLU, which hardly goes below zero.
     sums: Tensor | None = field(init=False)

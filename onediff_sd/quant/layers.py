@@ -161,6 +161,8 @@ def _checked_layer(name: str, modules: Mapping[str, nn.Module], calibration: Cal
         raise calibration.mismatch(name, f"has {outputs} output channels but {len(entry.weight_scales)} weight scales")
     if entry.smoothing is not None and len(entry.smoothing) != inputs:
         raise calibration.mismatch(name, f"has {inputs} input channels but {len(entry.smoothing)} smoothing factors")
+    if entry.input_means is not None and len(entry.input_means) != inputs:
+        raise calibration.mismatch(name, f"has {inputs} input channels but {len(entry.input_means)} input means")
     if holds_integers(layer.weight) and (layer.weight.min() < -128 or layer.weight.max() > 127):
         raise calibration.mismatch(name, "holds integers outside -128 to 127")
     return layer
@@ -182,7 +184,8 @@ def _quantized(
         if entry.smoothing is not None:
             gain = (1 / (torch.tensor(entry.smoothing) * step)).to(gain)
         floats = weight if integers is None else _scaled(integers, entry)
-        int8 = round_weight(floats, gain, static, dtype)
+        means = None if entry.input_means is None else torch.tensor(entry.input_means, device="cpu")
+        int8 = round_weight(floats, gain, static, dtype, means)
     return QuantizedWeight.holding(int8, _float_dtype(denoiser, layer))
 
 

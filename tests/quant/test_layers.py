@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import onediff_sd as od
-from onediff_sd.quant.layers import holds_integers, quantize_module, restore_floats
+from onediff_sd.quant.layers import holds_integers, quantize_module, quantized_copy, restore_floats
 from tests import models
 from tests.models import relative_error
 from tests.quant.common import CONV, calibration, int8_layers, int8_unet, step, store_as_integers
@@ -90,6 +90,7 @@ def test_quantizing_after_compiling(device):
         (lambda c: ["conv_norm_out", *c[1:]], "conv_norm_out is not a Linear or Conv2d"),
         (lambda c: [*c[:3], "1,1", c[4]], "conv2 has 32 output channels but 2 weight scales"),
         (lambda c: [*c[:4], "1,1"], "conv2 has 32 input channels but 2 smoothing factors"),
+        (lambda c: [*c[:5], "1,1"], "conv2 has 32 input channels but 2 input means"),
     ],
 )
 def test_a_file_for_another_model_leaves_this_one_untouched(tmp_path, edit, cause):
@@ -101,7 +102,7 @@ def test_a_file_for_another_model_leaves_this_one_untouched(tmp_path, edit, caus
     assert not int8_layers(pipe.unet)
 
 
-@pytest.mark.parametrize("apply", [quantize_module, restore_floats])
+@pytest.mark.parametrize("apply", [quantize_module, quantized_copy, restore_floats])
 def test_integers_need_a_line(apply):
     unet = store_as_integers(models.unet(), calibration().layers)
     with pytest.raises(od.CalibrationError, match=f"{CONV} is stored as integers, but has no line"):
@@ -155,3 +156,18 @@ def test_as_onediffs_scripts_do_it(tmp_path, way, fake, static, bits):
 def test_replacing_one_layer_checks_its_arguments(name, info, bits, cause):
     with pytest.raises(od.OneDiffError, match=cause):
         od.replace_sub_module_with_quantizable_module(models.unet(), name, info, False, False, bits)
+
+
+def test_bias_correction_survives_the_file_and_new_weights(tmp_path):
+    calibration().save(tmp_path / "file.txt")
+    lines = od.Calibration.load(tmp_path / "file.txt").layers
+    assert lines[CONV].input_means.tolist() == calibration().layers[CONV].input_means.tolist()
+    corrected = quantized_copy(models.unet(), od.Calibration(lines)).get_submodule(CONV)
+    expected = corrected.weight.int8.values.clone()
+    plain = quantized_copy(models.unet(), od.Calibration({CONV: replace(lines[CONV], input_means=None)}))
+    assert not torch.equal(plain.get_submodule(CONV).weight.int8.values, expected)
+    floats = models.unet().get_submodule(CONV).state_dict()
+    for assign in (False, True):
+        corrected.load_state_dict(models.fine_tuned(corrected), assign=assign)
+        corrected.load_state_dict(floats, assign=assign)
+        assert torch.equal(corrected.weight.int8.values, expected)

@@ -1,6 +1,6 @@
 """The calibration file, with a line for each layer of one module:
 
-    <layer> <input scale> <input zero point> <weight scales> [<smoothing>]
+    <layer> <input scale> <input zero point> <weight scales> [<smoothing> [<input means>]]
 
 The first line ends in one more column, such as `crc32=0a1b2c3d,vae_decoder`: a checksum, and the
 pipeline's other parts that have files beside this one. OneDiff's scripts read four columns, and
@@ -45,6 +45,7 @@ class LayerCalibration:
     weight_scales: Vector  # one for each output channel
     smoothing: Vector | None = None  # one for each input channel; the same input scale covers input / smoothing
     line: int | None = None  # in the file it came from
+    input_means: Vector | None = None  # of a convolution's input channels, for bias correction; needs smoothing
 
     def __post_init__(self) -> None:
         if self.input_scale != 0:
@@ -52,6 +53,8 @@ class LayerCalibration:
         _check_range("a weight scale", self.weight_scales, 0)
         if self.smoothing is not None:
             _check_range("a smoothing factor", self.smoothing, SMALLEST)
+        if self.input_means is not None:
+            _check_range("an input mean", self.input_means, -LARGEST)
 
     @property
     def has_input_range(self) -> bool:
@@ -61,15 +64,17 @@ class LayerCalibration:
     @classmethod
     def parse(cls, columns: list[str], line: int) -> "LayerCalibration":
         """From the columns after the layer's name. A `ValueError` says what is wrong with them."""
-        if len(columns) not in (3, 4):
+        if len(columns) not in (3, 4, 5):
             raise ValueError(
-                "a line needs a name, an input scale, a zero point, weight scales and at most one more column"
+                "a line needs a name, an input scale, a zero point, weight scales and at most two more columns"
             )
-        smoothing = _vector(columns[3]) if len(columns) == 4 else None
-        return cls(float(columns[0]), int(columns[1]), _vector(columns[2]), smoothing, line)
+        smoothing = _vector(columns[3]) if len(columns) > 3 else None
+        input_means = _vector(columns[4]) if len(columns) > 4 else None
+        return cls(float(columns[0]), int(columns[1]), _vector(columns[2]), smoothing, line, input_means)
 
     def __str__(self) -> str:
-        vectors = (",".join(map(str, v)) for v in (self.weight_scales, self.smoothing) if v is not None)
+        columns = (self.weight_scales, self.smoothing, None if self.smoothing is None else self.input_means)
+        vectors = (",".join(map(str, v)) for v in columns if v is not None)
         return f"{self.input_scale or 0} {self.zero_point} {' '.join(vectors)}"
 
     def __eq__(self, other: object) -> bool:
@@ -169,7 +174,7 @@ def _parse(path: Path) -> tuple[dict[str, LayerCalibration], list[str]]:
     stamp = None
     text = _read(path)
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        columns = line.split(maxsplit=6)
+        columns = line.split(maxsplit=7)
         if not columns:
             continue
         name = columns[0]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from onediff_sd.errors import OneDiffError
-from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
+from onediff_sd.quant.calibration.file import Calibration, LayerCalibration, Vector
 from onediff_sd.quant.calibration.runs import calls_for, twin_of
 from onediff_sd.quant.calibration.smoothquant import largest_along, smoothing
 from onediff_sd.quant.dataflow import trace
@@ -43,18 +43,44 @@ def calibrate_calls(pipe: DiffusionPipeline, calls: list[dict[str, Any]]) -> Cal
 
 def measure(module: nn.Module, run: Callable[[], object]) -> Calibration:
     """The calibration for the inputs that `module` gets during `run()`. Layers that never run stay 16-bit."""
-    ranges: dict[str, Tensor] = {}
+    inputs = {name: InputStatistics() for name in layers_of(module)}
     with contextlib.ExitStack() as hooks:
         for name, layer in layers_of(module).items():
-            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(_widen, ranges, name)))
+            hooks.enter_context(layer.register_forward_pre_hook(inputs[name].observe))
         dataflow = trace(module, run)
     entries: dict[str, LayerCalibration] = {}
     for readers in dataflow.suitable_readers():
-        seen = [ranges[name] for name in readers.layers if name in ranges]
-        if seen:
-            largest = torch.stack(seen).amax(0)
-            entries |= lines_for(readers.layers, largest, input_scale=largest.max().item() / 127)
+        ranges = [largest for name in readers.layers if (largest := inputs[name].largest) is not None]
+        if not ranges:
+            continue
+        shared = torch.stack(ranges).amax(0)
+        for name, line in lines_for(readers.layers, shared, input_scale=shared.max().item() / 127).items():
+            entries[name] = line if line.smoothing is None else replace(line, input_means=inputs[name].means())
     return in_module_order(module, entries)
+
+
+class InputStatistics:
+    """Of each input channel of one layer, over all its calls so far."""
+
+    def __init__(self) -> None:
+        self.largest: Tensor | None = None  # magnitude
+        self._sums: Tensor | None = None  # only where bias correction reads them: convolutions wider than 1x1
+        self._rows = 0
+
+    def observe(self, layer: Layer, args: tuple[Tensor, ...]) -> None:
+        if not (args and args[0].numel()):
+            return
+        rows = args[0][None].movedim(channel_axis(layer), -1)
+        leading = list(range(rows.ndim - 1))
+        largest = torch.linalg.vector_norm(rows, torch.inf, leading).float()
+        self.largest = largest if self.largest is None else torch.maximum(self.largest, largest)
+        if layer.weight.shape[2:].numel() > 1:
+            sums = rows.sum(leading, dtype=torch.float32)
+            self._sums = sums if self._sums is None else self._sums + sums
+            self._rows += rows.shape[:-1].numel()
+
+    def means(self) -> Vector | None:
+        return None if self._sums is None else (self._sums / self._rows).cpu().numpy()
 
 
 def lines_for(layers: Mapping[str, Layer], input_ranges: Tensor, input_scale: float) -> dict[str, LayerCalibration]:
@@ -71,11 +97,3 @@ def lines_for(layers: Mapping[str, Layer], input_ranges: Tensor, input_scale: fl
 
 def in_module_order(module: nn.Module, entries: Mapping[str, LayerCalibration]) -> Calibration:
     return Calibration({name: entries[name] for name in layers_of(module) if name in entries})
-
-
-def _widen(ranges: dict[str, Tensor], name: str, layer: Layer, args: tuple[Tensor, ...]) -> None:
-    """Keeps the largest magnitude so far in each of the layer's input channels."""
-    if args and args[0].numel():
-        rows = args[0][None].movedim(channel_axis(layer), -1)
-        now = torch.linalg.vector_norm(rows, torch.inf, list(range(rows.ndim - 1))).float()
-        ranges[name] = torch.maximum(ranges.get(name, now), now)

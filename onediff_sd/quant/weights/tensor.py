@@ -66,9 +66,12 @@ class QuantizedWeight(Tensor):
         """Other floats for the same layer, as a weight of their own."""
         with ordinary_tensors():
             gain, static = self.int8.gain.to(floats.device), self.int8.static
+            means = self.int8.input_means
             if floats.shape[1] != len(gain):  # the calibration says nothing of these inputs
                 gain, static = gain.new_ones(floats.shape[1]), False
-            return self.holding(round_weight(_as_floats(floats), gain, static, self.int8.values.dtype), floats.dtype)
+                means = None
+            int8 = round_weight(_as_floats(floats), gain, static, self.int8.values.dtype, means)
+            return self.holding(int8, floats.dtype)
 
     @property
     def data(self) -> Tensor:
@@ -135,7 +138,7 @@ class QuantizedWeight(Tensor):
         if is_nudge(self.int8, floats):
             delta = floats.to(self.dtype) - self.floats()
             return self._add(delta, nudge_tolerance(delta, floats))
-        return self._store(round_weight(floats, gain, self.int8.static, dtype), None)
+        return self._store(round_weight(floats, gain, self.int8.static, dtype, self.int8.input_means), None)
 
     def _add(self, delta: Tensor | float, tolerance: float = TOLERANCE) -> "QuantizedWeight":
         before = self.history.fused or FusedDeltas.none_yet(self.int8)

@@ -99,7 +99,8 @@ def test_parts_lie_beside_the_file(path, tmp_path, caplog):
     ("line", "cause"),
     [
         ("d 0.5 0", "a line needs"),
-        ("d 0.5 0 1 1 1", "a line needs"),
+        ("d 0.5 0 1 1 1 1", "a line needs"),
+        ("d 0.5 0 1 1 nan", "an input mean is nan"),
         ("d 0.5 0 1,", "could not convert"),
         ("d 0.5 0.5 1", "invalid literal"),
         ("d nan 0 1", "an input scale is nan"),
