@@ -132,7 +132,7 @@ def test_a_pipeline_without_prompts():
     pipe = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
     verdict = od.calibrate_and_check(pipe, num_inference_steps=2)
     od.quantize(pipe, verdict.calibration)
-    assert len({pair.psnr for pair in verdict.pairs}) == 4
+    assert len({pair.psnr for pair in verdict.pairs}) == 8
     assert "down_blocks.0.attentions.0.to_k" in int8_layers(unet)
 
 
