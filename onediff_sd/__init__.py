@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from onediff_sd.generation.request import Request
     from onediff_sd.pipeline.compiling import compile_pipe, load_pipe, oneflow_compile, save_pipe
     from onediff_sd.pipeline.loading import QuantPipeline, load_pipeline
+    from onediff_sd.pipeline.step_cache import disable_step_cache, enable_step_cache
     from onediff_sd.quant.calibration.file import Calibration
     from onediff_sd.quant.calibration.statistics import calibrate
     from onediff_sd.quant.layers import enable_load_quantized_model, replace_sub_module_with_quantizable_module
@@ -44,7 +45,9 @@ __all__ = [
     "compile_blocks",
     "compile_pipe",
     "delete_adapters",
+    "disable_step_cache",
     "enable_load_quantized_model",
+    "enable_step_cache",
     "load_and_fuse_lora",
     "load_pipe",
     "load_pipeline",
@@ -64,6 +67,7 @@ _HOMES = {
     "regional.blocks": ["compile_blocks"],
     "pipeline.compiling": ["compile_pipe", "load_pipe", "oneflow_compile", "save_pipe"],
     "pipeline.loading": ["QuantPipeline", "load_pipeline"],
+    "pipeline.step_cache": ["disable_step_cache", "enable_step_cache"],
     "generation.engine": ["Engine"],
     "generation.request": ["Request"],
     "generation.onediff_quantize": ["quantize_pipe"],

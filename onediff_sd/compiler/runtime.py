@@ -1,11 +1,13 @@
 """The path of a call through one graph: check the guards, capture, fuse, bind, run."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
 from onediff_sd.compiler.step_caching import Feature, Step, step_for
-from onediff_sd.compiler.weights import acts_on_its_own, int8_of
+from onediff_sd.compiler.weights import acts_on_its_own, int8_of, storage_of
 from onediff_sd.errors import log
 
 CUT = "(cut)"  # among an example's shapes
@@ -70,6 +72,16 @@ class View:
         self.obstacle = self.state.obstacle or _obstacle_in_weights(self.state, devices, compiler.backend)
         self.objects = ObjectSnapshot(self.state)
         self.candidates = Candidates(compiler.captures, self.state)
+        self._token = object()  # stands for this view, and holds none of its memory
+
+    def revision(self) -> tuple[object, int]:
+        """A view outlasts a write to weights that the kernels read in place. This does not."""
+        return self._token, sum(map(attrgetter("_version"), self._versioned))
+
+    @functools.cached_property
+    def _versioned(self) -> list[Tensor]:
+        weights = chain.from_iterable(map(storage_of, self.state.tensors.values()))
+        return [weight for weight in weights if not weight.is_inference()]
 
 
 class Runtime:
@@ -155,7 +167,7 @@ class Runtime:
         if not all(tensor.is_floating_point() for tensor in call.state.tensors.values()):
             return None
         graph = view.candidates.find(call, trust_code=True)
-        program = graph and self.programs.made.get((graph, _cut(graph, call, step_for(self.module)), call.device))
+        program = graph and self.programs.made.get((graph, _cut(view, graph, call, step_for(self.module)), call.device))
         if not (graph and program and self.bindings.has(program, call.adapter_scale)) or program.executable.random:
             return None
         result = self._step(view, graph, call)
@@ -170,7 +182,7 @@ class Runtime:
 
     def _step(self, view: View, graph: Capture, call: Call) -> Any:
         step = step_for(self.module)
-        cut = _cut(graph, call, step)
+        cut = _cut(view, graph, call, step)
         tensors = call.state.tensors
         numbers = call.numbers
         if step and step.forecast and cut.takes_feature:
@@ -181,7 +193,7 @@ class Runtime:
             step.skipped = cut.takes_feature or bool(cut.dropped_outputs)
             step.feature = None
             if cut.returns_feature and self.program(graph, cut, call.device).has_feature:
-                step.feature = Feature(outputs.pop(), _origin(graph, call))
+                step.feature = Feature(outputs.pop(), _origin(view, graph, call))
                 cached = self.program(graph, Cut(takes_feature=True), call.device)
                 step.unread = frozenset(tensors.keys() - cached.input_types.keys())
         return unflatten(graph.outputs, iter(outputs))
@@ -260,17 +272,17 @@ def _obstacle_in_weights(state: State, devices: set[torch.device], backend: Back
     return None
 
 
-def _cut(graph: Capture, call: Call, step: Step | None) -> Cut:
+def _cut(view: View, graph: Capture, call: Call, step: Step | None) -> Cut:
     if step is None:
         return WHOLE
     if step.dropped_outputs is not None:
         return Cut(dropped_outputs=step.dropped_outputs)
-    fits = step.forecast is not None and step.forecast.origin == _origin(graph, call)
+    fits = step.forecast is not None and step.forecast.origin == _origin(view, graph, call)
     return Cut(returns_feature=not fits, takes_feature=fits)
 
 
-def _origin(graph: Capture, call: Call) -> tuple[Any, ...]:
-    return graph, call.device, *map(tuple, _shapes(call.numbers))
+def _origin(view: View, graph: Capture, call: Call) -> tuple[Any, ...]:
+    return view.revision(), call.adapter_scale, graph, call.device, *map(tuple, _shapes(call.numbers))
 
 
 def _shapes(numbers: dict[str, Any]) -> list[list[int]]:

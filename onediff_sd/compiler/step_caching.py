@@ -13,7 +13,7 @@ class Feature(NamedTuple):
     """What a denoiser's deep part gave. A forecast of it is `feature._replace(values=...)`."""
 
     values: Tensor  # the caller's own; its layout is the compiler's affair
-    origin: Hashable  # the graph and the shapes that it fits
+    origin: Hashable  # the weights, the graph and the shapes that it fits
 
 
 @dataclass

@@ -1,0 +1,152 @@
+"""Puts the calls of one denoising loop through a step cache, by hooks that last as long as the loop."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from onediff_sd.compiler.step_caching import Step, caching
+from onediff_sd.compiler.step_forecast import StepCache
+from onediff_sd.errors import notice_once
+from onediff_sd.pipeline.graph_folder import DENOISERS
+
+# The arguments in which a denoiser takes a ControlNet's outputs, in their order: a UNet's, Flux's and SD3's.
+RESIDUALS = (
+    "down_block_additional_residuals",
+    "mid_block_additional_residual",
+    "controlnet_block_samples",
+    "controlnet_single_block_samples",
+    "block_controlnet_hidden_states",
+)
+
+
+class Branch(NamedTuple):
+    """A step may call a module twice: for each half of guidance, or for each stage of Heun's method."""
+
+    module: nn.Module
+    ordinal: int  # among the module's calls in one step
+
+
+class Conditions(NamedTuple):
+    """What a call was given that usually stays the same for a whole image."""
+
+    prompt: Tensor | None
+    prompt_is_steady: bool  # it was the same tensor in the call before; some pipelines make it anew for each
+    sizes_and_scales: list[Any]
+
+
+_running: ContextVar["CachedLoop | None"] = ContextVar("running", default=None)
+
+
+class CachedLoop:
+    """Other threads may call the same modules meanwhile. Their calls pass these hooks untouched."""
+
+    def __init__(self, parts: Mapping[str, nn.Module], cache: StepCache) -> None:
+        self._denoisers = [part for name, part in parts.items() if name in DENOISERS]
+        self._controlnets = [part for name, part in parts.items() if name.startswith("controlnet")]
+        self._cache = cache
+        self._index = 0
+        self._calls: Counter[nn.Module] = Counter()  # in this step
+        self._conditions: dict[Branch, Conditions] = {}
+        self._is_unread: list[bool] = []  # for each output of a ControlNet, whether a cached step does without it
+        self._residuals: dict[Branch, dict[int, Tensor]] = {}  # those outputs, from the last full step
+        self._call = contextlib.ExitStack()  # open from the hook before a call to the one after it
+        self._step = Step()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if not self._cache.can_gain:
+            notice_once(f"Step caching gains nothing in {self._cache.steps} steps, so all of them run in full.")
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(_running.reset, _running.set(self))
+            stack.callback(self._release)
+            for module in self._denoisers + self._controlnets:
+                stack.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
+            yield
+        if self._index >= self._cache.steps and not self._cache.skipped_calls:
+            notice_once(f"Step caching skipped nothing, because {self._why_nothing_was_skipped()}.")
+
+    def advance(self, steps: int) -> None:
+        self._index += steps
+        self._calls.clear()
+
+    def _before(self, module: nn.Module, *inputs: Any) -> None:
+        if _running.get() is not self:
+            return
+        self._call.close()  # if the pipeline went on after an error
+        branch = Branch(module, self._calls[module])
+        self._forget_if_changed(branch, *inputs)
+        if module in self._denoisers:
+            self._step = self._call.enter_context(self._cache.step(module, self._index, branch))
+        elif self._residuals.get(branch) and self._denoiser_will_skip():
+            self._call.enter_context(caching(module, Step(dropped_outputs=tuple(self._residuals[branch]))))
+
+    def _after(self, module: nn.Module, *inputs_and_output: Any) -> Any:
+        if _running.get() is not self:
+            return None
+        _, kwargs, output = inputs_and_output
+        self._call.close()
+        branch = Branch(module, self._calls[module])
+        self._calls[module] += 1
+        if module in self._controlnets:
+            return self._with_all_residuals(branch, output)
+        if self._step.feature:
+            self._is_unread = [path in self._step.unread for path in _residual_paths(kwargs)]
+        return None
+
+    def _denoiser_will_skip(self) -> bool:
+        branches = (Branch(module, self._calls[module]) for module in self._denoisers)
+        return any(self._cache.will_skip(self._index, branch) for branch in branches)
+
+    def _with_all_residuals(self, branch: Branch, output: Any) -> Any:
+        """Pipelines add and pad a ControlNet's outputs, some in place. So copies of the last ones fill the gaps."""
+        leaves, structure = tree_flatten(output)
+        kept = self._residuals.get(branch, {})
+        if any(leaves[index] is None for index in kept):
+            filled = [kept[index].clone() if index in kept else leaf for index, leaf in enumerate(leaves)]
+            return tree_unflatten(filled, structure)
+        if len(leaves) == len(self._is_unread):
+            self._residuals[branch] = {i: leaf.clone() for i, leaf in enumerate(leaves) if self._is_unread[i]}
+        return output
+
+    def _forget_if_changed(self, branch: Branch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The compiler notices new weights and settings. These are changes in the arguments."""
+        prompt = kwargs.get("encoder_hidden_states")
+        watched = [args[:1], kwargs.get("hidden_states"), kwargs.get("conditioning_scale")]
+        sizes_and_scales = [x.shape if isinstance(x, Tensor) else x for x in tree_leaves(watched)]
+        last = self._conditions.get(branch)
+        same_prompt = last is not None and last.prompt is prompt
+        if last and (last.sizes_and_scales != sizes_and_scales or (last.prompt_is_steady and not same_prompt)):
+            self._cache.forget()
+        self._conditions[branch] = Conditions(prompt, same_prompt, sizes_and_scales)
+
+    def _release(self) -> None:
+        """A pipeline holds its progress bar while it decodes, which is when memory is scarcest."""
+        self._call.close()
+        self._cache.forget()
+        self._residuals.clear()
+        self._conditions.clear()
+        self._step = Step()
+
+    def _why_nothing_was_skipped(self) -> str:
+        if not self._denoisers:
+            return "the denoiser is not compiled"
+        if not self._cache.has_had_feature:
+            return "the denoiser does not run as one compiled graph, or has no deep part to leave out"
+        return "the denoiser's weights, settings or inputs changed from step to step"
+
+
+def _residual_paths(kwargs: dict[str, Any]) -> list[str]:
+    """As the compiler names them."""
+    paths: list[str] = []
+    for name in filter(kwargs.__contains__, RESIDUALS):
+        is_sequence = isinstance(kwargs[name], list | tuple)
+        paths += [f"{name}.{index}" for index in range(len(kwargs[name]))] if is_sequence else [name]
+    return paths
