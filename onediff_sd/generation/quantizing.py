@@ -189,7 +189,7 @@ def _calibrate_and_check(
     verdict = gate.judge(check.min_psnr, fixed=stored)
     if verdict.passed and decoder is not None and latents:
         prompts = [prompt for prompt, _ in gate.float_images]
-        verdict = verdict.with_part(DECODER, gate_decoder(decoder, latents, check_latents, prompts))
+        verdict = verdict.with_part(DECODER, gate_decoder(pipe.vae, latents, check_latents, prompts))
 
     if check.report:
         write_report(verdict, name, check.report)

@@ -2,8 +2,11 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import diffusers
 import pytest
 import torch
+from PIL import Image
+from safetensors.torch import save_file
 
 import onediff_sd as od
 from onediff_sd.batch import fingerprints
@@ -110,7 +113,7 @@ def test_a_decoders_file_serves_only_its_own_vae(whole, caplog):
         od.load_pipeline("model", ignores=["VAE"])
 
 
-@pytest.mark.parametrize(("options", "rounded"), [({}, True), ({"offload": True}, True), ({"vae_bits": 16}, False)])
+@pytest.mark.parametrize(("options", "rounded"), [({}, True), ({"vae_bits": 16}, False)])
 def test_an_engine_applies_the_decoders_file_and_checks_a_new_controlnet(whole, options, rounded, device):
     whole.save(OWN)
     models.controlnet().save_pretrained("net")
@@ -118,6 +121,28 @@ def test_an_engine_applies_the_decoders_file_and_checks_a_new_controlnet(whole, 
     assert engine.options.calibration == OWN
     assert bool(int8_layers(engine.pipe.vae)) == rounded
     assert len(int8_layers(engine.pipe.controlnet)) > 10
+
+
+@pytest.mark.filterwarnings("ignore:`upcast_vae`")
+def test_sdxl_with_8_bit_parts_gives_the_same_images_offloaded_and_after_a_lora(device):
+    pipe = models.sdxl_pipeline()
+    pipe.save_pretrained("xl")
+    diffusers.ControlNetModel.from_unet(pipe.unet, conditioning_embedding_out_channels=(8,) * 4).save_pretrained("net")
+    save_file(models.lora(pipe.unet, ("to_q", "conv1")), "ink.safetensors")
+    call = {"prompt": "a", "num_inference_steps": 1, "height": 32, "width": 32}
+    decoder = measure(pipe.vae.decoder, lambda: pipe(**call))
+    replace(od.calibrate(pipe, **call), parts={"vae_decoder": decoder}).save("xl/calibrate_info.txt")
+
+    request = od.Request("a star", steps=1, seed=1, control_image=[Image.new("RGB", (32, 32))])
+    images = []
+    for offload in (False, True):
+        engine = od.Engine("xl", controlnet="net", compile=False, device=str(device), dtype="float16", offload=offload)
+        images += engine.generate(request)
+        assert engine.generate(request, loras=[("ink.safetensors", 1)])[0].tobytes() != images[0].tobytes()
+        images += engine.generate(request)
+        assert set(int8_layers(engine.pipe.vae.decoder)) == set(decoder.layers)
+        assert int8_layers(engine.pipe.controlnet)
+    assert len({image.tobytes() for image in images}) == 1
 
 
 def test_a_batch_knows_when_a_parts_file_has_changed(whole):

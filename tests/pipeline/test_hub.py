@@ -13,6 +13,8 @@ from huggingface_hub import constants, hf_api
 from safetensors.torch import save
 
 import onediff_sd as od
+from onediff_sd.pipeline.calibration_files import own_calibration
+from onediff_sd.pipeline.models import DEMO
 from tests import models
 from tests.generation.test_engine import PHOTO, save_image_encoder
 from tests.scenarios.twins import notices
@@ -152,3 +154,8 @@ def test_a_single_file_without_a_config_needs_only_a_tokenizer(hub, tmp_path, sp
     assert abs(np.asarray(image, int) - expected).max() <= 1
     assert engine.pipe.unet.config.sample_size == size
     assert {name.partition("/")[0] for name in hub.asked} == {"", "model_index.json", "tokenizer_2"}
+
+
+def test_the_calibration_of_a_part_is_fetched_with_the_models(hub):
+    hub.files |= {path.name: path.read_bytes() for path in DEMO.glob("calibrate_info*")}
+    assert list(od.Calibration.load(own_calibration("a/b", token=False)).parts) == ["vae_decoder"]

@@ -4,9 +4,13 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 
+import skimage.data
 import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKL
 from torch import Tensor, nn
 
+from onediff_sd.compiler.module import uncompiled
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.metrics import Pair, Pixels
 from onediff_sd.quant.calibration.quality_gate import with_siblings
@@ -19,6 +23,7 @@ from onediff_sd.quant.selection import layers_of
 
 MIN_PSNR = 45.0  # of the worst image
 HEADROOM = 1.0  # dB more on the images that choose the layers, for the sake of those that did not
+TEXTURE_SIDE = 256  # pixels, at most
 
 
 @contextlib.contextmanager
@@ -33,17 +38,18 @@ def recording_inputs(decoder: nn.Module | None) -> Iterator[list[Tensor]]:
 
 @torch.no_grad()
 def gate_decoder(
-    decoder: nn.Module,
+    vae: AutoencoderKL,
     latents: Sequence[Tensor],
     check_latents: Sequence[Tensor],
     check_prompts: Sequence[str] = (),
     min_psnr: float = MIN_PSNR,
 ) -> Verdict:
-    """`latents` give the smoothing and the order in which layers return to 16 bits. The decoder is left as it was.
+    """`latents` give the smoothing and the order in which layers return to 16 bits. The VAE is left as it was.
 
     The verdict is on `check_latents`. It always passes, if need be with no layer left at 8 bits.
     """
-    floats = copy.deepcopy(decoder).to(latents[0])  # SDXL's pipelines upcast theirs only while it runs
+    floats = _copy_for(vae.decoder, latents[0])
+    latents = [*latents, _texture(vae, latents[0])]
     expected: list[Pixels] = []
     calibration = measure(floats, lambda: expected.extend(_decode(floats, latent) for latent in latents))
     retreat = _Retreat(floats, calibration)
@@ -91,6 +97,21 @@ class _Retreat:
         for sibling in siblings:
             self._rounded.set_submodule(sibling, self._float_layers[sibling])
         self.kept = self.kept.without(siblings)
+
+
+def _copy_for(module: nn.Module | None, latent: Tensor) -> nn.Module:
+    """In the latent's type, since SDXL's pipelines upcast their VAE only while it runs."""
+    return copy.deepcopy(uncompiled(module or nn.Identity())).to(latent)
+
+
+def _texture(vae: AutoencoderKL, like: Tensor) -> Tensor:
+    """The latent of a photograph of gravel. Fine detail all over is the worst case, and a few prompts may lack it."""
+    side = min(TEXTURE_SIDE, max(like.shape[2:]) * 2 ** (len(vae.config.block_out_channels) - 1))
+    gray = torch.tensor(skimage.data.gravel())[None, None] / 127.5 - 1
+    image = F.interpolate(gray, (side, side), mode="area").expand(-1, vae.config.in_channels, -1, -1).to(like)
+    moments = _copy_for(vae.quant_conv, like)(_copy_for(vae.encoder, like)(image))
+    mean, _ = moments.chunk(2, dim=1)
+    return _copy_for(vae.post_quant_conv, like)(mean)
 
 
 def _ranking(decoder: nn.Module, calibration: Calibration, latent: Tensor) -> Ranking:

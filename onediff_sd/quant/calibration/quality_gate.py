@@ -50,7 +50,7 @@ class QualityGate:
         self.float_images, self._rankings = self._generate_in_float()
 
     def judge(self, min_psnr: float = MIN_PSNR, fixed: Collection[str] = ()) -> Verdict:
-        """The first attempt that passed, or else the closest. The denoiser's `fixed` layers are never returned."""
+        """The denoiser's `fixed` layers are never returned."""
         target = Target(mean=min_psnr, worst=min_psnr - WORST_BELOW_MEAN)
         denoiser, *others = self._floats
         verdict = last = self._best_attempt(denoiser, self._floats, target, fixed)
@@ -82,6 +82,7 @@ class QualityGate:
     def _best_attempt(
         self, name: str, modules: Mapping[str, nn.Module], target: Target, fixed: Collection[str] = ()
     ) -> Verdict:
+        """The first that passes with no outlier among its images, else the first that passes, else the closest."""
         calibration = self._calibrations[name]
         errors = self._rankings[name].errors
         sensitivities = {layer: error.sensitivity for layer, error in errors.items() if layer not in fixed}
@@ -89,10 +90,10 @@ class QualityGate:
         for returned in retreats(sensitivities):
             kept = calibration.without(with_siblings(returned, calibration) - set(fixed))
             verdict = self._verdict(name, kept, target, self._pairs(name, kept, modules))
-            if best is None or verdict.margin > best.margin:
+            if verdict.passed and not verdict.has_outlier:
+                return verdict
+            if best is None or (not best.passed and verdict.margin > best.margin):
                 best = verdict
-            if best.passed:
-                break
         assert best is not None
         return best
 

@@ -10,6 +10,9 @@ from onediff_sd.quant.calibration.metrics import Pair
 from onediff_sd.quant.calibration.sensitivity import LayerError, Ranking
 from onediff_sd.quant.selection import layers_of
 
+OUTLIER_GAP = 20.0  # dB below the median image, which is a hundred times its squared error
+VISIBLE = 30.0  # dB, below which a difference shows at a glance
+
 
 @dataclass(frozen=True)
 class Target:
@@ -61,6 +64,12 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.margin >= 0
+
+    @property
+    def has_outlier(self) -> bool:
+        """Whether one image has visibly changed while most have not, as when a small subject takes another colour."""
+        median = statistics.median(pair.psnr for pair in self.pairs)
+        return self.worst_psnr < min(median - OUTLIER_GAP, VISIBLE)
 
     @property
     def returned(self) -> list[str]:

@@ -34,10 +34,10 @@ def psnr(decoder, calibration, latent):
 def test_layers_return_until_the_worst_check_image_holds(vae):
     fitted = latents(vae, "astronaut", "rocket")
     checks = latents(vae, "coffee", "chelsea")
-    lenient = gate_decoder(vae.decoder, fitted, checks, min_psnr=0)
+    lenient = gate_decoder(vae, fitted, checks, min_psnr=0)
     assert lenient.returned == []
     target = lenient.worst_psnr + 5
-    strict = gate_decoder(vae.decoder, fitted, checks, min_psnr=target)
+    strict = gate_decoder(vae, fitted, checks, min_psnr=target)
     assert strict.returned
     assert 0.1 < strict.arithmetic_share < lenient.arithmetic_share
     measured = [psnr(vae.decoder, strict.calibration, latent) for latent in checks]
@@ -48,7 +48,7 @@ def test_layers_return_until_the_worst_check_image_holds(vae):
 
 def test_an_unreachable_target_leaves_no_layer(vae):
     [fitted, check] = latents(vae, "rocket", "coffee")
-    verdict = gate_decoder(vae.decoder, [fitted], [check], min_psnr=200)
+    verdict = gate_decoder(vae, [fitted], [check], min_psnr=200)
     assert (verdict.calibration.layers, verdict.arithmetic_share) == ({}, 0)
 
 

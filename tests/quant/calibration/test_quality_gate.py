@@ -103,6 +103,22 @@ def test_one_image_that_changes_colour_fails_and_is_shown_first(pipe, monkeypatc
     assert re.findall(r"<figcaption>\s*<b>(\w+)", (tmp_path / "report.html").read_text(encoding="utf-8"))[0] == "odd"
 
 
+def test_layers_return_for_a_small_change_of_colour_that_would_pass(pipe, monkeypatch):
+    def discoloured_once(*args):
+        monkeypatch.setattr(quality_gate, "generate", generate)
+        images = generate(*args)
+        images[0][1][:12, :12, 1] = 0  # about 20 dB
+        return images
+
+    generate = quality_gate.generate
+    judging = QualityGate(pipe, spoiled(pipe), [QUICK | {"prompt": ["a", "b", "c"]}], seed=1)
+    assert judging.judge(min_psnr=10).returned == []
+    monkeypatch.setattr(quality_gate, "generate", discoloured_once)
+    verdict = judging.judge(min_psnr=10)
+    assert verdict.returned
+    assert verdict.worst_psnr > 30
+
+
 def test_a_controlnet_that_cannot_pass_stays_at_16_bits(pipe):
     net = models.controlnet().to(pipe.device)
     controlled = diffusers.StableDiffusionControlNetPipeline.from_pipe(pipe, controlnet=net)
