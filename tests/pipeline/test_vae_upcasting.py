@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import onediff_sd as od
+from onediff_sd.compiler import program
 from onediff_sd.pipeline.overriding import override
 from onediff_sd.pipeline.vae_upcasting import vae_members
 from onediff_sd.quant.calibration.statistics import measure
@@ -44,7 +45,8 @@ def test_a_compiled_vae_is_bound_once_and_follows_its_weights(vaes):
     assert models.relative_error(decode(fast), decode(plain)) < 0.04
 
 
-def test_8_bit_layers_are_bound_once_and_keep_their_integers(vaes):
+def test_8_bit_layers_are_bound_once_and_keep_their_integers(vaes, monkeypatch):
+    monkeypatch.setattr(program, "has_kernels", lambda device: True)  # so that a CPU narrows to bfloat16 too
     plain, fast = vaes
     quantize_module(fast.decoder, measure(plain.decoder, lambda: decode(plain)))
     rounded = [weight for weight in fast.parameters() if isinstance(weight, QuantizedWeight)]
