@@ -61,7 +61,7 @@ def _step_on_noise(unet: Any) -> Callable[[], object]:
         values = torch.randn(len(TIMESTEPS), *shape, generator=generator, device="cpu", dtype=torch.float32)
         return values.to(unet.device, unet.dtype)
 
-    arguments = {
+    arguments: dict[str, object] = {
         "sample": noise(config.in_channels, SIDE, SIDE),
         "timestep": torch.tensor(TIMESTEPS, device=unet.device),
         "encoder_hidden_states": noise(TOKENS, config.cross_attention_dim),
