@@ -49,7 +49,7 @@ class Request:
     seed: int = _field("integer", "of the first image; the others count up from it", 1, minimum=-(2**63))
     guidance_scale: float | None = _field("number", "1 or less turns guidance off (default: the pipeline's own)")
     scheduler: str | None = _field(
-        "text", "default: the model's own, but up to 8 steps euler for pndm", choices=tuple(SCHEDULERS)
+        "text", "default: the model's own, but up to 8 steps euler in place of pndm", choices=tuple(SCHEDULERS)
     )
     timestep_spacing: str | None = _field(
         "text", "default: trailing up to 8 steps, else the model's own", choices=tuple(SPACINGS)

@@ -123,3 +123,13 @@ def test_a_damaged_model(folder):
 def test_bad_options(options, cause):
     with pytest.raises(od.OneDiffError, match=cause):
         od.load_pipeline("demo", **options)
+
+
+def test_a_model_that_a_killed_save_had_moved_aside_is_found(tmp_path):
+    partial = tmp_path / f".{'0' * 32}.partial"
+    (partial / "new").mkdir(parents=True)
+    (partial / "old" / "packed").mkdir(parents=True)
+    (partial / "old" / "packed" / "model_index.json").write_text("{}")
+    check_model(str(tmp_path / "packed"))
+    assert (tmp_path / "packed" / "model_index.json").is_file()
+    assert not partial.exists()

@@ -38,21 +38,28 @@ class Adapter:
     embeddings: dict[str, Embedding]
     device: torch.device  # where it is merged
 
-    @functools.cached_property
-    def factors(self) -> set[Tensor]:
-        changes = [change for by_place in self.changes.values() for change in by_place.values()]
-        return {tensor for change in changes for tensor in change.tensors()}
+    def all_changes(self) -> list[Change]:
+        return [change for by_place in self.changes.values() for change in by_place.values()]
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.factors)
+        tensors = {tensor for change in self.all_changes() for tensor in change.tensors()}
+        return sum(tensor.nbytes for tensor in tensors)
 
     def follow(self, model_device: torch.device) -> None:
         """While the model is not on the adapter's device, the factors wait on the host."""
         device = self.device if model_device == self.device else torch.device("cpu")
-        for tensor in self.factors:
-            if tensor.device != device:
-                tensor.data = tensor.to(device)
+        for change in self.all_changes():
+            _move(change, device)
+
+
+def _move(holder: Change | Update, device: torch.device) -> None:
+    """The tensors are replaced: a view whose `.data` was moved would still keep its base's memory."""
+    for name, part in vars(holder).items():
+        if isinstance(part, Update):
+            _move(part, device)
+        elif isinstance(part, Tensor) and part.device != device:
+            setattr(holder, name, part.to(device))
 
 
 class Misfit(Exception):

@@ -174,7 +174,8 @@ def test_leaving_the_gpu_frees_the_originals_and_the_factors(files, bits):
     def on_the_gpu():
         held = state.State.of(model.unet)
         originals = [weights.values_of(merged.original) for merged in held.weights._merged.values()]
-        factors = [tensor for adapter in held.recent.values() for tensor in adapter.factors]
+        changes = [change for adapter in held.recent.values() for change in adapter.all_changes()]
+        factors = [tensor for change in changes for tensor in change.tensors()]
         return {tensor.is_cuda for tensor in originals + factors}
 
     model = pipeline(models.sd_pipeline, torch.device("cuda"), bits)
@@ -191,6 +192,16 @@ def test_leaving_the_gpu_frees_the_originals_and_the_factors(files, bits):
             od.set_loras(model, loras)
             assert_weights(model, expected)
     assert not given
+
+
+def test_moved_factors_give_their_memory_back(pipe, files):
+    od.set_loras(pipe, [(files[0], 1)])
+    (adapter,) = state.State.of(pipe.unet).recent.values()
+    held = [weakref.ref(tensor.untyped_storage()) for change in adapter.all_changes() for tensor in change.tensors()]
+    assert all(storage() is not None for storage in held)
+    adapter.device = torch.device("meta")  # stands for another device
+    adapter.follow(adapter.device)
+    assert all(storage() is None for storage in held)
 
 
 def test_a_compiled_pipeline_with_adapters_still_passes_for_its_class(pipe, files):
