@@ -7,7 +7,7 @@ INSTALL := -m pip install --no-compile
 # Python compiles only the files that are imported, and must be allowed to keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install-newest test-oldest
+.PHONY: soak-serve install-newest test-oldest
 .PHONY: demo lint dist test test-transformers test-onnx test-serve test-ray test-dist test-oneflow
 
 demo: .venv/demo.installed
@@ -35,6 +35,9 @@ test-onnx: .venv/test.installed .venv/onnx.installed .venv/optimum
 
 test-serve: .venv/test.installed .venv/serve.installed
 	$(BIN)/python -m pytest tests/serve
+
+soak-serve: .venv/test.installed .venv/serve.installed
+	$(BIN)/python -m tests.serve.soak
 
 test-ray: .venv/test.installed .venv/serve.installed .venv/ray.installed
 	$(BIN)/python -m pytest tests/on_ray

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onediff_sd.batch import fingerprints
 from onediff_sd.errors import log
+from onediff_sd.generation import fingerprints
 from onediff_sd.generation.prompt_syntax import parse_prompt
 from onediff_sd.generation.request import Request
 from onediff_sd.generation.schedulers import FEW_STEPS

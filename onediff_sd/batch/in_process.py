@@ -1,23 +1,23 @@
 """One worker in this process. Threads encode and write a batch's images while the next is generated."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from PIL import Image
 
-from onediff_sd.batch.job import Workers
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.batch.worker import Worker, encode
+from onediff_sd.generation.engine import Engine
 from onediff_sd.generation.model_options import ModelOptions
 
 
-@contextlib.contextmanager
-def started(options: ModelOptions) -> Iterator[Workers]:
-    yield InProcess(options)
-
-
 class InProcess(Worker):
+    def __init__(self, options: ModelOptions) -> None:
+        super().__init__(Engine.from_options(options))
+        self.options = options
+        if options.load_graph:
+            self.engine.load_graphs()
+
     def generate_all(self, batches: list[list[Row]], keep: Callable[[Outcome], None]) -> None:
         def write(row: Row, generated: Image.Image | str) -> None:
             keep(encode(row, generated))

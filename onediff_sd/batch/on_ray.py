@@ -1,52 +1,49 @@
 """Workers on Ray. The first compiles on one batch of each shape, and Ray Data's pool generates the rest."""
 
-import contextlib
-import dataclasses
+import functools
 import logging
 import pickle
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import ray
 import ray.data
 
-from onediff_sd.batch.actor import Actor, Console, Graphs, PoolActor, Setup
+from onediff_sd.batch.actor import Actor, Batch, PoolActor
 from onediff_sd.batch.rows import Outcome, Row
-from onediff_sd.errors import OneDiffError, log
+from onediff_sd.cluster.node import Console, Graphs, Settings, Setup
+from onediff_sd.cluster.placement import on_a_working_node, place
+from onediff_sd.errors import log
+from onediff_sd.generation import fingerprints
 from onediff_sd.generation.model_options import ModelOptions
 from onediff_sd.generation.request import Request
-from onediff_sd.utils.files import write_atomically
 
 MOST_BLOCKS = 2000  # each takes about 2 ms to make, before the pool can start
 RETRIES = 3  # of a batch whose worker dies; without a limit, a row that kills workers would never let the job end
-
-
-@contextlib.contextmanager
-def started(options: ModelOptions, workers: int | None, console: Console) -> Iterator["OnRay"]:
-    """On the cluster that this process has joined."""
-    gpus = 0 if options.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-    options = dataclasses.replace(options, device=options.device or ("cuda" if gpus else "cpu"))
-    workers = workers or gpus or 1
-    log.info("Workers on Ray: %d, on %s.", workers, "a GPU each" if options.device == "cuda" else "the CPU")
-    try:
-        yield OnRay(Setup(options, console, Path.cwd()), workers)
-    except ray.exceptions.RayError as error:
-        cause = getattr(error, "cause", None)
-        message = str(cause) if isinstance(cause, OneDiffError) else f"Ray could not run the job: {error}"
-        raise OneDiffError(message) from error
+FAILED_LOADS = 10  # for each worker of the pool, in a row and before its first image
 
 
 class OnRay:
-    def __init__(self, setup: Setup, workers: int) -> None:
-        self._setup = setup
-        self._workers = workers
-        self._needs = {"num_cpus": 1, "num_gpus": int(setup.options.device == "cuda"), "max_task_retries": RETRIES}
-        self._first: Any = ray.remote(Actor).options(**self._needs, max_restarts=RETRIES).remote(setup)
+    """On the cluster that this process has joined."""
 
-    def settings(self) -> dict[str, object]:
-        self._settings: dict[str, object] = ray.get(self._first.settings.remote())
+    def __init__(self, options: ModelOptions, workers: int | None, console: Console) -> None:
+        placement = place(options, workers)
+        self._setup = Setup.here(placement.options, console)
+        self._workers = placement.workers
+        self._needs = placement.needs | {"max_task_retries": RETRIES}
+        self._fingerprint = functools.cache(fingerprints.of_request_file)
+        self._first, self._settings = on_a_working_node(placement, self._load_first)
+
+    def _load_first(self, needs: dict[str, Any]) -> tuple[ray.actor.ActorHandle, Settings]:
+        actor = ray.remote(Actor).options(**self._needs | needs, max_restarts=RETRIES).remote(self._setup)
+        try:
+            return actor, ray.get(actor.settings.remote())
+        except ray.exceptions.RayTaskError:
+            ray.kill(actor)
+            raise
+
+    def settings(self) -> Settings:
         return self._settings
 
     def resolve(self, requests: Sequence[Request]) -> list[Request | str]:
@@ -63,10 +60,9 @@ class OnRay:
             keep(outcome)
 
         graphs = self._compile(batches, arrived)
-        if self._setup.options.save_graph:
-            for name, contents in graphs.items():
-                write_atomically(self._setup.options.graph_dir / name, contents)
-        if rest := [rows for rows in batches if rows[0].number in waiting]:
+        self._setup.keep_graphs(graphs)
+        rest = [rows for rows in batches if rows[0].number in waiting]
+        if rest:
             for outcome in self._in_a_pool(rest, graphs):
                 arrived(outcome)
         for number in sorted(waiting):
@@ -79,7 +75,7 @@ class OnRay:
                 samples.setdefault(_shape(rows), rows)
         try:
             for rows in samples.values():
-                for outcome in ray.get(self._first.generate.remote(rows)):
+                for outcome in ray.get(self._first.generate.remote(self._batch(rows))):
                     keep(outcome)
             return ray.get(self._first.graphs.remote())
         except ray.exceptions.RayActorError:
@@ -94,8 +90,8 @@ class OnRay:
         context.enable_progress_bars = False
         context.max_errored_blocks = -1
         context.execution_no_progress_timeout_s = -1
-        options = dataclasses.replace(self._setup.options, load_graph=False)
-        setup = dataclasses.replace(self._setup, options=options, graphs=ray.put(graphs), settings=self._settings)
+        context.max_consecutive_actor_init_deaths = FAILED_LOADS * self._workers
+        setup = self._setup.after_first(graphs, self._settings)
         pool = ray.data.ActorPoolStrategy(
             size=min(self._workers, len(batches)),
             max_concurrent_calls_per_actor=2,
@@ -103,12 +99,16 @@ class OnRay:
             enable_true_multi_threading=True,
         )
         # A block is what Ray schedules, retries and hands back, so each batch is one while there are few.
-        pickled = [{"rows": pickle.dumps(rows)} for rows in batches]
+        pickled = [{"batch": pickle.dumps(self._batch(rows))} for rows in batches]
         items = ray.data.from_items(pickled, override_num_blocks=min(len(batches), MOST_BLOCKS))
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # there is no other way to limit retries
         generated = items.flat_map(PoolActor, fn_constructor_args=[setup], compute=pool, **self._needs)
         for table in generated.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            generated.context.max_consecutive_actor_init_deaths = -1  # some worker works, so a bad node ends nothing
             yield from (Outcome(**fields) for fields in table.to_pylist())
+
+    def _batch(self, rows: list[Row]) -> Batch:
+        return Batch(rows, {path: self._fingerprint(path) for row in rows for path in row.request.files})
 
 
 def _shape(rows: list[Row]) -> Hashable:

@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onediff_sd.batch import fingerprints, first_release
+from onediff_sd.batch import first_release
 from onediff_sd.batch.rows import Row
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation import fingerprints
 from onediff_sd.generation.model_options import FILE_OPTIONS
 from onediff_sd.generation.request import FIELDS
 

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import torch
 from PIL import Image
 
-from onediff_sd.batch import fingerprints
 from onediff_sd.batch.rows import Outcome, Row
 from onediff_sd.errors import OneDiffError, notice_once
-from onediff_sd.generation import image_files
+from onediff_sd.generation import fingerprints, image_files
 from onediff_sd.generation.engine import Engine
-from onediff_sd.generation.model_options import FILE_OPTIONS, ModelOptions
 from onediff_sd.generation.request import Request
 
 # What a size, a step count or a LoRA can make PyTorch and diffusers raise.
@@ -18,16 +16,11 @@ ROW_FAULTS = (OneDiffError, LookupError, RuntimeError, ValueError)
 
 
 class Worker:
-    def __init__(self, options: ModelOptions) -> None:
-        self.options = options
-        self.engine = Engine.from_options(options)
-        if options.load_graph:
-            self.engine.load_graphs()
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
 
     def settings(self) -> dict[str, object]:
-        """All that decides an image, apart from its row. Files are known by their contents."""
-        files = {name: fingerprints.of_option(name, getattr(self.engine.options, name)) for name in FILE_OPTIONS}
-        return self.engine.settings | files | {"device": self.engine.device.type}
+        return fingerprints.of_engine(self.engine)
 
     def resolve(self, requests: Sequence[Request]) -> list[Request | str]:
         """Each with the model's own values filled in, or why the model cannot do it."""

@@ -73,6 +73,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--graph_dir", type=Path, default=Path("graphs"), metavar="DIR", help="default: graphs")
 
 
+def add_ray(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("on Ray, with the extra [ray]").add_argument
+    add("--workers", type=values.at_least(1), metavar="N", help="one for each GPU (default: generate in this process)")
+    add("--ray_address", metavar="ADDRESS", help="HOST:PORT or auto; by default it uses all of that cluster's GPUs")
+
+
 def model_options(args: argparse.Namespace) -> "ModelOptions":
     """Checked as far as they can be before the model is loaded. This imports PyTorch."""
     from onediff_sd.generation.model_options import ModelOptions

@@ -22,7 +22,13 @@ Description = dict[str, str]
 GRAPH_START = b"onediff_sd graph"
 PACKAGES = ("onediff-sd", "torch", "triton", "diffusers", "transformers", "accelerate", "numpy", "ray", "oneflow")
 # The other two extras have checks of their own.
-EXTRAS = {"lora": ["peft"], "onnx": ["onnx", "onnxscript", "onnxruntime"], "gguf": ["gguf"], "torchao": ["torchao"]}
+EXTRAS = {
+    "lora": ["peft"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "gguf": ["gguf"],
+    "torchao": ["torchao"],
+    "serve": ["fastapi", "uvicorn"],
+}
 DRIVER = Path("/proc/driver/nvidia/version")
 MISSING = "not installed"
 
@@ -128,13 +134,13 @@ def _choices() -> Description:
     """Each backend and format is asked what a job would ask it, on the default device."""
     import torch
 
-    from onediff_sd.batch.cluster import check_installed
+    from onediff_sd.cluster.joining import check_installed
     from onediff_sd.quant.layers import FORMATS, format_dtype
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     backends = {f"backend {name}": _works(_check_backend, name, device) for name in BACKENDS}
     formats = {f"format {name}": _works(format_dtype, name, device) for name in FORMATS}
-    return backends | formats | {"batch on Ray": _works(check_installed)}
+    return backends | formats | {"batch on Ray": _works(check_installed, "data")}
 
 
 def _check_backend(name: str, device: "torch.device") -> None:

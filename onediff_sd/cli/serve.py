@@ -1,17 +1,25 @@
 """Serve OpenAI's images API over HTTP. It needs the extra [serve]."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable, Iterator
 from importlib import util
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onediff_sd.cli import flags, values
+from onediff_sd.cli.console import showing_progress
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation import image_files
 from onediff_sd.generation.fields import Field
 from onediff_sd.serve.config import DEFAULT_FIELDS, KEY_VARIABLE, Config, Limits
 from onediff_sd.serve.errors import keep_logs_private
+
+if TYPE_CHECKING:
+    from onediff_sd.generation.model_options import ModelOptions
+    from onediff_sd.serve.app import Workers
 
 PACKAGES = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
 
@@ -34,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("images", "For what a request leaves out, and for the warm-up.").add_argument
     flags.add_fields(add, DEFAULT_FIELDS)
     flags.add_model_options(parser)
+    flags.add_ray(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,13 +50,31 @@ def run(args: argparse.Namespace) -> None:
     if not all(map(util.find_spec, PACKAGES)):
         raise OneDiffError('The server needs FastAPI and uvicorn: run `pip install ".[serve]"` in a checkout.')
 
-    from onediff_sd.serve import safety, server, worker
+    from onediff_sd.serve import safety, server
 
     keep_logs_private()
     options = flags.model_options(args)
     if config.safety_checker:
         safety.check_present(options.model)
-    server.run(config, args.host, args.port, functools.partial(worker.in_process, options, config))
+    server.run(config, args.host, args.port, functools.partial(_started, options, config, args))
+
+
+@contextlib.contextmanager
+def _started(
+    options: "ModelOptions", config: Config, args: argparse.Namespace, on_gpu_failure: Callable[[], None]
+) -> Iterator["Workers"]:
+    from onediff_sd.cluster.joining import connected
+    from onediff_sd.serve.worker import in_process
+
+    if not (args.workers or args.ray_address):
+        with in_process(options, config, on_gpu_failure) as worker:
+            yield worker
+        return
+    with connected("serve", args.ray_address, args.workers, options.device):
+        from onediff_sd.serve import on_ray
+
+        with on_ray.started(options, config, args.workers, showing_progress) as workers:
+            yield workers
 
 
 def _config(args: argparse.Namespace) -> Config:

@@ -111,7 +111,14 @@ class Engine:
             graph_folder.save(compiled_parts(self.pipe), self.options.graph_dir)
             self._saved_captures = self.count_captures()
 
+    def keep_cuda_graphs(self, count: int) -> None:
+        """Let each compiled part keep at least this many. Each size of image and of batch takes one."""
+        for part in compiled_parts(self.pipe).values():
+            options = part._runtime.options
+            options.max_cached_graph_size = max(options.max_cached_graph_size, count)
+
     def count_captures(self) -> int:
+        """Those made in this process."""
         return sum(len(part.graph_stats().captures) for part in compiled_parts(self.pipe).values())
 
     def _run(self, requests: Sequence[Request], on_step: StepCallback | None) -> list[Image.Image]:

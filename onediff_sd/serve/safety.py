@@ -3,9 +3,7 @@
 import logging
 
 import torch
-from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 from PIL import Image
-from transformers import CLIPImageProcessor
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.engine import Engine
@@ -16,6 +14,10 @@ class SafetyChecker:
     """It is kept out of the pipeline, where a flagged image would silently turn black."""
 
     def __init__(self, engine: Engine) -> None:
+        # Imported late, because they warn before a replica's log filters are in place.
+        from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+        from transformers import CLIPImageProcessor
+
         model = engine.options.model
         variant = "fp16" if "safety_checker/model.fp16.safetensors" in file_names(model) else None
         try:

@@ -44,6 +44,7 @@ class Worker:
         self._limits = config.limits
         self._decoding = ThreadPoolExecutor(DECODING_THREADS, "onediff_sd-decode")
         requests = warmup_requests(engine, config)
+        engine.keep_cuda_graphs(len(requests) + config.batch_size)  # room for a second size beside the warm one
         checker = SafetyChecker(engine) if config.safety_checker else None
         self._batcher = Batcher(engine, config.batch_size, checker, on_gpu_failure)
         try:

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from onediff_sd import OneDiffError, Request
-from onediff_sd.batch import fingerprints
 from onediff_sd.batch.folder import claimed
 from onediff_sd.batch.rows import Outcome, Row
+from onediff_sd.generation import fingerprints
 from onediff_sd.pipeline.models import DEMO
 from tests.batch.common import images, manifest
 from tests.cli.common import ROOT

@@ -18,6 +18,7 @@ NETWORK = "ip link set lo up; ip address add 192.0.2.2/32 dev lo; echo ready; ex
 def start():
     """Starts a command in the namespace, with its standard error in the file `log`."""
     env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "RAY_DEDUP_LOGS": "0"}
+    env["RAY_worker_niceness"] = "0"  # or on a busy machine its workers get hardly any CPU
     env.pop("TRITON_INTERPRET", None)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Tells whether a model, a LoRA or another file is still the one that a folder's images were generated with."""
+"""Tells whether a model, a LoRA or another file is the same as in an earlier run, or on another machine."""
 
 import hashlib
 import json
@@ -7,11 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.engine import Engine
 from onediff_sd.generation.fields import ImageSource
+from onediff_sd.generation.model_options import FILE_OPTIONS
 from onediff_sd.pipeline.models import location, model_file
 from onediff_sd.quant.calibration.file import part_files
 
 BLOCK = 1 << 23  # bytes that a thread hashes at a time
+
+
+def of_engine(engine: Engine) -> dict[str, object]:
+    """All that decides an image, apart from its request. Files are known by their contents."""
+    files = {name: of_option(name, getattr(engine.options, name)) for name in FILE_OPTIONS}
+    return engine.settings | files | {"device": engine.device.type}
 
 
 def of_files(paths: Iterable[Path]) -> str:

@@ -1,37 +1,21 @@
 """`onediff-sd batch` on a real Ray with CPU workers. It needs the extra [ray], strace, ip and unshare."""
 
 import contextlib
-import ipaddress
 import re
 import sys
 from pathlib import Path
 
 import psutil
+from safetensors.torch import save_file
 
-from onediff_sd.batch.cluster import PRIVATE
 from onediff_sd.cli import main
 from tests import models
 from tests.batch.common import assert_complete, images, manifest, wait_for, write_rows
 from tests.cli.common import pixels
+from tests.on_ray.common import STRACE, assert_only_loopback, running_cluster
 
 BATCH = [sys.executable, "-m", "onediff_sd", "batch"]
 JOB = ["--model", "model", "--bits", "16", "--device", "cpu", "--prompts", "prompts.jsonl", "--batch_size", "2"]
-STRACE = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg", "-s", 0, "-o", "trace"]
-CLUSTER = """
-import os, sys
-from onediff_sd.batch import cluster
-with cluster.private(1, "cpu"):
-    import ray
-    print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
-    sys.stdin.read()
-"""
-
-
-def traced(call):
-    """The internet addresses of these system calls."""
-    lines = [line for line in Path("trace").read_text().splitlines() if re.search(rf" {call}\(.*AF_INET", line)]
-    addresses = [ipaddress.ip_address(re.search(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', line)[1]) for line in lines]
-    return {getattr(address, "ipv4_mapped", None) or address for address in addresses}
 
 
 def busy(processes):
@@ -60,8 +44,7 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
     assert set(map(int, re.findall(r"pid=(\d+).* Ready to generate", log.read_text()))) > {victim.pid}
     assert re.findall(r"Captured (\w+)", log.read_text()) == ["CLIPTextModel", "UNet2DConditionModel", "Decoder"]
     assert not psutil.wait_procs(family, timeout=60)[1]
-    assert traced("bind") and traced("connect")
-    assert [address for address in traced(r"\w+") if not address.is_loopback] == []
+    assert_only_loopback()
 
     assert main(["batch", *JOB, "--output", "alone", "--load_graph"]) == 0
     assert manifest("alone") == manifest()
@@ -80,9 +63,8 @@ def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_alr
     before = images()
     assert len(before) < 24
 
-    cluster = start(sys.executable, "-c", CLUSTER, log=Path("cluster"))
-    address, token = cluster.stdout.readline().split()
-    joining = start(*job, "--ray_address", address, log=Path("log"), RAY_AUTH_TOKEN=token, **PRIVATE)
+    cluster, address, env = running_cluster(start)
+    joining = start(*job, "--ray_address", address, log=Path("log"), **env)
     assert joining.wait(600) == 0, Path("log").read_text()
     assert f"{len(before)} already there" in joining.stdout.read()
     assert images().items() > before.items()
@@ -90,3 +72,35 @@ def test_a_killed_job_leaves_no_process_and_is_finished_on_a_cluster_that_is_alr
     assert cluster.poll() is None
     cluster.stdin.close()
     assert cluster.wait(60) == 0
+
+
+def after(setup):
+    """Runs the command that follows with mounts of its own, so that it sees other files than the rest."""
+    return ["unshare", "--mount", "sh", "-ec", f'{setup}; exec "$@"', "sh"]
+
+
+def test_a_node_with_other_files_generates_nothing_wrong_and_ends_no_job(start):
+    pipe = models.sd_pipeline(sample_size=4)
+    pipe.save_pretrained("model")
+    for seed, name in enumerate(["ink", "other"]):
+        save_file(models.lora(pipe.unet, ("to_v",), seed=seed), name)
+    write_rows({"steps": 1, "lora": "ink"}, *[{"steps": 20}] * 30)
+    _, address, env = running_cluster(start)
+    ray_start = [Path(sys.executable).with_name("ray"), "start", "--block", "--address", address]
+    resources = ["--num-cpus", 1, "--num-gpus", 0, "--resources", '{"TPU": 0}']
+    without_model = after(f"mount -t tmpfs none {Path.cwd()}/model")
+    node = start(*without_model, *ray_start, *resources, log=Path("node"), PYTHONUNBUFFERED="1", **env)
+    assert any("Ray runtime started" in line for line in node.stdout), Path("node").read_text()
+
+    job = [*BATCH, *JOB, "--compile", "false", "--output", "out", "--ray_address", address, "--workers", 2]
+    assert start(*after("mount --bind other ink"), *job, log=Path("log"), **env).wait(600) == 1
+    assert "A worker failed to load: On the node" in Path("log").read_text()
+    first, *rest = manifest()
+    assert "has another ink than the command's node" in first["error"]
+    assert all(line["file"] for line in rest)
+
+    Path("private").mkdir()
+    elsewhere = after("mount -t tmpfs none private; mkdir private/work; cd private/work; cp -r ../../model ../../ink .")
+    assert start(*elsewhere, *job, "--prompts", Path.cwd() / "prompts.jsonl", log=Path("log"), **env).wait(600) == 1
+    assert "another node is tried" in Path("log").read_text()
+    assert re.search(r"error: .*private/work, is missing, so model cannot be found", Path("log").read_text())
