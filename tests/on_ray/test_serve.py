@@ -41,9 +41,10 @@ def test_two_replicas_share_one_compilation_outlive_a_kill_and_keep_to_loopback(
     victim, _ = replicas(server.process)
     victim.kill()
     before = len(answers())
-    wait_for(lambda: len(answers()) > before + 40 and log.read_text().count("A replica is warm") == 3, clients)
+    wait_for(lambda: len(answers()) > before + 40, clients)
     Path("enough").touch()
     assert clients.wait(120) == 0, Path("clients").read_text()
+    server.wait_for(lambda: log.read_text().count("A replica is warm") == 3)
 
     assert {status for status, _, _ in answers()} == {"200"}
     assert len(set(answers())) == len({image for _, _, image in answers()}) == 8  # one image for each seed

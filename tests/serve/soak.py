@@ -66,6 +66,10 @@ def one_request(server, alone, number):
 def soak(server):
     alone = [[image.copy() for image in server.call(*request).images] for request in GOOD]
     assert len({image.tobytes() for images in alone for image in images}) == sum(map(len, alone))
+    # On the CPU, oneDNN keeps its last 1,024 kernels, which is some 70 sizes. Memory is judged once that cache is full.
+    for height in range(64, 200, 8):
+        for width in range(200, 264, 8):
+            assert server.generate(width=width, height=height).status == 200
     results = []
     megabytes = []
     with ThreadPoolExecutor(CLIENTS) as clients:
