@@ -80,7 +80,7 @@ def private(workers: int, device: str | None) -> Iterator[None]:
                 runtime_env={"env_vars": {"HOME": home}},
                 logging_level=logging.WARNING,
             )
-        except (OSError, RuntimeError, ValueError) as error:
+        except Exception as error:  # a node that is slow to start raises the base class
             raise OneDiffError(f"Cannot start Ray: {error}") from error
         finally:
             os.environ["HOME"] = home

@@ -12,6 +12,7 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
+from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation import image_files, ip_adapter, jobs, model_loading, prompts, sampling, start_images
 from onediff_sd.generation.loras import check_lora, set_loras
@@ -19,7 +20,7 @@ from onediff_sd.generation.model_options import FILE_OPTIONS, OTHER_OPTIONS, Mod
 from onediff_sd.generation.request import Request
 from onediff_sd.generation.schedulers import scheduler_for
 from onediff_sd.pipeline import graph_folder
-from onediff_sd.pipeline.compiling import compiled_parts
+from onediff_sd.pipeline.compiling import compiled_parts, oneflow_compile
 from onediff_sd.pipeline.host import keep_host_ahead
 from onediff_sd.pipeline.placement import usable_device
 from onediff_sd.quant.selection import denoiser_of
@@ -113,9 +114,10 @@ class Engine:
 
     def keep_cuda_graphs(self, count: int) -> None:
         """Let each compiled part keep at least this many. Each size of image and of batch takes one."""
+        options = OneflowCompileOptions(use_graph=self.options.graph)
+        options.max_cached_graph_size = max(options.max_cached_graph_size, count)
         for part in compiled_parts(self.pipe).values():
-            options = part._runtime.options
-            options.max_cached_graph_size = max(options.max_cached_graph_size, count)
+            oneflow_compile(part, options=options)  # a compiled module only takes the options
 
     def count_captures(self) -> int:
         """Those made in this process."""
