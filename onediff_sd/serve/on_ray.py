@@ -1,7 +1,7 @@
 """A worker on each GPU, as the replicas of a Ray Serve deployment.
 
 The command's own process speaks HTTP, and calls them through Serve's router. So the key, the limits, the errors and
-the metrics are those of a single worker, and nothing listens on the other nodes.
+the metrics are those of a single worker, and no other node listens for HTTP.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import ray
 from ray import serve
+from ray.serve._private import replica as serve_replica
 from ray.serve.handle import DeploymentHandle
 
 from onediff_sd.cluster import node
@@ -26,6 +27,7 @@ from onediff_sd.serve.config import Config
 from onediff_sd.serve.errors import ApiError, as_api_error, keep_logs_private
 from onediff_sd.serve.worker import Reply, Worker
 
+LOOPBACK = "127.0.0.1"
 TRIES = 2  # of a request whose replica dies; with more, one that kills replicas would take them all
 BATCHES_PER_REPLICA = 4  # that it holds at once, so that it has a choice of requests to run together
 LOGGING = {"log_level": "CRITICAL", "enable_access_log": False}  # Serve's own messages come with tracebacks
@@ -35,6 +37,7 @@ QUIET_CONTROLLER = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}}  
 class Replica:
     def __init__(self, setup: Setup, config: Config, lifeline: ray.actor.ActorHandle) -> None:
         keep_logs_private()
+        _keep_to_loopback()
         self._lifeline = lifeline
         try:
             self._worker = Worker(setup.load(), config, node.leave)
@@ -120,6 +123,13 @@ def _compile(setup: Setup, config: Config) -> tuple[Graphs, Settings]:
     engine = setup.load()
     Worker(engine, config, node.leave).close()
     return node.graphs_of(engine), fingerprints.of_engine(engine)
+
+
+def _keep_to_loopback() -> None:
+    """Even on a node that is on loopback, Serve opens a replica's gRPC port on every interface, and has no setting."""
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        add_port = serve_replica.add_port_to_grpc_server
+        serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{LOOPBACK}:0")
 
 
 def _lifeline() -> ray.actor.ActorHandle:

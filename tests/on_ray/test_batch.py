@@ -16,6 +16,16 @@ from tests.on_ray.common import STRACE, assert_only_loopback, running_cluster
 
 BATCH = [sys.executable, "-m", "onediff_sd", "batch"]
 JOB = ["--model", "model", "--bits", "16", "--device", "cpu", "--prompts", "prompts.jsonl", "--batch_size", "2"]
+# `ray start` adds a node only in the mode that listens on the network.
+NODE = """
+import sys
+from ray._private import node, parameter
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+resources = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 2**28}
+running = node.Node(parameter.RayParams(gcs_address=sys.argv[1], **ports, **resources), head=False)
+print("ready", flush=True)
+sys.stdin.read()
+"""
 
 
 def busy(processes):
@@ -84,13 +94,11 @@ def test_a_node_with_other_files_generates_nothing_wrong_and_ends_no_job(start):
     pipe.save_pretrained("model")
     for seed, name in enumerate(["ink", "other"]):
         save_file(models.lora(pipe.unet, ("to_v",), seed=seed), name)
-    write_rows({"steps": 1, "lora": "ink"}, *[{"steps": 20}] * 30)
+    write_rows({"steps": 1, "lora": "ink"}, *[{"steps": 2}] * 16)
     _, address, env = running_cluster(start)
-    ray_start = [Path(sys.executable).with_name("ray"), "start", "--block", "--address", address]
-    resources = ["--num-cpus", 1, "--num-gpus", 0, "--resources", '{"TPU": 0}']
     without_model = after(f"mount -t tmpfs none {Path.cwd()}/model")
-    node = start(*without_model, *ray_start, *resources, log=Path("node"), PYTHONUNBUFFERED="1", **env)
-    assert any("Ray runtime started" in line for line in node.stdout), Path("node").read_text()
+    node = start(*without_model, sys.executable, "-c", NODE, address, log=Path("node"), **env)
+    assert node.stdout.readline() == "ready\n", Path("node").read_text()
 
     job = [*BATCH, *JOB, "--compile", "false", "--output", "out", "--ray_address", address, "--workers", 2]
     assert start(*after("mount --bind other ink"), *job, log=Path("log"), **env).wait(600) == 1
