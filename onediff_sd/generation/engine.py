@@ -6,7 +6,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from diffusers import DiffusionPipeline
@@ -117,7 +117,7 @@ class Engine:
         options = OneflowCompileOptions(use_graph=self.options.graph)
         options.max_cached_graph_size = max(options.max_cached_graph_size, count)
         for part in compiled_parts(self.pipe).values():
-            oneflow_compile(part, options=options)  # a compiled module only takes the options
+            oneflow_compile(cast(torch.nn.Module, part), options=options)  # being compiled, it only takes the options
 
     def count_captures(self) -> int:
         """Those made in this process."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from typing import Any
 
 from PIL import Image
 
@@ -21,11 +22,12 @@ def warmup_requests(engine: Engine, config: Config) -> list[Request]:
     Each batch size has its own CUDA graph. The largest comes first, so that the others share its memory.
     """
     given = {name: value for name, value in config.defaults.items() if value is not None}
-    plain = Request("a photo", **native_size(engine.pipe) | given)
+    fields: dict[str, Any] = native_size(engine.pipe) | given
+    plain = Request("a photo", **fields)
     assert plain.width and plain.height
     check_size(plain.width, plain.height, config.limits)
     blank = Image.new("RGB", (plain.width, plain.height), "white")
-    jobs: list[dict[str, object]] = [{}, {"image": blank, "strength": 1}, {"image": blank, "mask": blank}]
+    jobs: list[dict[str, Any]] = [{}, {"image": blank, "strength": 1}, {"image": blank, "mask": blank}]
     if engine.options.controlnet:
         jobs.append({"control_image": [blank] * len(engine.options.controlnet)})
     if engine.options.ip_adapter:
@@ -34,7 +36,7 @@ def warmup_requests(engine: Engine, config: Config) -> list[Request]:
     possible = []
     for job in jobs:
         with contextlib.suppress(OneDiffError):  # Flux does not edit, and an inpainting model does nothing else
-            possible.append(engine.resolve(dataclasses.replace(plain, **job)))  # type: ignore[arg-type]
+            possible.append(engine.resolve(dataclasses.replace(plain, **job)))
     usual, *others = possible or [engine.resolve(plain)]  # which raises what is wrong with the defaults
     batches = [dataclasses.replace(usual, num_images=size) for size in range(config.batch_size, 0, -1)]
     return [_shortened(request) for request in batches + others]
