@@ -99,6 +99,16 @@ def pipeline(name: str, device: torch.device, dtype: torch.dtype, *, tiny: bool 
     )
 
 
+def flux_pipeline(transformer: diffusers.ModelMixin, *, tiny: bool = False) -> DiffusionPipeline:
+    """It has no text encoders, so it takes a prompt's embeddings."""
+    vae = (VAE | TINY_VAE if tiny else VAE) | {"latent_channels": 16, "shift_factor": 0.1159}
+    with _building_on(transformer.device, transformer.dtype):
+        autoencoder = diffusers.AutoencoderKL(**vae).eval()
+    no_text = dict.fromkeys(["text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.FluxPipeline(scheduler=scheduler, vae=autoencoder, transformer=transformer, **no_text)
+
+
 def _clip(width: int, depth: int, activation: str, tiny: bool) -> transformers.CLIPTextConfig:
     width = TINY_WIDTH if tiny else width
     return transformers.CLIPTextConfig(

@@ -36,19 +36,33 @@ PROCESS_START = "Process start to saved image"
 PROCESS_END = "Process start to exit"
 OFFLOADED = "Offloaded"
 
+CACHED_STEPS = 30
+FLUX_STEPS = 28
+FLUX_UNCACHED = f"Latents to image, {FLUX_STEPS} steps"  # it has no text encoders
+CACHE_INTERVALS = (2, 3)
+
 
 def steps_name(steps: int, front: str = "Pipeline") -> str:
     return f"{front}, {steps} step{'s' if steps > 1 else ''}"
 
 
+def cached_name(uncached: str, interval: int) -> str:
+    return f"{uncached}, step cache at interval {interval} (lossy)"
+
+
 @dataclass(frozen=True)
 class Row:
-    """Over a peer, a target is the least speed-up. Otherwise it is the largest ratio, or time."""
+    """Over a peer, and for a lossy row, a target is the least speed-up. Otherwise it is the largest ratio, or time."""
 
     name: str  # under which a task gives its milliseconds
     group: str  # the task's name, which `--skip` takes
     baseline: tuple[str, str] | None = None  # a variant, and the name of its row
     targets: dict[str, float] = field(default_factory=dict)  # by architecture
+    is_lossy: bool = False  # so it is set against our own lossless row, and never against a peer
+
+
+def _cached(uncached: str, interval: int, group: str, targets: dict[str, float]) -> Row:
+    return Row(cached_name(uncached, interval), group, (VARIANT, uncached), targets, is_lossy=True)
 
 
 _SPEED_UPS = {1: {"sd15": 2.2, "sdxl": 2.2}, 4: {"sd15": 1.9, "sdxl": 2}, 30: {"sd15": 1.65, "sdxl": 1.85}}
@@ -67,6 +81,10 @@ ROWS = [
     Row(PROCESS_START, "start", ("eager", PROCESS_START), {"sdxl": 0.8}),
     Row(PROCESS_END, "start", ("eager", PROCESS_END)),
     Row(OFFLOADED, "offload", ("eager", OFFLOADED), {"sdxl": 0.8}),
+    _cached(steps_name(CACHED_STEPS), 2, "cache", {"sdxl": 1.65}),
+    _cached(steps_name(CACHED_STEPS), 3, "cache", {"sdxl": 2.2}),
+    _cached(FLUX_UNCACHED, 2, "cache", {"flux": 1.7}),
+    _cached(FLUX_UNCACHED, 3, "cache", {}),
 ]
 GROUPS = tuple(dict.fromkeys(row.group for row in ROWS))
 

@@ -16,13 +16,15 @@ from torch import nn
 
 import onediff_sd as od
 from onediff_sd.bench import architectures, commands, image_rows
-from onediff_sd.bench.image_rows import STEP_COUNTS, USUAL_STEPS, steps_name
+from onediff_sd.bench.image_rows import CACHED_STEPS, FLUX_STEPS, FLUX_UNCACHED, STEP_COUNTS, USUAL_STEPS, steps_name
 from onediff_sd.bench.memory import allocated_mb, peak_mb
 from onediff_sd.bench.plan import Figures, Plan, Size
 from onediff_sd.bench.processes import TURN, Task
-from onediff_sd.bench.subjects import PROMPT, UnetPipeline, device, gradient
+from onediff_sd.bench.subjects import PROMPT, RandomTransformer, UnetPipeline, device, gradient
 from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.pipeline.packing import pack
+from onediff_sd.quant.calibration.statistics import measure
+from onediff_sd.quant.layers import quantize_module
 
 Generate = Callable[[int], object]  # makes one image of so many steps
 
@@ -103,6 +105,9 @@ def pipeline_job(model: str, plan: Plan, folder: Path, groups: Collection[str]) 
         tasks |= {name: _scheduler(subject, name) for name in image_rows.SCHEDULERS}
     if "inpainting" in groups:
         tasks["inpainting"] = _inpainting(subject)
+    if "cache" in groups:
+        generate = _calling(subject.pipe, subject.size)
+        tasks["cache"] = _step_cache(subject.pipe, generate, steps_name(CACHED_STEPS), CACHED_STEPS)
     if "loras" in groups:  # last, since it changes the weights
         tasks["loras"] = _loras(subject, folder)
     return tasks
@@ -127,6 +132,35 @@ def _inpainting(subject: UnetPipeline) -> Task:
     mask.paste(255, (size.width // 4, size.height // 4, size.width * 3 // 4, size.height * 3 // 4))
     generate = _calling(pipe, size, image=gradient(size), mask_image=mask)
     yield from _timed(generate, {image_rows.INPAINTING: USUAL_STEPS})
+
+
+def _step_cache(pipe: DiffusionPipeline, generate: Generate, uncached: str, steps: int) -> Task:
+    yield TURN
+    try:
+        for interval in image_rows.CACHE_INTERVALS:
+            od.enable_step_cache(pipe, interval)
+            yield {"images": {image_rows.cached_name(uncached, interval): _image_ms(generate, steps)}}
+    finally:
+        od.disable_step_cache(pipe)
+
+
+def flux_job(plan: Plan) -> dict[str, Task]:
+    """From a prompt's embeddings to a PIL image, without and with step caching."""
+    subject = RandomTransformer("flux", plan)
+    size = subject.size
+    quantize_module(subject.denoiser, measure(subject.denoiser, subject.calibration_run))
+    pipe = od.compile_pipe(architectures.flux_pipeline(subject.denoiser, tiny=plan.tiny))
+    pipe.set_progress_bar_config(disable=True)
+    given = subject.call(size).kwargs
+    prompt = {"prompt_embeds": given["encoder_hidden_states"], "pooled_prompt_embeds": given["pooled_projections"]}
+
+    def generate(steps: int) -> object:
+        return pipe(**prompt, num_inference_steps=steps, height=size.height, width=size.width)
+
+    return {
+        "pipeline": _timed(generate, {FLUX_UNCACHED: FLUX_STEPS}),
+        "cache": _step_cache(pipe, generate, FLUX_UNCACHED, FLUX_STEPS),
+    }
 
 
 def _loras(subject: UnetPipeline, folder: Path) -> Task:

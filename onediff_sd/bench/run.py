@@ -95,6 +95,8 @@ def results(models: Sequence[str], plan: Plan, parallel: int = 1, timeout: float
             jobs += _step_jobs(model, plan, folder, side_by_side=parallel > 1)
             if "images" in plan.extras and is_unet(model):
                 jobs += _image_jobs(model, plan, folder)
+            if "images" in plan.extras and model == "flux" and "cache" not in plan.skipped:
+                jobs.append(Job(model, image_rows.VARIANT, "images", partial(images.flux_job, plan)))
         log.info("Starting %d processes", len(jobs))
         yield from processes.run(jobs, parallel, timeout)
 
@@ -122,7 +124,7 @@ def _image_jobs(model: str, plan: Plan, folder: Path) -> Iterator[Job]:
     groups = image_rows.groups_for(model) - plan.skipped
     ours = partial(Job, model, image_rows.VARIANT)
     plain = partial(Job, model, "eager")
-    if groups & {"pipeline", "schedulers", "inpainting", "controlnet", "loras"}:
+    if groups & {"pipeline", "schedulers", "inpainting", "controlnet", "cache", "loras"}:
         yield ours("images", partial(images.pipeline_job, model, plan, folder, groups))
     if "controlnet" in groups:
         yield ours("controlnet", partial(images.controlnet_job, model, plan))

@@ -146,8 +146,8 @@ def _image_row(model: str, row: image_rows.Row, images: Variants) -> list[str] |
         return [*cells, "", "", _verdict(own, target, " ms", at_least=False) if target else "", ""]
     variant, name = row.baseline
     times = _having(name, images)
-    is_speed_up = variant in PEERS
-    fastest = (_over_fastest(own, times) or "") if is_speed_up else ""
+    is_speed_up = variant in PEERS or row.is_lossy
+    fastest = (_over_fastest(own, times) or "") if variant in PEERS else ""
     if variant not in times:
         return [*cells, "", "", "", fastest]
     ratio = times[variant] / own if is_speed_up else own / times[variant]

@@ -141,8 +141,11 @@ def _plan(args: argparse.Namespace) -> Plan:
 def _check_flags(args: argparse.Namespace, are_unets: list[bool]) -> None:
     """A flag that suits none of the models is a mistake."""
     for extra in args.also:
+        if extra == "images" and "flux" in args.model:
+            continue
         if extra in names.UNET_EXTRAS and not any(are_unets):
-            raise OneDiffError(f"--also {extra} is for UNets, and --model names none.")
+            also = " and flux" if extra == "images" else ""
+            raise OneDiffError(f"--also {extra} is for UNets{also}, and --model names none.")
     for flag in TRANSFORMER_FLAGS:
         if getattr(args, flag) and all(are_unets):
             raise OneDiffError(f"--{flag} is for transformers, and --model names none.")

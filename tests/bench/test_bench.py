@@ -45,6 +45,15 @@ def test_the_rows_of_one_pipeline(bench, short_images):
     assert list(results["int8"]["images"]) == expected
 
 
+def test_flux_is_timed_with_step_caching_against_our_own_uncached_image(bench, short_images, capsys):
+    times = bench("flux", "--tiny --depth 2 --variants eager --also images --skip warm")["int8"]["images"]
+    uncached = times[image_rows.FLUX_UNCACHED]
+    cached = times[image_rows.cached_name(image_rows.FLUX_UNCACHED, 2)]
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "interval 2 (lossy)" in line)
+    assert f"{uncached:.1f} ms, {image_rows.FLUX_UNCACHED}" in row
+    assert f"{uncached / cached:.2f}" in row
+
+
 @torch.no_grad()
 def test_the_peer_is_prepared_as_its_users_would(monkeypatch, tmp_path):
     modes = []

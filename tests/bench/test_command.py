@@ -274,7 +274,7 @@ def test_every_row_of_whole_images(bench, short_images, monkeypatch, capsys):
     results = bench("sdxl", "--tiny --steps 1 --variants eager --also images")
     shown = capsys.readouterr().out
     for row in image_rows.ROWS:
-        assert (f"| {row.name} " in shown) == (row.group != "schedulers")
+        assert (f"| {row.name} " in shown) == (row.group != "schedulers" and image_rows.FLUX_UNCACHED not in row.name)
     for variant in ("eager", "int8"):
         times = results[variant]["images"]
         assert 0 < times[image_rows.PROCESS_START] < times[image_rows.PROCESS_END]
