@@ -23,6 +23,7 @@ from onediff_sd.pipeline import graph_folder
 from onediff_sd.pipeline.compiling import compiled_parts, oneflow_compile
 from onediff_sd.pipeline.host import keep_host_ahead
 from onediff_sd.pipeline.placement import usable_device
+from onediff_sd.pipeline.step_cache import check_cacheable, enable_step_cache
 from onediff_sd.quant.selection import denoiser_of
 from onediff_sd.utils.memory import explaining_out_of_memory
 
@@ -92,6 +93,8 @@ class Engine:
         """The request with the model's own values filled in. Refuses at once one that this model cannot do."""
         if request.ip_adapter_image is not None and not ip_adapter.is_loaded(self.pipe):
             raise OneDiffError("An ip_adapter_image needs the model option --ip_adapter.")
+        if request.cache_interval:
+            check_cacheable(self.pipe)
         scheduler_for(self._own_scheduler, request.scheduler, request.steps, request.timestep_spacing)
         return jobs.resolve(self.pipe, request)
 
@@ -132,6 +135,7 @@ class Engine:
             arguments["callback_on_step_end"] = _step_reporter(on_step)
         pipe = self._pipeline(jobs.pipeline_class(self.pipe, first))
         pipe.scheduler = scheduler_for(self._own_scheduler, first.scheduler, first.steps, first.timestep_spacing)
+        enable_step_cache(pipe, first.cache_interval or 1)
 
         with explaining_out_of_memory(), self._running(pipe), torch.no_grad():
             arguments |= ip_adapter.prepare(pipe, first, guided=guided)

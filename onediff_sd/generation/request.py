@@ -70,6 +70,12 @@ class Request:
     )
     ip_adapter_image: ImageSource | None = _field("image", "an image as a prompt, for the IP-Adapter")
     ip_adapter_scale: float | None = _field("number", "how much that image counts (default: 1)")
+    cache_interval: int | None = _field(
+        "integer",
+        "step caching: one step in this many runs in full, which changes the image a little (default: 1, off)",
+        minimum=1,
+        maximum=10,
+    )
 
     def __post_init__(self) -> None:
         for name, field in FIELDS.items():
@@ -81,6 +87,8 @@ class Request:
             except FieldError as fault:
                 raise OneDiffError(f"{field.flag}: {fault}.") from None
             object.__setattr__(self, name, parsed)
+        if self.cache_interval == 1:  # the same request as one without, in a batch and in its records
+            object.__setattr__(self, "cache_interval", None)
         self._check_together()
 
     def _check_together(self) -> None:

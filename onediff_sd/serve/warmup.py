@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 
+from onediff_sd.compiler.step_forecast import MIN_FULL_STEPS
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.engine import Engine
 from onediff_sd.generation.request import Request
@@ -13,7 +14,7 @@ from onediff_sd.generation.sampling import native_size
 from onediff_sd.serve.body import check_size
 from onediff_sd.serve.config import Config
 
-STEPS = 6  # enough for every path through the model, also where some steps skip a part of it
+STEPS = MIN_FULL_STEPS + 1  # enough for every path through the model, also where some steps skip a part of it
 
 
 def warmup_requests(engine: Engine, config: Config) -> list[Request]:

@@ -352,3 +352,19 @@ def test_an_engine_saves_its_graphs_and_the_next_loads_them(files, tmp_path):
     engine = od.Engine(files() / "model", load_graph=True, **options)
     engine.generate(PROMPT, steps=1)
     assert engine.pipe.text_encoder.graph_stats().captures == []
+
+
+def test_a_cache_interval_holds_for_its_request_alone(files, engines):
+    engine = engines(nets=0, compile=True)
+    plain = od.Request(PROMPT, steps=12, seed=3)
+    requests = [od.Request(PROMPT, steps=12, seed=3, cache_interval=interval) for interval in (2, 1)]
+    (cached,), (uncached,) = engine.generate_batch(requests)
+    assert requests[1] == plain
+    assert json.loads(cached.info["settings"])["cache_interval"] == 2
+    assert "cache_interval" not in json.loads(uncached.info["settings"])
+    assert difference(cached, uncached).max() > 1
+    pipe = diffusers.DiffusionPipeline.from_pretrained(files() / "model")
+    expected = pipe(PROMPT, num_inference_steps=12, generator=torch.Generator().manual_seed(3)).images[0]
+    assert difference(uncached, expected).max() <= 1
+    with pytest.raises(od.OneDiffError, match="not compiled"):
+        engines().resolve(requests[0])
