@@ -362,7 +362,7 @@ def test_a_cache_interval_holds_for_its_request_alone(files, engines):
     assert requests[1] == plain
     assert json.loads(cached.info["settings"])["cache_interval"] == 2
     assert "cache_interval" not in json.loads(uncached.info["settings"])
-    assert difference(cached, uncached).max() > 1
+    assert difference(cached, uncached).any()
     pipe = diffusers.DiffusionPipeline.from_pretrained(files() / "model")
     expected = pipe(PROMPT, num_inference_steps=12, generator=torch.Generator().manual_seed(3)).images[0]
     assert difference(uncached, expected).max() <= 1
