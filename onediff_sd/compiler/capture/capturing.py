@@ -167,7 +167,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     if written := execution.undo(code):
         code = CodeGuards([*state.code, *call.state.code], ran, hints)
     if changed or written:
-        obstacle = Obstacle(f"changes {changed or written} in a call", _owner(changed or "", twin), writes=True)
+        obstacle = obstacle or Obstacle(f"changes {changed or written} in a call", _owner(changed or "", twin))
+        obstacle.writes = True
     if obstacle:
         return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
 
