@@ -22,7 +22,7 @@ from onediff_sd.compiler.hints import Obstacle, Size
 from onediff_sd.ir.expressions import Tree, function_of
 
 ANY_FLOAT = "any float"
-NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), contextlib.__file__)
 READS_VALUES = ("DataDependentOutputException", "DynamicOutputShapeException")
 
 

@@ -1,16 +1,15 @@
 """Notes which Python functions run during a trace, and takes back what they wrote outside the module."""
 
-import contextlib
 import dis
 import functools
-import sys
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from onediff_sd.compiler.capture.call_events import first_calls
 from onediff_sd.compiler.guards.code import ABSENT, CodeGuards, Ran, cell_contents, is_standard, usage_of
 from onediff_sd.compiler.guards.digests import code_digest
 from onediff_sd.compiler.hints import Hints
@@ -24,20 +23,12 @@ class Execution:
     def __init__(self, hints: Hints) -> None:
         self._hints = hints
         self._code: set[CodeType] = set()
-        self._seen: dict[int, CodeType] = {}  # by id, since hashing code is slow
         self._before: dict[int, tuple[str, Any, dict[Any, Any]]] = {}  # a name, a container, and what it held
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self._cells: dict[tuple[CodeType, str], Any] = {}
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """It sees only this thread."""
-        debugger = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(debugger)
+    def watching(self) -> AbstractContextManager[None]:
+        return first_calls(self._on_call)
 
     def ran(self) -> Ran:
         names = frozenset().union(*(usage_of(code).names for code in self._code))
@@ -75,11 +66,8 @@ class Execution:
                 cell.cell_contents = then
         return changed
 
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
+    def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
-        if id(code) in self._seen:
-            return
-        self._seen[id(code)] = code
         home = frame.f_globals.get("__name__", "")
         is_ours = home.partition(".")[0] in TRACER and not home.startswith("torch.nn.")
         if is_ours or is_standard(home) or code.co_name == "<module>":

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onediff_sd.compiler.capture.call_events import unobserved
 from onediff_sd.compiler.capture.symbols import Symbols
 from onediff_sd.ir import graph, shapes
 
@@ -56,7 +57,8 @@ class SizesAsTensors(TorchFunctionMode):
 class Tracer(TorchDispatchMode):
     def __init__(self, symbols: Symbols, device: torch.device) -> None:
         super().__init__()
-        self.symbols, self.device = symbols, device
+        self.symbols = symbols
+        self.device = device
         self.fake_mode = FakeTensorMode(shape_env=symbols.shape_env, allow_fallback_kernels=False)
         self.nodes: list[dict[str, Any]] = []
         self.last_op: Any = None  # the one under way, for an error's message
@@ -92,6 +94,7 @@ class Tracer(TorchDispatchMode):
                 node |= described[id(like)]
         return self.nodes
 
+    @unobserved()
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
