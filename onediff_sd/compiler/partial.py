@@ -31,8 +31,9 @@ _active: ContextVar["Parts | None"] = ContextVar("parts", default=None)
 class Pause:
     """Stops looking at a module whose state changes with every call, until someone else edits it."""
 
-    def __init__(self, obstacle: Obstacle, view: View) -> None:
+    def __init__(self, obstacle: Obstacle, view: View, keeps_graphs: bool) -> None:
         self.obstacle = obstacle
+        self.keeps_graphs = keeps_graphs  # whether a call that has a graph already may still use it
         self._view = view
         self._edits = Edits(view.state)
 
@@ -55,6 +56,8 @@ class Attempts:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises as the runtime does."""
+        if self._pause and self._pause.keeps_graphs and self.runtime.has_graph_for(args, kwargs):
+            return self.runtime(args, kwargs)
         edits = self._end_pause()
         captures = self.runtime.compiler.captures
         view = self.runtime.last_view
@@ -73,7 +76,7 @@ class Attempts:
         captured = captures.traces != traces and self.runtime.compiler.options.dynamic
         self._captures = self._captures + 1 if captured else 0
         if self._captures >= MAX_CAPTURES:
-            self._begin_pause(Obstacle(f"needs a new graph for every call ({captures.reasons[-1]})"))
+            self._begin_pause(Obstacle(f"needs a new graph for every call ({captures.reasons[-1]})"), keeps_graphs=True)
         return result
 
     def ran_in_python(self) -> None:
@@ -85,9 +88,9 @@ class Attempts:
         self._pause = None
         self.runtime.release()
 
-    def _begin_pause(self, obstacle: Obstacle) -> None:
+    def _begin_pause(self, obstacle: Obstacle, keeps_graphs: bool = False) -> None:
         assert self.runtime.last_view
-        self._pause = Pause(obstacle, self.runtime.last_view)
+        self._pause = Pause(obstacle, self.runtime.last_view, keeps_graphs)
 
     def _end_pause(self) -> set[tuple[int, Any]]:
         """The edits that end it. Raises its obstacle if there are none."""

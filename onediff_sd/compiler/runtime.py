@@ -91,6 +91,7 @@ class Runtime:
         self.module = module
         self.compiler = compiler
         self.narrow = compiler.hints.widened_for_range(module)
+        self._is_part = shared is not None  # the Python around it may write through what it returns
         self.cuda_graphs = CudaGraphs(shared)
         self.programs = Programs({}, self.narrow, compiler.backend)
         self.bindings = Bindings()
@@ -147,6 +148,8 @@ class Runtime:
             if isinstance(graph, Refusal):
                 view.candidates.code_change(graph, call)  # so that a change in it is seen
                 raise Obstacle(graph.obstacle.reason, graph.obstacle.place)
+            if self._is_part and any(path is None for _, path in graph.aliases):
+                raise Obstacle("returns a view of an argument")
             return self._step(view, graph, call)
         except MALFORMED as error:
             suspect = graph in captures.unproven if graph else captures.unproven
@@ -156,6 +159,14 @@ class Runtime:
         captures.drop_unproven()
         self.release()
         return self(args, kwargs)
+
+    def has_graph_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the last view has one. It neither looks at the module anew nor traces."""
+        view = self.last_view
+        if view is None or view.obstacle or not self.is_current():
+            return False
+        graph = view.candidates.find(Call(self.module, args, kwargs, self.compiler.hints, view.device))
+        return graph is not None and not isinstance(graph, Refusal)
 
     def _guess(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
         """Starts the GPU on the last view's graph, and checks the module meanwhile. A stale result is dropped."""
@@ -189,6 +200,8 @@ class Runtime:
             tensors = tensors | {FEATURE: step.forecast.values}
             numbers = numbers | {FEATURE: list(step.forecast.values.shape)}
         outputs = self.run(view, graph, cut, numbers, tensors, call.adapter_scale, call.device)
+        for index, path in graph.aliases if self._is_part else ():
+            outputs[index] = tensors[path]
         if step:
             step.skipped = cut.takes_feature or bool(cut.dropped_outputs)
             step.feature = None
@@ -196,7 +209,12 @@ class Runtime:
                 step.feature = Feature(outputs.pop(), _origin(view, graph, call))
                 cached = self.program(graph, Cut(takes_feature=True), call.device)
                 step.unread = frozenset(tensors.keys() - cached.input_types.keys())
-        return unflatten(graph.outputs, iter(outputs))
+        return self._result(graph, outputs)
+
+    def _result(self, graph: Capture, outputs: list[Any]) -> Any:
+        result = unflatten(graph.outputs, iter(outputs), graph.classes)
+        self.compiler.captures.unproven.discard(graph)
+        return result
 
     def program(self, graph: Capture, cut: Cut, device: torch.device) -> Program:
         made = self.programs.made.get((graph, cut, device))
@@ -227,7 +245,6 @@ class Runtime:
             sizes, inputs = program.inputs(tensors, graph.values_for(view.state.guards, numbers) or {})
             limit = options.max_cached_graph_size if options.use_graph else 0
             outputs = self.cuda_graphs.run(program.executable, self.bindings.weights(program), sizes, inputs, limit)
-        self.compiler.captures.unproven.discard(graph)
         if cut != WHOLE:
             numbers = numbers | {CUT: [cut.returns_feature, cut.takes_feature, *cut.dropped_outputs]}
         others = [example for example in graph.examples if _shapes(example) != _shapes(numbers)]
@@ -246,7 +263,7 @@ class Runtime:
                 program = self.program(graph, cut, device)
                 tensors = {path: _noise(numbers[path], *kind, generator) for path, kind in program.input_types.items()}
                 with program.executable.keeping_generators():
-                    self.run(view, graph, cut, numbers, tensors, 1.0, device)
+                    self._result(graph, self.run(view, graph, cut, numbers, tensors, 1.0, device))
 
 
 def _eager_is_forced() -> bool:

@@ -1,4 +1,7 @@
-"""Attention to a few keys, such as a prompt's 77 tokens, where SDPA's kernels are mostly overhead."""
+"""Attention to a few keys, such as a prompt's 77 tokens, where SDPA's kernels are mostly overhead.
+
+A very wide head goes to `wide_attention`, and all else to SDPA.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,13 @@ from torch import Tensor
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, next_power_of_2, tl
 from onediff_sd.kernels.jit.launch import empty, launch
 from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.wide_attention import wide_attention
 
 MAX_KEYS = 256
 MAX_HEAD_SIZE = 128
 BLOCK_QUERIES = 64
+WIDE_HEAD = 384
+MIN_WIDE_SCORES = 1 << 22  # for one head; fewer do not repay its launches
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
@@ -39,9 +45,13 @@ class Heads(NamedTuple):
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     batch, heads, queries, head_size = query.shape
     keys = key.shape[2]
-    fits = 0 < keys <= MAX_KEYS and head_size <= MAX_HEAD_SIZE and query.element_size() == 2
+    factor = head_size**-0.5 if scale is None else scale
+    alike = query.element_size() == 2 and keys > 0 and key.shape == value.shape == (batch, heads, keys, head_size)
+    if alike and head_size >= WIDE_HEAD and queries * keys >= MIN_WIDE_SCORES:
+        return wide_attention(query, key, value, factor)
+    fits = keys <= MAX_KEYS and head_size <= MAX_HEAD_SIZE
     packed = all(x.stride(3) == 1 and x.stride(1) == head_size for x in (query, key, value))
-    if not (fits and packed and key.shape == value.shape == (batch, heads, keys, head_size)):
+    if not (alike and fits and packed):
         return reference(query, key, value, scale)
     out = empty((batch, queries, heads, head_size), query.dtype, query.device)
     launch(
@@ -52,7 +62,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
         value=Heads.of(value),
         out=out,
         heads=heads,
-        scale=(head_size**-0.5 if scale is None else scale) * math.log2(math.e),
+        scale=factor * math.log2(math.e),
         D=head_size,
         BLOCK_D=max(16, next_power_of_2(head_size)),
         BLOCK_M=BLOCK_QUERIES,

@@ -80,10 +80,10 @@ class Terms(NamedTuple):
 
 @jit
 def load_terms(region: Region, epilogue: Epilogue) -> Terms:
-    x_scale = tl.full((), 1.0, tl.float32)
+    x_scale = tl.cast(1.0, tl.float32)
     w_scale = x_scale
     bias = 0 * x_scale
-    x_zero = tl.full((), 0, tl.int32)
+    x_zero = tl.cast(0, tl.int32)
     w_sums = x_zero
     run = region.rows // epilogue.rows_per_scale
     exists = region.columns < region.N
@@ -112,7 +112,7 @@ def _inside(region: Region) -> Value:
 
 @jit
 def load_addend(region: Region, epilogue: Epilogue) -> Value:
-    block = tl.full((), 0.0, tl.float32)
+    block = tl.cast(0.0, tl.float32)
     if epilogue.addend is not None:
         rows = (region.rows // epilogue.rows_per_addend).to(tl.int64)
         offsets = rows[:, None] * epilogue.addend_stride + region.columns[None, :]

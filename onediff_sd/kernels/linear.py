@@ -21,8 +21,8 @@ from onediff_sd.kernels.epilogue import (
 )
 from onediff_sd.kernels.gemm import epilogue_of, launch_gemm, load_rows, row_source, split_range
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, rounded_for, values_of
-from onediff_sd.kernels.jit.gpu import gpu_of
-from onediff_sd.kernels.jit.language import Value, jit, tl
+from onediff_sd.kernels.jit.gpu import Gpu, gpu_of, triton_release
+from onediff_sd.kernels.jit.language import INTERPRETED, Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.quantize import quantize, written_for
@@ -32,6 +32,8 @@ CUBLAS_ELEMENTS = 3 << 19
 # From so many multiplications, in sums so long, it is faster even with a second kernel for the epilogue.
 CUBLAS_MULTIPLICATIONS = 1 << 36
 CUBLAS_DEPTH = 2048
+PERSISTENT_TILES = 3.0  # for each SM, from which the persistent kernel is faster
+GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
 def reference(
@@ -85,8 +87,15 @@ def linear(
     out = empty((*x.shape[:-1], outputs), to.values.dtype if to else x.dtype, x.device)
     gpu = gpu_of(x.device)
     gemm = tiles.Gemm((len(rows),), len(matrix), rows[0].nbytes, geglu=geglu, splittable=linear_epilogue)
-    tile = tiles.choose(gpu, gemm)
     tma = gpu.hopper and gemm.depth % 16 == 0
+    epilogue = epilogue_of(x, weight, out, bias, residual, gate)
+    if tma and rows.dtype == torch.int8 and _suits_persistent(gpu, gemm, out):
+        from onediff_sd.kernels.persistent_gemm import launch_persistent  # only this needs Gluon
+
+        launch_persistent(rows, matrix, epilogue, to and to.gain, out.view(-1, outputs), geglu, gelu)
+        return Quantized(out, None, x.dtype) if to else out
+
+    tile = tiles.choose(gpu, gemm)
     if geglu and tma:
         weights = tma_descriptor(matrix.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k // rows.element_size()])
     else:
@@ -96,7 +105,7 @@ def linear(
         gemm,
         tile,
         rows.dtype,
-        epilogue_of(x, weight, out, bias, residual, gate),
+        epilogue,
         out,
         tma_output=tma,
         x=row_source(rows, tile.m, tile, tma),
@@ -115,6 +124,13 @@ def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
     wide = min(matrix.numel(), len(rows) * len(matrix)) >= CUBLAS_ELEMENTS
     huge = len(rows) * matrix.numel() >= CUBLAS_MULTIPLICATIONS and rows.shape[1] >= CUBLAS_DEPTH
     return rows.element_size() == 2 and ((bare and wide) or huge)
+
+
+def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, out: Tensor) -> bool:
+    """Gluon's interface is experimental, so it is used only with the releases that we have run."""
+    aligned = out.element_size() <= 2 and out.shape[-1] * out.element_size() % 16 == 0
+    enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
+    return aligned and enough and not INTERPRETED and triton_release() in GLUON_RELEASES
 
 
 def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:

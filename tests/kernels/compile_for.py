@@ -30,6 +30,9 @@ def calls(gpu):
         with mock.patch.object(tiles, "choose", return_value=tile):
             linear.linear(x, weight, randn(1280), geglu=True, to=consumer(640, "static"))
     linear.linear(*operands((8192, 640), (640, 640), None, runs=1), randn(640), randn(8192, 640))
+    wide = operands((4096, 128), (4096, 128), "measured", runs=4096)
+    linear.linear(*wide, randn(4096), geglu=True)
+    attention.wide_attention(*randn(3, 1, 1, 16, 16), scale=1.0)
     if gpu.capability >= 89:
         linear.linear(*operands((8192, 640), (1280, 640), "fp8", runs=1), None, geglu=True, to=consumer(640, "fp8"))
     tokens = operands((2, 2048, 640), (1280, 640), "measured", runs=4096)

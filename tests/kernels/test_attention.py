@@ -31,3 +31,13 @@ def test_large_scores_do_not_overflow():
 def test_many_keys_go_to_sdpa():
     q, k, v = (heads(1, 300, 2, 16, torch.float16) for _ in range(3))
     assert torch.equal(attention(q, k, v), reference(q, k, v))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_a_wide_head_goes_in_chunks(monkeypatch, dtype, scale):
+    monkeypatch.setattr(module, "reference", None)
+    monkeypatch.setattr(module, "MIN_WIDE_SCORES", 0)
+    monkeypatch.setattr("onediff_sd.kernels.wide_attention.MAX_SCORES", 4 * 1100)
+    q, k, v = (heads(2, tokens, 1, 384, dtype) for tokens in (7, 1100, 1100))
+    assert_matches(attention(q, k, v, scale), reference(q.float(), k.float(), v.float(), scale).to(dtype))

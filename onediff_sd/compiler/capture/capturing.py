@@ -38,7 +38,12 @@ class Capture:
     outputs: Any = None  # their structure
     symbols: dict[str, list[Any]] = field(default_factory=dict)
     size_guards: list[Tree] = field(default_factory=list)  # on the sizes and floats that are inputs
+    # The outputs that share an argument's memory: an index, and that argument's path or None for a view of it.
+    aliases: list[list[Any]] = field(default_factory=list)
     examples: list[dict[str, Any]] = field(default_factory=list)  # the shapes and floats of recent calls
+
+    def __post_init__(self) -> None:
+        self.classes: dict[str, type] = {}  # of its outputs, if it was traced in this process
 
     def values_for(self, module: Guards, call: dict[str, Any]) -> dict[str, Any] | None:
         """The symbols' values for a call's shapes and floats, if they pass the guards."""
@@ -140,6 +145,7 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         return symbols.float("argument", path, float(value)) if varying is not None and value == value else value
 
     obstacle = None
+    classes: dict[str, type] = {}
     with torch.inference_mode():
         twin = State(state.root, hints, attribute)
         arguments = State(call.arguments, hints, argument)
@@ -155,7 +161,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
             with tracer, sizes_as_tensors, execution.watching():
                 result = call.apply(type(twin.copy).forward, twin.copy, arguments.copy)
             leaves: list[Any] = []
-            outputs = flatten(result, leaves)
+            outputs = flatten(result, leaves, classes)
+            aliases = tracer.aliases(leaves)
             nodes = tracer.finish(leaves)
         except Exception as error:  # noqa: BLE001, since the module's own code may raise anything
             obstacle = _explain(error, twin, tracer.last_op)
@@ -178,7 +185,11 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     size_guards = symbols.guards()
     module_guards = assumed(state, "attribute")
     call_guards = assumed(call.state, "argument")
-    return Capture(module_guards, call_guards, code.guards, ran, nodes, outputs, symbols.sources, size_guards)
+    traced = Capture(
+        module_guards, call_guards, code.guards, ran, nodes, outputs, symbols.sources, size_guards, aliases
+    )
+    traced.classes = classes
+    return traced
 
 
 def _contents(twin: State, prefix: str = "") -> dict[str, Any]:

@@ -8,11 +8,11 @@ from typing import Any
 
 from onediff_sd.compiler.guards.digests import name_of
 
-_classes: dict[str, type] = {}  # seen in this process; one defined in a function cannot be looked up
+_classes: dict[str, type] = {}  # for a loaded graph, since one defined in a function cannot be looked up
 
 
-def flatten(value: Any, leaves: list[Any]) -> Any:
-    """The structure of `value`. Its leaves are added to `leaves`."""
+def flatten(value: Any, leaves: list[Any], classes: dict[str, type]) -> Any:
+    """The structure of `value`. Its leaves are added to `leaves`, and its containers' classes to `classes`."""
     if isinstance(value, dict):
         kind = "dict"
         members = dict(value)
@@ -28,16 +28,22 @@ def flatten(value: Any, leaves: list[Any]) -> Any:
     if not all(isinstance(key, str | int) for key in members):
         raise TypeError("a graph's result can only have strings and integers as keys")
     cls = type(value)
-    _classes[name_of(cls)] = cls
-    return [kind, [cls.__module__, cls.__qualname__], list(members), [flatten(x, leaves) for x in members.values()]]
+    classes[name_of(cls)] = _classes[name_of(cls)] = cls
+    return [
+        kind,
+        [cls.__module__, cls.__qualname__],
+        list(members),
+        [flatten(x, leaves, classes) for x in members.values()],
+    ]
 
 
-def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+def unflatten(structure: Any, leaves: Iterator[Any], classes: dict[str, type]) -> Any:
     if structure is None:
         return next(leaves)
     kind, (module, name), keys, members = structure
-    cls: Any = _classes.get(f"{module}.{name}") or functools.reduce(getattr, name.split("."), sys.modules[module])
-    values = dict(zip(keys, [unflatten(member, leaves) for member in members], strict=True))
+    known = classes.get(f"{module}.{name}") or _classes.get(f"{module}.{name}")
+    cls: Any = known or functools.reduce(getattr, name.split("."), sys.modules[module])
+    values = dict(zip(keys, [unflatten(member, leaves, classes) for member in members], strict=True))
     has_fields = bool(dataclasses.is_dataclass(cls))
     if kind == "dict" and issubclass(cls, dict):
         return cls(**values) if has_fields else cls(values)

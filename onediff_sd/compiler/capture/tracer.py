@@ -79,6 +79,12 @@ class Tracer(TorchDispatchMode):
         self.nodes.append({"op": kind, "args": [name], "kwargs": {}, "like": fake})
         return self._track(Traced(len(self.nodes) - 1, fake, layout, owner=None if kind == "constant" else name))
 
+    def aliases(self, outputs: list[Any]) -> list[list[Any]]:
+        """As in `Capture`."""
+        inputs = {node["args"][0] for node in self.nodes if node["op"] == "input"}
+        traced = {index: self._traced[id(x)] for index, x in enumerate(outputs) if id(x) in self._traced}
+        return [[index, output.owner] for index, output in traced.items() if output.root.owner in inputs]
+
     def finish(self, outputs: list[Any]) -> list[dict[str, Any]]:
         """The graph as JSON."""
         self.nodes.append({"op": "output", "args": self._encode(outputs), "kwargs": {}})

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend, parse
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.cache import CacheManager, get_cache_manager
 
 from onediff_sd.kernels.jit.driver import Binary
@@ -53,6 +54,7 @@ def lower(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Iterator[Lo
     `triton.compile` has no place for a pass of ours.
     """
     source = _source(kernel, variant)
+    rewrite = rewrite and not kernel.is_gluon()  # which places its own waits and barriers
     target = GPUTarget("cuda", variant.capability, 32)
     backend = make_backend(target)
     options = backend.parse_options(
@@ -96,7 +98,7 @@ def _source(kernel: Kernel, variant: Variant) -> ASTSource:
             attributes[parameter.path] = [["tt.divisibility", 16]]
     groups = groups_of(kernel)
     signature = {name: groups[name](*kind) if name in groups else kind[0] for name, kind in kinds.items()}
-    return ASTSource(kernel, signature, constants, attributes)
+    return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
 
 
 def _with_overlapped_steps(module: Any, context: Any) -> Any:

@@ -50,7 +50,11 @@ def triton_version() -> str:
 
 
 @functools.cache
+def triton_release() -> str:
+    return ".".join(triton_version().split(".")[:2])
+
+
+@functools.cache
 def is_verified(device: torch.device) -> bool:
     """Anywhere else, each new kernel is checked against its reference before it is trusted."""
-    release = ".".join(triton_version().split(".")[:2])
-    return (gpu_of(device).capability, release) in VERIFIED
+    return (gpu_of(device).capability, triton_release()) in VERIFIED

@@ -82,7 +82,7 @@ def launch(
 
 
 def _device_of(arguments: Iterable[Any]) -> torch.device:
-    tensors = (value.base if isinstance(value, TensorDescriptor) else value for value in arguments)
+    tensors = (getattr(value, "base", value) for value in arguments)
     device, *others = {tensor.device for tensor in tensors if isinstance(tensor, Tensor)}
     if others:
         raise RuntimeError(f"Expected all tensors to be on one device, but found {device} and {others[0]}.")

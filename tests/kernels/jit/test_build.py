@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import onediff_sd.kernels
+from onediff_sd.kernels.jit.gpu import triton_release
+from onediff_sd.kernels.linear import GLUON_RELEASES
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227}
 
@@ -20,7 +22,9 @@ def test_every_kernel_compiles_for(capability):
 
     sources = "".join(path.read_text() for path in Path(onediff_sd.kernels.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"\blaunch(?:_gemm)?\(\s*(\w+),", sources)) - {"kernel"}
-    assert {kernel["kernel"] for kernel in compiled} == launched - (set() if capability == 90 else {"fold_taps"})
+    launched -= set() if capability == 90 else {"fold_taps"}
+    launched -= set() if capability == 90 and triton_release() in GLUON_RELEASES else {"linear_persistent"}
+    assert {kernel["kernel"] for kernel in compiled} == launched
     for kernel in compiled:
         assert kernel["shared"] <= SHARED_KB[capability] * 1024
         assert kernel["parameters"] == kernel["passed"]  # our launcher lays them out as Triton does

@@ -1,0 +1,45 @@
+"""Gluon cannot be interpreted, so these need a Hopper GPU. Without one, `jit/test_build.py` compiles the kernel."""
+
+import pytest
+import torch
+
+from onediff_sd.kernels import linear as module
+from onediff_sd.kernels.linear import linear, reference
+from tests.kernels.common import DTYPES, assert_matches, consumer, operands, randn
+
+pytestmark = pytest.mark.gpu
+SHAPES = [(1, 16, 16), (131, 208, 1040), (4300, 1200, 96), (1500, 4112, 400)]  # rows, columns, depth
+
+
+@pytest.fixture(autouse=True)
+def always_persistent(monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(module, "PERSISTENT_TILES", 0)
+    monkeypatch.delattr(module, "launch_gemm")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "columns", "depth"), SHAPES)
+def test_awkward_shapes(rows, columns, depth, dtype):
+    x, weight = operands((2, rows, depth), (columns, depth), "measured", runs=2 * rows, dtype=dtype)
+    for bias, gelu in ((None, False), (randn(columns, dtype=dtype), True)):
+        assert_matches(linear(x, weight, bias, gelu=gelu), reference(x, weight, bias, gelu=gelu))
+
+
+@pytest.mark.parametrize(("ranges", "onward"), [("measured", None), ("static", "static"), ("measured", "measured")])
+@pytest.mark.parametrize(("rows", "columns", "depth"), SHAPES)
+def test_geglu(rows, columns, depth, ranges, onward):
+    x, weight = operands((rows, depth), (2 * columns, depth), ranges, runs=rows)
+    bias, to = randn(2 * columns), consumer(columns, onward)
+    assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
+
+
+@pytest.mark.parametrize("depth", [128, 640, 3072])
+def test_integer_sums_are_exact_and_repeat_on_a_full_gpu(depth):
+    """A stage or an output buffer that was reused too early would show here."""
+    x, weight = operands((8192, depth), (3840, depth), "static", runs=1)
+    weight.scale.fill_(2**-12)
+    exact = (x.values.double() @ weight.values.double().T * 2**-12).half()
+    for _ in range(50):
+        assert torch.equal(linear(x, weight, None), exact)
