@@ -27,6 +27,10 @@ HALF = gl.constexpr(64)
 GROUP = gl.constexpr(32)  # rows of tiles that share a column of weights, while their own rows stay in L2
 SHARED_BYTES = 224 << 10
 
+# Triton renamed these between the releases that we support.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
 
 def launch_persistent(
     x: Tensor, weight: Tensor, epilogue: Epilogue, next_gain: Tensor | None, out: Tensor, geglu: bool, gelu: bool
@@ -92,11 +96,9 @@ def _produce(x: Value, weight: Value, ring: Ring, output: Output, GEGLU: gl.cons
             full = ring.full.index(stage)
             mbarrier.wait(ring.empty.index(stage), ((count // STAGES) & 1) ^ 1)
             mbarrier.expect(full, 2 * TILE * TILE)
-            tma.async_copy_global_to_shared(x, [top, step * TILE], full, ring.x.index(stage))
-            tma.async_copy_global_to_shared(weight, [left, step * TILE], full, ring.weight.index(stage).slice(0, HALF))
-            tma.async_copy_global_to_shared(
-                weight, [second, step * TILE], full, ring.weight.index(stage).slice(HALF, HALF)
-            )
+            tma_load(x, [top, step * TILE], full, ring.x.index(stage))
+            tma_load(weight, [left, step * TILE], full, ring.weight.index(stage).slice(0, HALF))
+            tma_load(weight, [second, step * TILE], full, ring.weight.index(stage).slice(HALF, HALF))
             count += 1
 
 
@@ -150,7 +152,7 @@ def _consume(
         tma.store_wait(0)  # for this consumer's last tile to leave its buffer
         staging.index(WHO).store(y)
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(output.tma, [top, left], staging.index(WHO))
+        tma_store(output.tma, [top, left], staging.index(WHO))
     tma.store_wait(0)
 
 
