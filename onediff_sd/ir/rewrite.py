@@ -1,12 +1,13 @@
 """What the passes share. Our ops take their input as the one positional argument, and all else by keyword."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 
-from onediff_sd.ir.graph import Slot, is_random
+from onediff_sd.ir.graph import Slot, by_name, is_random
 from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 
 aten = torch.ops.aten
@@ -28,10 +29,16 @@ def insert(like: fx.Node, target: Any, *args: Any, shape: Sequence[Any] | None =
     return node
 
 
+def two_results(both: fx.Node, like: fx.Node) -> list[fx.Node]:
+    """Of an op that returns a pair, each like `like`."""
+    return [insert(like, operator.getitem, both, index) for index in range(2)]
+
+
 def permuted(like: fx.Node, x: fx.Node, order: Sequence[int]) -> fx.Node:
     """`x` with its axes in that order. Two permutations become one, or none."""
     if x.target is aten.permute.default:
-        x, order = source(x), [order_of(x)[axis] for axis in order]
+        order = [order_of(x)[axis] for axis in order]
+        x = source(x)
     if list(order) == sorted(order):
         return x
     node = insert(like, aten.permute.default, x, list(order))
@@ -39,12 +46,13 @@ def permuted(like: fx.Node, x: fx.Node, order: Sequence[int]) -> fx.Node:
     return node
 
 
-def source(node: fx.Node) -> Any:
-    return node.args[0]
+def source(node: fx.Node) -> fx.Node:
+    return cast(fx.Node, node.args[0])
 
 
-def order_of(permute: Any) -> list[int]:
-    return [axis % len(permute.args[1]) for axis in permute.args[1]]
+def order_of(permute: fx.Node) -> list[int]:
+    order = cast(list[int], permute.args[1])
+    return [axis % len(order) for axis in order]
 
 
 def shape_of(node: Any) -> tuple[Any, ...]:
@@ -55,36 +63,29 @@ def only_user(node: fx.Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def operands(node: fx.Node, target: Any) -> list[tuple[Any, Any]]:
-    """Its two tensors in either order, if it is that commutative op."""
-    if node.target is not target or node.kwargs or not all("shape" in getattr(x, "meta", ()) for x in node.args):
-        return []
-    a, b = node.args
-    return [(a, b), (b, a)]
-
-
-def is_like(a: Any, b: Any) -> bool:
+def is_like(a: object, b: object) -> bool:
     """Whether they are tensors of one shape, dtype and device."""
     first, second = ([getattr(x, "meta", {}).get(key) for key in ("shape", "dtype", "device")] for x in (a, b))
     return first == second and None not in first
 
 
-def for_each_sample(row: Any, x: fx.Node) -> bool:
+def for_each_sample(row: object, x: fx.Node) -> bool:
     """Whether `x` is [batch, tokens, channels], and `row` is one token of floats for each sample."""
-    floats = getattr(row, "meta", {}).get("dtype") in KERNEL_DTYPES and len(shape_of(x)) == 3
-    return floats and row.meta.get("shape") == (shape_of(x)[0], 1, shape_of(x)[2])
+    meta = getattr(row, "meta", {})
+    floats = meta.get("dtype") in KERNEL_DTYPES and len(shape_of(x)) == 3
+    return floats and meta.get("shape") == (shape_of(x)[0], 1, shape_of(x)[2])
 
 
-def channel_halves(cat: Any) -> list[Any] | None:
+def channel_halves(cat: fx.Node) -> list[fx.Node] | None:
     """The two tensors of one kind that it joins along the last axis, if it does."""
     if cat.target is not aten.cat.default:
         return None
-    parts, axis = cat.args[0], cat.args[1] if len(cat.args) > 1 else 0
+    parts, axis = by_name(cat.target, cat.args, cat.kwargs).values()
     alike = all(x.meta.get("dtype") == cat.meta["dtype"] and shape_of(x)[:-1] == shape_of(cat)[:-1] for x in parts)
     return parts if alike and len(parts) == 2 and axis in (-1, len(shape_of(cat)) - 1) else None
 
 
-def names_of(node: Any) -> tuple[str, ...]:
+def names_of(node: object) -> tuple[str, ...]:
     """The weights that a node stands for, if any."""
     kind, name = getattr(node, "meta", {}).get("source", (None, ""))
     return (name,) if kind == "weight" else name.names if kind == "slot" else ()

@@ -33,6 +33,7 @@ CUBLAS_ELEMENTS = 3 << 19
 CUBLAS_MULTIPLICATIONS = 1 << 36
 CUBLAS_DEPTH = 2048
 PERSISTENT_TILES = 3.0  # for each SM, from which the persistent kernel is faster
+PERSISTENT_GEGLU_DEPTH = 512  # a shorter main loop cannot hide the other consumer's GEGLU
 GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
@@ -89,7 +90,7 @@ def linear(
     gemm = tiles.Gemm((len(rows),), len(matrix), rows[0].nbytes, geglu=geglu, splittable=linear_epilogue)
     tma = gpu.hopper and gemm.depth % 16 == 0
     epilogue = epilogue_of(x, weight, out, bias, residual, gate)
-    if tma and rows.dtype == torch.int8 and _suits_persistent(gpu, gemm, out):
+    if tma and rows.dtype == torch.int8 and residual is None and gate is None and _suits_persistent(gpu, gemm, out):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only this needs Gluon
 
         launch_persistent(rows, matrix, epilogue, to and to.gain, out.view(-1, outputs), geglu, gelu)
@@ -130,6 +131,7 @@ def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, out: Tensor) -> bool:
     """Gluon's interface is experimental, so it is used only with the releases that we have run."""
     aligned = out.element_size() <= 2 and out.shape[-1] * out.element_size() % 16 == 0
     enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
+    enough &= not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH
     return aligned and enough and not INTERPRETED and triton_release() in GLUON_RELEASES
 
 

@@ -2,7 +2,8 @@
 
 One program stays on each SM. Its producer warp keeps a ring of shared-memory stages full by TMA. Its two
 consumer warpgroups take 128 x 128 tiles in turn ("ping-pong"), so that one's epilogue runs while the
-other has the tensor cores. That pays where an SM gets several tiles; `linear_gemm` has the rest.
+other has the tensor cores. That pays where an SM gets several tiles. `linear_gemm` has the rest,
+and all with a residual or a gate, whose loads would take more registers than a consumer has.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, apply_geglu, plus_addend
+from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, apply_geglu
 from onediff_sd.kernels.int8 import rounded_for
 from onediff_sd.kernels.jit.gpu import gpu_of
 from onediff_sd.kernels.jit.language import Value, cdiv
@@ -148,7 +149,6 @@ def _consume(
             y = rounded_for(output.pointer, apply_geglu(values, gates, region, epilogue, next_gain))
         else:
             y = activated(acc, region, None, epilogue, output.pointer, GELU)
-            y = plus_addend(y, region, None, epilogue, None).to(output.pointer.dtype.element_ty)
         tma.store_wait(0)  # for this consumer's last tile to leave its buffer
         staging.index(WHO).store(y)
         hopper.fence_async_shared()

@@ -210,7 +210,7 @@ def test_token_merging(device, random):
         return step(pipe)
 
     twins = Twins(device, 16).compile()
-    twins.check(merged, slow="_tome_info")
+    twins.check(merged, slow="transformer_blocks.0" if random else "_tome_info")
     assert twins.tested.unet.graph_stats().captures
     twins.change(tomesd.remove_patch)
     twins.check(step, captures=1)

@@ -30,7 +30,7 @@ def calls(gpu):
         with mock.patch.object(tiles, "choose", return_value=tile):
             linear.linear(x, weight, randn(1280), geglu=True, to=consumer(640, "static"))
     linear.linear(*operands((8192, 640), (640, 640), None, runs=1), randn(640), randn(8192, 640))
-    wide = operands((4096, 128), (4096, 128), "measured", runs=4096)
+    wide = operands((4096, 512), (4096, 512), "measured", runs=4096)
     linear.linear(*wide, randn(4096), geglu=True)
     attention.wide_attention(*randn(3, 1, 1, 16, 16), scale=1.0)
     if gpu.capability >= 89:

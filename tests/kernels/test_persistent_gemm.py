@@ -16,6 +16,7 @@ def always_persistent(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(module, "PERSISTENT_TILES", 0)
+    monkeypatch.setattr(module, "PERSISTENT_GEGLU_DEPTH", 0)
     monkeypatch.delattr(module, "launch_gemm")
 
 

@@ -5,11 +5,12 @@ out once for each set of input shapes, so a repeated block costs little more tha
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
 from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
@@ -29,20 +30,30 @@ NORMS_WITH_STATE = {aten.batch_norm.default: "training", aten.instance_norm.defa
 MAX_CONSTANT = 1 << 16  # elements
 
 
+class View(NamedTuple):
+    """How a tensor is taken from another."""
+
+    base: "Traced"
+    op: OpOverload
+    rest: list[Any]  # of the op's arguments
+    kwargs: dict[str, Any]
+    output: int | None  # which, if it has several
+
+
 @dataclass(eq=False)
 class Traced:
     """What a fake tensor stands for. A view is made again from its base once their memory has been written."""
 
     node: int
-    fake: Any
+    fake: Tensor
     layout: int  # equal for tensors of one shape, strides, dtype and device
-    view: tuple["Traced", Any, list[Any], dict[str, Any], int | None] | None = None  # base, op, the rest, which output
+    view: View | None = None
     writes: int = 0  # to its memory, that `node` reflects
     owner: str | None = None  # the argument or weight that it is
 
     @property
     def root(self) -> "Traced":
-        return self.view[0].root if self.view else self
+        return self.view.base.root if self.view else self
 
 
 class SizesAsTensors(TorchFunctionMode):
@@ -115,7 +126,7 @@ class Tracer(TorchDispatchMode):
         self.last_op = None
         return result
 
-    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten.view.default:  # our ops choose their own strides
             op = aten.reshape.default
         if op is aten.dropout.default and not (args[1] and args[2]):
@@ -135,7 +146,7 @@ class Tracer(TorchDispatchMode):
         outputs = [result and self._result(op, args, kwargs, result, index) for index, result in enumerate(results)]
         return outputs if len(op._schema.returns) == 1 else tuple(outputs)
 
-    def _infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _infer(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """For each output, its fake, its layout, and whether it is a view. None if the op returns its input."""
         key = (op, self._key(args), self._key(list(kwargs.items())))
         if key not in self._results:
@@ -160,7 +171,7 @@ class Tracer(TorchDispatchMode):
                 self._results[key] = out
         return self._results[key]
 
-    def _result(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any, index: int | None) -> Tensor:
+    def _result(self, op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any, index: int | None) -> Tensor:
         fake, layout, is_view = result
         if op in SAME_VALUES:
             node = self._node(args[0])
@@ -176,10 +187,11 @@ class Tracer(TorchDispatchMode):
         traced = Traced(node, fake, layout)
         if is_view:
             base = self._traced[id(args[0])]
-            traced.view, traced.writes = (base, op, self._encode(args[1:]), self._encode(kwargs), index), base.writes
+            traced.view = View(base, op, self._encode(args[1:]), self._encode(kwargs), index)
+            traced.writes = base.writes
         return self._track(traced)
 
-    def _arithmetic(self, op: Any, args: Any, kwargs: dict[str, Any], out: Tensor) -> int:
+    def _arithmetic(self, op: OpOverload, args: Any, kwargs: dict[str, Any], out: Tensor) -> int:
         """With the float in a tensor, so that a CUDA graph can be given another, but at a number's precision."""
         wide = graph.encode(torch.promote_types(out.dtype, torch.float32))
         x = {"node": self._emit(aten.to.dtype, [self._encode(args[0]), wide], {}, None)}
@@ -194,7 +206,7 @@ class Tracer(TorchDispatchMode):
         floats = {"node": self._emit("floats", [], {}, None)}
         return {"node": self._emit(aten.select.int, [floats, 0, self._floats.index(value.node.expr)], {}, None)}
 
-    def _write(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """An in-place op becomes its plain form, and the tensor then stands for that result."""
         if op is aten.fill_.Scalar and self.symbols.varies_at_one_size(args[1]):  # or its value would be a guard
             like = {"dtype": args[0].dtype, "device": args[0].device}
@@ -209,21 +221,24 @@ class Tracer(TorchDispatchMode):
         if root.owner is not None:
             raise RuntimeError(f"it writes into {root.owner}, and a graph has no side effects")
         value = self._node(self._call(aten.to.dtype, (self._call(plain, args, kwargs), target.fake.dtype), {}))
-        root.node, root.writes = self._root_with(target, value), root.writes + 1
+        root.node = self._root_with(target, value)
+        root.writes += 1
         return args[0]
 
     def _root_with(self, target: Traced, value: int) -> int:
         """The root's node, once `target` has taken this value."""
         if target.view is None:
             return value
-        root, (base, op, rest, kwargs, _) = target.root, target.view
+        root = target.root
+        base, op, rest, kwargs, _ = target.view
         if op in SAME_VALUES:
             return self._root_with(base, value)
         if op is aten.slice.Tensor:
             parts = [{"node": self._replay(base, root.node, like=True)}, {"node": value}, *rest]
             return self._root_with(base, self._emit(aten.slice_scatter.default, parts, kwargs, base.fake))
         # Number the root's elements, and view those numbers as the target views the root.
-        shape, device = self._encode(list(root.fake.shape)), graph.encode(root.fake.device)
+        shape = self._encode(list(root.fake.shape))
+        device = graph.encode(root.fake.device)
         numbers = self._emit(aten.arange.default, [self._encode(root.fake.numel())], {"device": device}, None)
         numbers = self._replay(target, self._emit(aten.reshape.default, [{"node": numbers}, shape], {}, None))
         flat = [self._emit(aten.reshape.default, [{"node": n}, [-1]], {}, None) for n in (root.node, numbers, value)]
@@ -242,7 +257,8 @@ class Tracer(TorchDispatchMode):
         if (traced := self._traced.get(id(tensor))) is None:
             raise RuntimeError("it reads a tensor that is no argument, parameter, buffer or attribute of the module")
         if traced.view and traced.writes != (root := traced.root).writes:
-            traced.node, traced.writes = self._replay(traced, root.node, like=True), root.writes
+            traced.node = self._replay(traced, root.node, like=True)
+            traced.writes = root.writes
         return traced.node
 
     def _emit(

@@ -25,7 +25,8 @@ def _rewrite(node: Any) -> fx.Node | None:
     if node.target is aten.permute.default:
         return permuted(node, source(node), order_of(node))
     if node.target is aten.transpose.int and rank:
-        order, (a, b) = list(range(rank)), node.args[1:]
+        order = list(range(rank))
+        a, b = node.args[1:]
         order[a], order[b] = order[b], order[a]
         return permuted(node, source(node), order)
 

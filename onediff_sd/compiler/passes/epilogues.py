@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from onediff_sd.ir.graph import by_name
 from onediff_sd.ir.patterns import CASTS, matches
 from onediff_sd.ir.rewrite import (
     aten,
@@ -16,9 +17,9 @@ from onediff_sd.ir.rewrite import (
     insert,
     is_like,
     only_user,
-    operands,
     shape_of,
     source,
+    two_results,
 )
 from onediff_sd.kernels.conv2d import conv2d
 from onediff_sd.kernels.group_norm import group_norm
@@ -84,8 +85,16 @@ def _gelu(node: fx.Node, op: fx.Node) -> None:
 
 
 def _gate(node: fx.Node) -> bool:
-    for op, gate in operands(node, aten.mul.Tensor):
-        if _is_bare(op, linear) and op is not gate and is_like(node, op) and for_each_sample(gate, op):
+    for found in matches((aten.mul.Tensor, "op", "gate"), node):
+        op = found["op"]
+        gate = found["gate"]
+        if (
+            _is_bare(op, linear)
+            and op is not gate
+            and is_like(node, op)
+            and for_each_sample(gate, op)
+            and _leads_only_to(op, node)
+        ):
             node.replace_all_uses_with(_absorb(node, op, shape_of(op), gate=gate))
             return True
     return False
@@ -112,18 +121,17 @@ def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:
     chunk = source(value)
     if chunk.target is not aten.chunk.default or (value.args[1], gate.args) != (0, (chunk, 1)):
         return False
-    op, axis = source(chunk), chunk.args[2] if len(chunk.args) > 2 else 0
-    halves = chunk.args[1] == 2 and axis in (-1, len(shape_of(node)) - 1) and shape_of(value) == shape_of(gate)
+    op, chunks, axis = by_name(chunk.target, chunk.args, chunk.kwargs).values()
+    halves = chunks == 2 and axis in (-1, len(shape_of(node)) - 1) and shape_of(value) == shape_of(gate)
     if not (halves and _is_bare(op, linear) and all(map(only_user, (value, gate, gated)))):
         return False
     node.replace_all_uses_with(_absorb(node, op, shape_of(node), geglu=True))
     return True
 
 
-def _join(cat: Any, norm: Any) -> None:
+def _join(cat: fx.Node, norm: fx.Node) -> None:
     """`norm` is the first to read `cat`; it joins the tensors as it measures them, and later readers take that."""
     if norm.target is group_norm and source(norm) is cat and (parts := channel_halves(cat)):
-        both = insert(norm, group_norm, parts[0], **norm.kwargs, skip=parts[1])
-        result, joined = insert(norm, operator.getitem, both, 0), insert(norm, operator.getitem, both, 1)
+        result, joined = two_results(insert(norm, group_norm, parts[0], **norm.kwargs, skip=parts[1]), norm)
         norm.replace_all_uses_with(result)
         cat.replace_all_uses_with(joined)

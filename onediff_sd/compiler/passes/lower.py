@@ -4,6 +4,7 @@ Leaves our ops, between permutations that put the channels last and back.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -34,20 +35,20 @@ def _stored(weight: fx.Node) -> fx.Node:
     return slot(weight, names_of(weight), shape_of(weight)) if names_of(weight) else weight
 
 
-def _channels_last(node: fx.Node, op: Any, x: fx.Node, **kwargs: Any) -> fx.Node:
+def _channels_last(node: fx.Node, op: Callable[..., object], x: fx.Node, **kwargs: Any) -> fx.Node:
     batch, channels, *sides = shape_of(node)
     last = len(sides) + 1
     x = permuted(node, x, [0, *range(2, last + 1), 1])
     return permuted(node, insert(node, op, x, shape=(batch, *sides, channels), **kwargs), [0, last, *range(1, last)])
 
 
-def _linear(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any) -> fx.Node | None:
+def _linear(node: fx.Node, input: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node | None:
     if len(shape_of(weight)) != 2 or (bias and shape_of(bias) != shape_of(weight)[:1]):
         return None
     return insert(node, linear, input, weight=_stored(weight), bias=bias)
 
 
-def _conv2d(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any, **geometry: Any) -> fx.Node | None:
+def _conv2d(node: fx.Node, input: fx.Node, weight: fx.Node, bias: fx.Node | None, **geometry: Any) -> fx.Node | None:
     if (steps := square(len(shape_of(input)), **geometry)) is None:
         return None
     if is_pointwise(shape_of(weight), *steps):
@@ -55,13 +56,29 @@ def _conv2d(node: fx.Node, input: fx.Node, weight: fx.Node, bias: Any, **geometr
     return _channels_last(node, conv2d, input, weight=_stored(weight), bias=bias, stride=steps[0], padding=steps[1])
 
 
-def _group_norm(node: fx.Node, input: Any, num_groups: int, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
+def _group_norm(
+    node: fx.Node,
+    input: fx.Node,
+    num_groups: int,
+    weight: fx.Node | None,
+    bias: fx.Node | None,
+    eps: float,
+    **_: object,
+) -> fx.Node | None:
     if weight and bias and len(shape_of(node)) > 2 and shape_of(weight)[0] in range(num_groups * MAX_GROUP_WIDTH + 1):
         return _channels_last(node, group_norm, input, groups=num_groups, weight=weight, bias=bias, eps=eps)
     return None
 
 
-def _layer_norm(node: fx.Node, input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
+def _layer_norm(
+    node: fx.Node,
+    input: fx.Node,
+    normalized_shape: list[int],
+    weight: fx.Node | None,
+    bias: fx.Node | None,
+    eps: float,
+    **_: object,
+) -> fx.Node | None:
     plain = isinstance(eps, float) and all(row.meta["dtype"] in KERNEL_DTYPES for row in (weight, bias) if row)
     if plain and len(normalized_shape) == 1 and shape_of(node)[-1] in range(MAX_CHANNELS + 1):
         centered = node.target is aten.layer_norm.default
@@ -69,16 +86,20 @@ def _layer_norm(node: fx.Node, input: Any, normalized_shape: Any, weight: Any, b
     return None
 
 
-def _attention(node: fx.Node, query: Any, key: Any, value: Any, scale: Any, **options: Any) -> fx.Node | None:
+def _attention(
+    node: fx.Node, query: fx.Node, key: fx.Node, value: fx.Node, scale: float | None, **options: object
+) -> fx.Node | None:
     plain = not any(options.values()) and all(len(shape_of(x)) == 4 for x in (query, key, value))
     return insert(node, attention, query, key=key, value=value, scale=scale) if plain else None
 
 
-def _upsample(node: fx.Node, input: fx.Node, output_size: Any, scale_factors: Any) -> fx.Node | None:
+def _upsample(
+    node: fx.Node, input: fx.Node, output_size: list[int] | None, scale_factors: list[float] | None
+) -> fx.Node | None:
     return _channels_last(node, upsample, input, size=output_size) if output_size or scale_factors == [2, 2] else None
 
 
-RULES: dict[Any, Any] = {
+RULES: dict[object, Callable[..., fx.Node | None]] = {
     aten.linear.default: _linear,
     aten.conv2d.default: _conv2d,
     aten.group_norm.default: _group_norm,

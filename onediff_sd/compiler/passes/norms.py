@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from onediff_sd.ir.patterns import matches, unrounded, unwidened
-from onediff_sd.ir.rewrite import aten, for_each_sample, insert, is_like, operands, shape_of, source
+from onediff_sd.ir.rewrite import aten, for_each_sample, insert, is_like, shape_of, source
 from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
 
@@ -24,7 +24,8 @@ def fuse_norms(graph: fx.Graph) -> None:
 
 def _written_out(node: fx.Node) -> fx.Node | None:
     for found in matches(RMS_NORM, node):
-        x, eps = found["x"], found["eps"]
+        x = found["x"]
+        eps = found["eps"]
         if is_like(node, x) and isinstance(eps, float) and shape_of(x) and shape_of(x)[-1] in range(MAX_CHANNELS + 1):
             return insert(node, layer_norm, x, weight=None, bias=None, eps=eps, centered=False)
     return None
@@ -32,10 +33,14 @@ def _written_out(node: fx.Node) -> fx.Node | None:
 
 def _affine(node: fx.Node) -> fx.Node | None:
     for target, term in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
-        for norm, row in operands(node, target):
-            free = norm.target is layer_norm and not (norm.kwargs[term] or norm.kwargs["bias"])
+        for found in matches((target, "norm", "row"), node) if node.target is target else ():
+            norm = found["norm"]
+            row = found["row"]
+            if not (is_like(node, norm) and norm.target is layer_norm and "shape" in getattr(row, "meta", ())):
+                continue
+            free = not (norm.kwargs[term] or norm.kwargs["bias"])
             for_all = shape_of(row) == shape_of(norm)[-1:] and row.meta["dtype"] in KERNEL_DTYPES
-            if free and is_like(node, norm) and (for_all or for_each_sample(row, norm)):
+            if free and (for_all or for_each_sample(row, norm)):
                 return insert(node, layer_norm, source(norm), **norm.kwargs | {term: row})
     return None
 

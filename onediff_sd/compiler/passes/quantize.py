@@ -23,7 +23,7 @@ from onediff_sd.kernels.quantize import quantize
 def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     for node in list(graph.nodes):
         if node.target in (linear, conv2d) and any(name in int8 for name in names_of(node.kwargs["weight"])):
-            weight = node.kwargs["weight"]
+            weight: Any = node.kwargs["weight"]
             if not _round_in_producer(node, weight, int8):
                 x = source(node)
                 first, second = channel_halves(x) or (x, None)
@@ -33,15 +33,16 @@ def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
                 node.update_arg(0, insert(node, quantize, first, shape=shape_of(x), **options))
 
 
-def _round_in_producer(layer: Any, weight: fx.Node, int8: Mapping[str, Int8Weight]) -> bool:
-    x, reshapes, static = source(layer), list[Any](), int8[names_of(weight)[0]].static
+def _round_in_producer(layer: fx.Node, weight: fx.Node, int8: Mapping[str, Int8Weight]) -> bool:
+    x = source(layer)
+    static = int8[names_of(weight)[0]].static
     if any(x in reader.kwargs.values() for reader in x.users):
         return False
     shared = all(reader.target is linear and read_alike(reader, layer, int8) for reader in x.users)
-    while (
-        x.target is aten.reshape.default and only_user(x) and shape_of(x)[-1:] == source(x).meta.get("shape", ())[-1:]
-    ):
-        x, reshapes = source(x), [*reshapes, x]
+    reshapes = []
+    while _keeps_channels(x) and only_user(x):
+        reshapes.append(x)
+        x = source(x)
     producer = source(x) if x.target is operator.getitem and x.args[1] == 0 else x
     if not (only_user(x) or (shared and not reshapes)):
         return False
@@ -55,3 +56,7 @@ def _round_in_producer(layer: Any, weight: fx.Node, int8: Mapping[str, Int8Weigh
     for reshape in reshapes:
         reshape.replace_all_uses_with(insert(reshape, Quantized.reshape, *reshape.args))
     return True
+
+
+def _keeps_channels(node: fx.Node) -> bool:
+    return node.target is aten.reshape.default and shape_of(node)[-1:] == source(node).meta.get("shape", ())[-1:]

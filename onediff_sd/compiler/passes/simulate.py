@@ -37,14 +37,16 @@ def _range_axes(layer: fx.Node) -> tuple[int, ...]:
 
 
 def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.Node:
-    x, whole = source(layer), shape_of(source(layer))
+    x = source(layer)
+    whole = shape_of(x)
 
     def then(target: Any, *args: Any, shape: Any = whole, dtype: torch.dtype = torch.float32) -> fx.Node:
         node = insert(layer, target, *args, shape=shape)
         node.meta["dtype"] = dtype
         return node
 
-    gain, scale = _constant(layer, weight.gain.view(-1, *[1] * (-1 - axes[0]))), None
+    gain = _constant(layer, weight.gain.view(-1, *[1] * (-1 - axes[0])))
+    scale = None
     y = then(aten.mul.Tensor, then(aten.to.dtype, x, torch.float32), gain)
     if not weight.static:
         ranges = [1 if axis in axes else size for axis, size in enumerate(whole, -len(whole))]
