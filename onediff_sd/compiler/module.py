@@ -213,6 +213,13 @@ def uncompiled(module: Module) -> Module:
     return cast(Module, module._compiled.module) if isinstance(module, CompiledModule) else module
 
 
+def release(module: CompiledModule) -> None:
+    """Let go of the module's weights and its CUDA graphs, for a caller that moves its layers one by one."""
+    with module._compiled.compiler.lock:
+        module._compiled.whole.release()
+        module._compiled.parts.release()
+
+
 def make_room_with(module: CompiledModule, making_room: Callable[[], AbstractContextManager[None]]) -> None:
     """Its backend enters that context around each build that takes much memory."""
     module._compiled.compiler.backend.making_room = making_room

@@ -1,0 +1,49 @@
+"""Step caching under ComfyUI's samplers, which tell a model its noise level but not its step."""
+
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from onediff_sd.compiler.step_forecast import StepCache
+from onediff_sd.errors import notice_once
+
+
+class CachedSteps:
+    def __init__(self, denoiser: nn.Module, interval: int) -> None:
+        self._denoiser = denoiser
+        self._interval = interval
+        self._cache: StepCache | None = None
+        self._index = 0
+        self._calls: Counter[Hashable] = Counter()  # in this step, by their prompts
+
+    def step(self, options: dict[str, Any]) -> AbstractContextManager[object]:
+        """Around one call of the denoiser, with these `transformer_options`."""
+        if not {"sample_sigmas", "sigmas", "uuids"} <= options.keys():
+            return nullcontext()
+        schedule = options["sample_sigmas"].tolist()
+        index = step_index(schedule, options["sigmas"].max().item())
+        if self._cache is None or index < self._index:  # some samplers go back to more noise
+            self._cache = StepCache(len(schedule) - 1, self._interval)
+        if index != self._index:
+            self._calls.clear()
+        self._index = index
+        prompts = tuple(options["uuids"])
+        self._calls[prompts] += 1
+        return self._cache.step(self._denoiser, index, (prompts, self._calls[prompts]))
+
+    def finish(self) -> None:
+        if self._cache and not self._cache.can_gain:
+            notice_once(f"There are too few steps for a cache_interval of {self._interval}, so all ran in full.")
+        elif self._cache and not self._cache.skipped_calls:
+            notice_once("cache_interval saved nothing: that needs a UNet or a transformer that runs as one graph.")
+        self._cache = None
+        self._index = 0
+        self._calls.clear()
+
+
+def step_index(schedule: list[float], sigma: float) -> int:
+    """A noise level between two of the schedule's belongs to the step that starts at the higher."""
+    return sum(level >= sigma for level in schedule[1:-1])
