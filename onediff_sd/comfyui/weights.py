@@ -25,7 +25,7 @@ class Weights:
 
     def __init__(self, model: nn.Module) -> None:
         # Not the model itself: ComfyUI takes one that outlives its patchers for a leak.
-        self._modules = {name: module for name, module in model.named_modules() if name}
+        self._modules = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
         self._float_bytes = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
         self._sources: dict[str, Tensor] = {}
         self.gains: dict[str, Tensor] = {}  # of the weights that become 8-bit, by their key in the state dict

@@ -1,16 +1,20 @@
 """Running a pipeline to measure it, without changing it."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from diffusers import DiffusionPipeline
 from torch import nn
 
 from onediff_sd.quant.calibration.prompts import SHIPPED_PROMPTS, listed, read_prompts
 from onediff_sd.quant.selection import denoiser_name
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
 
 Arguments = dict[str, Any]  # of one call of a pipeline
 

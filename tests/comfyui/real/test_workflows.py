@@ -1,0 +1,287 @@
+"""Workflows in a real ComfyUI, each against the same workflow without our nodes."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.comfyui.real.server import NODE_FOLDER, Node, prepare_folder, serving, wait_for
+
+ROUNDING = 1e-3  # in float32, over two guided steps
+ONE_STEP_AT_8_BITS = 0.06
+LORA_LAYERS = {  # each with its weight's shape
+    "input_blocks.1.1.transformer_blocks.0.attn1.to_q": (64, 64),
+    "output_blocks.3.1.transformer_blocks.0.ff.net.2": (64, 256),
+    "output_blocks.3.0.out_layers.3": (64, 64, 3, 3),
+    "out.2": (4, 64, 3, 3),
+    "single_blocks.1.linear1": (896, 128),
+}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    base = tmp_path_factory.mktemp("comfyui")
+    prepare_folder(base)
+    generator = torch.Generator().manual_seed(0)
+    lora = {}
+    for name, (outputs, inputs, *taps) in LORA_LAYERS.items():
+        down = torch.randn(4, inputs, *taps, generator=generator)
+        up = torch.randn(outputs, 4, *[1 for _ in taps], generator=generator)
+        lora[f"diffusion_model.{name}.lora_down.weight"] = down / down[0].numel() ** 0.5
+        lora[f"diffusion_model.{name}.lora_up.weight"] = up / 2
+    save_file(lora, base / "models" / "loras" / "ink.safetensors")
+    return base
+
+
+@pytest.fixture(scope="module")
+def server(base):
+    with serving(base) as server:
+        yield server
+
+
+def model(family="sd15", storage="float32"):
+    return Node("miniature_model", family=family, storage=storage)
+
+
+def ours(model, bits=16, cache_interval=1):
+    return Node("OneDiffSDModel", model=model, bits=str(bits), cache_interval=cache_interval)
+
+
+def lora(model, strength=1.0):
+    return Node("LoraLoaderModelOnly", model=model, lora_name="ink.safetensors", strength_model=strength)
+
+
+def sampler(server, model, size=(64, 64, 1), tokens=77, control=False, **settings):
+    width, height, batch = size
+    positive = Node("random_prompt", seed=1, tokens=tokens)
+    negative = Node("random_prompt", seed=2, tokens=tokens)
+    if control:
+        both = Node(
+            "ControlNetApplyAdvanced",
+            positive=positive,
+            negative=negative,
+            control_net=Node("miniature_controlnet"),
+            image=Node("EmptyImage", width=64, height=64, batch_size=1, color=0x3080C0),
+            strength=1.0,
+            start_percent=0.0,
+            end_percent=1.0,
+        )
+        positive = (both, 0)
+        negative = (both, 1)
+    defaults = {"seed": 0, "steps": 2, "cfg": 4.0, "sampler_name": "euler", "scheduler": "normal", "denoise": 1.0}
+    return Node(
+        "KSampler",
+        model=Node("record_predictions", model=model, run=next(server.runs)),
+        positive=positive,
+        negative=negative,
+        latent_image=Node("EmptyLatentImage", width=width, height=height, batch_size=batch),
+        **defaults | settings,
+    )
+
+
+def sample(server, model, **settings):
+    return server.report(latent=sampler(server, model, **settings), model=model)
+
+
+def error(actual, expected, key="values"):
+    actual = torch.tensor(actual[key])
+    expected = torch.tensor(expected[key])
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def test_one_capture_serves_all_sizes_prompts_and_samplers(server):
+    cases = [
+        {},
+        {"size": (128, 80, 3), "tokens": 154},
+        {"size": (72, 88, 1), "sampler_name": "dpmpp_2m_sde", "scheduler": "karras", "steps": 3},
+        {"cfg": 1.0, "sampler_name": "heun"},
+    ]
+    for case in cases:
+        fast = sample(server, ours(model()), **case)
+        assert error(fast, sample(server, model(), **case)) < ROUNDING
+        assert (fast["captures"], fast["obstacle"]) == (["first call"], None)
+
+
+def test_a_lora_before_or_after_costs_no_capture(server):
+    before = sample(server, ours(model()))
+    expected = sample(server, lora(model()))
+    assert error(expected, before) > 0.1
+    for patched in (lora(ours(model())), ours(lora(model()))):
+        fast = sample(server, patched)
+        assert error(fast, expected) < ROUNDING
+        assert fast["captures"] == before["captures"]
+    assert sample(server, ours(model()))["values"] == before["values"]
+
+
+def test_controlnet(server):
+    expected = sample(server, model(), control=True)
+    fast = sample(server, ours(model()), control=True)
+    assert error(expected, sample(server, model())) > 0.05
+    assert error(fast, expected) < ROUNDING
+    assert fast["obstacle"] is None
+
+
+PATCHES = {
+    "FreeU_V2": {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2},
+    "PerturbedAttentionGuidance": {"scale": 3.0},
+    "PatchModelAddDownscale": {
+        "block_number": 1,
+        "downscale_factor": 2.0,
+        "start_percent": 0.0,
+        "end_percent": 0.35,
+        "downscale_after_skip": True,
+        "downscale_method": "bicubic",
+        "upscale_method": "bicubic",
+    },
+    "SelfAttentionGuidance": {"scale": 2.0, "blur_sigma": 2.0},
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_model_patch_before_or_after(server, patch):
+    def patched(model):
+        return Node(patch, model=model, **PATCHES[patch])
+
+    size = (128, 128, 1)
+    expected = sample(server, patched(model()), size=size)
+    assert error(expected, sample(server, model(), size=size)) > 10 * ROUNDING
+    assert error(sample(server, patched(ours(model())), size=size), expected) < ROUNDING
+    fast = sample(server, ours(patched(model())), size=size)
+    assert error(fast, expected) < ROUNDING
+    assert (fast["obstacle"] is None) == (patch in ("FreeU_V2", "PerturbedAttentionGuidance"))
+
+
+def test_a_wrapper_that_is_added_later_still_runs(server):
+    def cached(model):
+        return Node("EasyCache", model=model, reuse_threshold=3.0, start_percent=0.0, end_percent=1.0, verbose=False)
+
+    expected = sample(server, cached(model()), steps=6)
+    assert error(expected, sample(server, model(), steps=6)) > 10 * ROUNDING
+    fast = sample(server, cached(ours(model())), steps=6)
+    assert error(fast, expected) < ROUNDING
+    assert fast["obstacle"] is None
+
+
+@pytest.mark.parametrize("family", ["sdxl", "flux"])
+def test_other_families_at_16_bits(server, family):
+    for size in ((64, 64, 1), (96, 128, 2)):
+        fast = sample(server, ours(model(family)), size=size)
+        assert error(fast, sample(server, model(family), size=size)) < ROUNDING
+        assert (fast["captures"], fast["obstacle"]) == (["first call"], None)
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl", "flux"])
+def test_8_bits_with_and_without_a_lora(server, family):
+    plain = model(family)
+    expected = sample(server, plain, steps=1)
+    first = sample(server, ours(plain, 8), steps=1)
+    assert first["int8"] > 0
+    assert first["obstacle"] is None
+    assert first["loaded"] == first["size"] < 0.75 * expected["size"]
+    assert 0 < error(first, expected, "prediction") < ONE_STEP_AT_8_BITS
+
+    with_lora = sample(server, lora(plain), steps=1)
+    assert error(with_lora, expected, "prediction") > 2 * ONE_STEP_AT_8_BITS
+    before = sample(server, ours(lora(plain), 8), steps=1)
+    after = sample(server, lora(ours(plain, 8)), steps=1)
+    assert error(after, with_lora, "prediction") < ONE_STEP_AT_8_BITS
+    assert after["values"] == before["values"]
+    assert after["captures"] == first["captures"]
+    print(family, "errors:", error(first, expected, "prediction"), error(after, with_lora, "prediction"))
+
+    assert sample(server, ours(plain, 8), steps=1)["values"] == first["values"]
+    assert sample(server, plain, steps=1)["values"] == expected["values"]  # the other branch is as it was
+
+
+def test_8_bits_from_fp8_storage(server):
+    plain = model("flux", "float8_e4m3fn")
+    fast = sample(server, ours(plain, 8), steps=1)
+    assert fast["int8"] > 0
+    assert error(fast, sample(server, plain, steps=1), "prediction") < ONE_STEP_AT_8_BITS
+
+
+def test_8_bits_in_parts(server):
+    def shrunk(model):
+        return Node("PatchModelAddDownscale", model=model, **PATCHES["PatchModelAddDownscale"])
+
+    fast = sample(server, shrunk(ours(model(), 8)), steps=1)
+    assert error(fast, sample(server, shrunk(model()), steps=1), "prediction") < ONE_STEP_AT_8_BITS
+
+
+def test_with_little_memory(server):
+    fast = lora(ours(model(), 8))
+    first = sample(server, fast)
+    just_enough = sample(server, Node("short_of_memory", model=fast, free=first["size"] + 1))
+    assert just_enough["values"] == first["values"]
+    too_little = sample(server, Node("short_of_memory", model=fast, free=first["size"] // 2))
+    assert too_little["int8"] == 0
+    assert error(too_little, sample(server, lora(model()))) < ROUNDING
+    assert sample(server, fast)["values"] == first["values"]
+
+
+def test_step_cache(server):
+    settings = {"steps": 12, "cfg": 2.0}
+    full = sample(server, ours(model()), **settings)
+    cached = sample(server, ours(model(), cache_interval=2), **settings)
+    assert ROUNDING < error(cached, full) < 0.3
+    assert sample(server, ours(model(), cache_interval=2), **settings)["values"] == cached["values"]
+    assert sample(server, ours(model()), **settings)["values"] == full["values"]
+
+
+def test_cancelling_and_unloading(server):
+    fast = ours(model(), 8, cache_interval=2)
+    first = sample(server, fast)
+    prompt = server.submit(latent=sampler(server, fast, steps=9999), model=fast)
+    wait_for(lambda: "/9999" in server.log())
+    server.request("/interrupt", {})
+    assert "execution_interrupted" in dict(server.outcome(prompt)["status"]["messages"])
+    assert sample(server, fast)["values"] == first["values"]
+
+    assert server.report(model=fast)["int8_alive"] > 0
+    server.request("/free", {"unload_models": True})
+    wait_for(lambda: server.report(model=fast)["loaded"] == 0)
+    assert server.report(model=fast)["int8_alive"] == 0
+    again = sample(server, fast)
+    assert (again["values"], again["captures"]) == (first["values"], first["captures"])
+
+
+def test_vae(server):
+    def round_trip(vae, width, batch):
+        image = Node("EmptyImage", width=width, height=64, batch_size=batch, color=0x3080C0)
+        decoded = Node("VAEDecode", samples=sampler(server, model(), (width, 64, batch), steps=1), vae=vae)
+        encoded = Node("VAEEncode", pixels=image, vae=vae)
+        return server.report(image=decoded, vae=vae), server.report(latent=encoded, vae=vae)
+
+    plain = Node("miniature_vae")
+    for size in ((64, 1), (88, 2)):
+        expected = round_trip(plain, *size)
+        fast = round_trip(Node("OneDiffSDVAE", vae=plain, bits="16"), *size)
+        assert error(fast[0], expected[0]) < ROUNDING
+        assert error(fast[1], expected[1]) < ROUNDING
+        assert (fast[0]["captures"], fast[0]["obstacle"]) == (["first call"], None)
+    decoded, _ = round_trip(Node("OneDiffSDVAE", vae=plain, bits="8"), *size)
+    assert decoded["int8"] > 0
+    assert error(decoded, expected[0]) < ONE_STEP_AT_8_BITS
+
+
+def test_the_node_twice_passes_the_model_on(server):
+    assert sample(server, ours(ours(model()), 8))["int8"] == 0
+    assert "it is accelerated already" in server.log()
+
+
+def test_the_example_fits_the_nodes(server):
+    (path,) = (NODE_FOLDER / "example_workflows").glob("*.json")
+    example = json.loads(path.read_text())
+    for node in example["nodes"]:
+        (known,) = server.request(f"/object_info/{node['type']}").values()
+        required = known["input"]["required"]
+        assert all(required[link["name"]][0] == link["type"] for link in node["inputs"])
+        assert [link["type"] for link in node["outputs"]] == known["output"]
+
+
+def test_the_second_start_captures_nothing(server, base):
+    first = sample(server, ours(model(), 8))
+    with serving(base) as second:
+        again = sample(second, ours(model(), 8))
+    assert (again["captures"], again["values"]) == ([], first["values"])
