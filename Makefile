@@ -7,6 +7,7 @@ INSTALL := -m pip install --no-compile
 # Python compiles only the files that are imported, and must be allowed to keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
+.PHONY: test-comfyui
 .PHONY: soak-serve install-newest test-oldest
 .PHONY: demo lint dist test test-transformers test-onnx test-serve test-ray test-dist test-oneflow
 
@@ -44,6 +45,10 @@ test-ray: .venv/test.installed .venv/serve.installed .venv/ray.installed
 
 test-dist: .venv/test.installed dist
 	$(BIN)/python -m pytest tests/dist
+
+# COMFYUI is a checkout. COMFYUI_PYTHON is the Python that has its requirements, if .venv has not.
+test-comfyui: .venv/test.installed
+	COMFYUI="$(COMFYUI)" COMFYUI_PYTHON="$(COMFYUI_PYTHON)" $(BIN)/python -m pytest tests/comfyui/real
 
 test-oldest: .venv-oldest/installed
 	$(OLDEST)/python -m pytest -n 2 tests/cli/test_script.py tests/cli/test_onediff_script.py tests/stored \

@@ -1,0 +1,127 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from onediff_sd.comfyui import hints
+from onediff_sd.comfyui.denoiser import Denoiser, DenoiserWrapper
+from onediff_sd.comfyui.graphs import compile_saving
+from onediff_sd.comfyui.steps import step_index
+from tests.comfyui.stand_in import WIDTH, Model, options
+
+
+@pytest.fixture(autouse=True)
+def as_in_comfyui(monkeypatch):
+    monkeypatch.setitem(hints.KNOWN, f"{Model.__module__}.Model", "unet")
+    monkeypatch.setattr(hints, "LIBRARIES", (*hints.LIBRARIES, f"{Model.__module__}."))
+    with torch.inference_mode():
+        yield
+
+
+def wrapper_for(model, folder, cache_interval=1, can_run=True):
+    denoiser = compile_saving(Denoiser(model, F.scaled_dot_product_attention), folder / "model")
+    return DenoiserWrapper(denoiser, lambda: can_run, cache_interval)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.02 if actual.is_cuda else 1e-4)  # TF32 on a GPU
+
+
+def test_one_capture_serves_all_sizes_and_runs_and_the_next_start(device, tmp_path):
+    model = Model().to(device)
+    wrapper = wrapper_for(model, tmp_path)
+    for batch, side in ((2, 8), (1, 11), (3, 6)):
+        x = torch.randn(batch, 4, side, side + 1, device=device)
+        residual = torch.randn(batch, WIDTH, side, side + 1, device=device)
+        actual = model(x, {"input": [residual]}, options(wrapper, cond_or_uncond=[0] * batch))
+        assert_close(actual, model(x, {"input": [residual]}, options()))
+    assert wrapper.denoiser.graph_stats().captures == ["first call"]
+
+    second = wrapper_for(model, tmp_path)
+    assert torch.equal(model(x, {"input": [residual]}, options(second)), actual)
+    assert (second.denoiser.graph_stats().captures, second.denoiser.graph_stats().graphs) == ([], 1)
+
+
+def test_a_damaged_graph_file_is_rebuilt_and_a_blocked_folder_is_no_error(tmp_path, caplog):
+    model = Model()
+    x = torch.randn(2, 4, 8, 8)
+    expected = model(x, None, options(wrapper_for(model, tmp_path)))
+    (path,) = tmp_path.glob("*.graph")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-10])
+    assert torch.equal(model(x, None, options(wrapper_for(model, tmp_path))), expected)
+    assert "is damaged" in caplog.text
+    assert path.read_bytes() == whole
+
+    assert torch.equal(model(x, None, options(wrapper_for(model, path))), expected)
+    assert "Graphs are not saved" in caplog.text
+
+
+def test_a_patch_that_reads_sigma_runs_in_python_around_compiled_blocks(tmp_path):
+    def halve_early(hidden, options):
+        return hidden / 2 if options["block"] == 1 and options["sigmas"][0].item() > 5 else hidden
+
+    model = Model()
+    wrapper = wrapper_for(model, tmp_path)
+    x = torch.randn(2, 4, 8, 8)
+    for sigma in (9.0, 1.0):
+        actual = model(x, None, options(wrapper, sigma=sigma, patches=[halve_early]))
+        assert_close(actual, model(x, None, options(sigma=sigma, patches=[halve_early])))
+    stats = wrapper.denoiser.graph_stats()
+    assert stats.obstacle and stats.graphs == 1
+
+
+def test_wrappers_on_both_sides_run_in_their_order(tmp_path):
+    model = Model()
+    wrapper = wrapper_for(model, tmp_path)
+    x = torch.randn(2, 4, 8, 8)
+
+    def earlier(executor, *args):
+        return executor(*args) + 1
+
+    def later(executor, x, *args):
+        return executor(2 * x, *args) * 3
+
+    assert_close(model(x, None, options(earlier, wrapper, later)), 3 * model(2 * x, None, options()) + 1)
+    assert wrapper.denoiser.graph_stats().graphs == 1
+
+
+def test_another_model_or_a_partly_loaded_one_is_left_alone(tmp_path):
+    model = Model()
+    x = torch.randn(2, 4, 8, 8)
+    for wrapper in (wrapper_for(Model(), tmp_path), wrapper_for(model, tmp_path, can_run=False)):
+        assert torch.equal(model(x, None, options(wrapper)), model(x, None, options()))
+        assert wrapper.denoiser.graph_stats().graphs == 0
+
+
+def test_each_prompt_has_a_step_cache_of_its_own_until_the_run_ends(tmp_path):
+    model = Model()
+    wrapper = wrapper_for(model, tmp_path, cache_interval=2)
+    schedule = torch.linspace(12, 0, 13)
+    inputs = {"positive": torch.randn(2, 4, 8, 8), "negative": torch.randn(2, 4, 8, 8)}
+
+    def call(prompt, step, x):
+        return model(x, None, options(wrapper, sigma=schedule[step].item(), sample_sigmas=schedule, uuids=[prompt]))
+
+    for step in range(10):  # an input that stays is forecast exactly, unless it gets another's feature
+        for prompt, x in inputs.items():
+            assert_close(call(prompt, step, x), model(x, None, options()))
+    other = torch.randn(2, 4, 8, 8)
+    expected = model(other, None, options())
+    assert (call("positive", 10, other) - expected).abs().max() > 0.1
+    wrapper.finish()
+    assert_close(call("positive", 10, other), expected)
+
+
+def test_step_index():
+    schedule = [10.0, 5.0, 1.0, 0.0]
+    assert [step_index(schedule, sigma) for sigma in (11.0, 10.0, 7.0, 5.0, 1.0, 0.0)] == [0, 0, 0, 1, 2, 2]
+
+
+def test_it_imports_nothing_that_comfyui_lacks():
+    modules = ", ".join(f"onediff_sd.comfyui.{name}" for name in ("denoiser", "graphs", "probes", "weights"))
+    absent = ["accelerate", "diffusers", "peft", "skimage", "tabulate"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)
