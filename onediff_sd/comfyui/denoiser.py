@@ -8,14 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from onediff_sd.comfyui.hints import Patched, family_of
+from onediff_sd.comfyui.options import Options, with_attention
 from onediff_sd.comfyui.steps import CachedSteps
 
-ATTENTION = "optimized_attention_override"
-PATCHES = ("patches", "patches_replace", ATTENTION)
 FOR_THE_SAMPLER = ("wrappers", "callbacks")
-
-Options = dict[str, Any]  # ComfyUI's `transformer_options`
 
 
 class Denoiser(nn.Module):
@@ -30,16 +26,12 @@ class Denoiser(nn.Module):
         self.model = model
         self.attention = attention
 
-    def forward(self, arguments: dict[str, Any], patched: Patched | None) -> Any:
-        options = {ATTENTION: self._attend} | (patched.options if patched else {})
-        arguments = arguments | {"transformer_options": options}
+    def forward(self, arguments: dict[str, Any], transformer_options: Options) -> Any:
+        arguments = arguments | {"transformer_options": with_attention(transformer_options, self.attention)}
         if control := arguments.get("control"):  # the model pops each residual as it adds it
-            arguments["control"] = {place: list(residuals) for place, residuals in control.items()}
+            arguments["control"] = {name: list(x) if isinstance(x, list) else x for name, x in control.items()}
         model: Any = self.model
         return model._forward(**arguments)
-
-    def _attend(self, _chosen: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.attention(*args, **kwargs)
 
 
 class DenoiserWrapper:
@@ -67,11 +59,6 @@ class DenoiserWrapper:
     def _run(self, signature: inspect.Signature, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(signature.parameters, args)) | kwargs
         options = arguments.pop("transformer_options", {})
+        options = {name: value for name, value in options.items() if name not in FOR_THE_SAMPLER}
         with self._steps.step(options) if self._steps else contextlib.nullcontext():
-            return self.denoiser(arguments, self._pruned(options))
-
-    def _pruned(self, options: Options) -> Patched | None:
-        """Most options differ from one call to the next, and each that is passed on becomes a guard."""
-        if family_of(self.denoiser.model) and not any(options.get(name) for name in PATCHES):
-            return None
-        return Patched({name: value for name, value in options.items() if name not in FOR_THE_SAMPLER})
+            return self.denoiser(arguments, options)

@@ -6,28 +6,35 @@ from typing import Any
 
 from torch import nn
 
+from onediff_sd.comfyui.denoiser import Denoiser
+from onediff_sd.comfyui.options import for_block, for_model
 from onediff_sd.compiler.hints import Hints
 
 LIBRARIES = ("comfy.", "einops.", "torch.")
-# Those that are tested. They read `transformer_options` only to call patches, and keep no state.
+# The classes that are tested. They keep no state.
 KNOWN = {
     "comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel": "unet",
     "comfy.ldm.flux.model.Flux": "flux",
     "comfy.ldm.modules.diffusionmodules.model.Decoder": "decoder",
     "comfy.ldm.modules.diffusionmodules.model.Encoder": "encoder",
 }
+SPATIAL_TRANSFORMER = "comfy.ldm.modules.attention.SpatialTransformer"
+# What is compiled when a patch keeps its model from being one graph.
+BLOCKS = {
+    SPATIAL_TRANSFORMER,
+    "comfy.ldm.modules.attention.BasicTransformerBlock",
+    "comfy.ldm.flux.layers.DoubleStreamBlock",
+    "comfy.ldm.flux.layers.SingleStreamBlock",
+}
 LOADING_RECORDS = frozenset({"comfy_patched_weights", "prev_comfy_cast_weights"})
 
 
 def family_of(module: object) -> str | None:
-    return KNOWN.get(f"{type(module).__module__}.{type(module).__name__}")
+    return KNOWN.get(_class_name(module))
 
 
-class Patched:
-    """Holds `transformer_options` whose patches may do anything with a tensor."""
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
+def _class_name(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 class ComfyHints(Hints):
@@ -42,7 +49,23 @@ class ComfyHints(Hints):
     def takes_any_layout(self, parts: Collection[Any]) -> bool:
         return True  # ComfyUI has a flag that makes any of its models channels-last
 
+    def uses_up(self, module: nn.Module) -> Collection[str]:
+        return ("transformer_options",) if _class_name(module) == SPATIAL_TRANSFORMER else ()
+
+    def prepare(self, module: Any, arguments: dict[str, Any], device: Any) -> float:
+        options = arguments.get("transformer_options")
+        if options is None:
+            return 1.0
+        if _class_name(module) == SPATIAL_TRANSFORMER:  # what its `forward` leaves there for later patches
+            options["activations_shape"] = list(arguments["x"].shape)
+            options["block_index"] = len(module.transformer_blocks) - 1
+        if isinstance(module, Denoiser):
+            arguments["transformer_options"] = for_model(options, is_known=bool(family_of(module.model)))
+        elif _class_name(module) in BLOCKS and not any("forward" in vars(part) for part in module.modules()):
+            arguments["transformer_options"] = for_block(options)
+        return 1.0
+
     def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:
         others = [part for part in parts if part is not module]
-        is_known = any(family_of(part) for part in parts)
+        is_known = any(family_of(part) or _class_name(part) in BLOCKS for part in parts)
         return is_known and all(self.is_library(type(part).__module__) for part in others)

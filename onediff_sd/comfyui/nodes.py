@@ -98,6 +98,8 @@ def _prepare_vae(bits: int, dtype: torch.dtype, patcher: TwinPatcher) -> None:
     for block in vae.modules():
         if isinstance(block, AttnBlock):  # see `Denoiser`
             block.optimized_attention = pytorch_attention
+        if getattr(block, "fused_norm", False):  # newer releases would run their own kernels, in place
+            block.fused_norm = False
     if bits == 8:
         _plan(patcher, "decoder", decoder_probe(vae.decoder, patcher.load_device, dtype), dtype)
     # A CUDA graph would gain little on such large kernels, and keep their working memory from the sampler.

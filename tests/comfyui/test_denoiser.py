@@ -73,6 +73,20 @@ def test_a_patch_that_reads_sigma_runs_in_python_around_compiled_blocks(tmp_path
     assert stats.obstacle and stats.graphs == 1
 
 
+def test_code_that_reads_an_option_with_no_patch_gets_its_value(tmp_path, monkeypatch):
+    unscaled = Model._forward
+
+    def scaled(self, x, control, transformer_options):
+        return unscaled(self, x, control, transformer_options) * transformer_options.get("cond_or_uncond", [5])[0]
+
+    monkeypatch.setattr(Model, "_forward", scaled)
+    model = Model()
+    wrapper = wrapper_for(model, tmp_path)
+    x = torch.randn(2, 4, 8, 8)
+    for factor in (2, 3):
+        assert_close(model(x, None, options(wrapper, cond_or_uncond=[factor])), factor * unscaled(model, x, None, {}))
+
+
 def test_wrappers_on_both_sides_run_in_their_order(tmp_path):
     model = Model()
     wrapper = wrapper_for(model, tmp_path)
