@@ -40,7 +40,7 @@ def test_one_capture_serves_all_sizes_and_runs_and_the_next_start(device, tmp_pa
     assert wrapper.denoiser.graph_stats().captures == ["first call"]
 
     second = wrapper_for(model, tmp_path)
-    assert torch.equal(model(x, {"input": [residual]}, options(second)), actual)
+    assert torch.equal(model(x, {"input": [residual]}, options(second, cond_or_uncond=[1])), actual)
     assert (second.denoiser.graph_stats().captures, second.denoiser.graph_stats().graphs) == ([], 1)
 
 
