@@ -29,7 +29,7 @@ class Bindings:
         self._copied: dict[int, Tensor] = {}  # the tensors whose contents were copied, by id
         self._checksum: tuple[Checksum, int] | None = None
         self._has_adapters = bool(state and state.adapters)
-        self._memory = state and MemorySnapshot(state)
+        self._memory = MemorySnapshot(state) if state else None
 
     def memory_holds(self) -> bool:
         return self._memory is None or self._memory.holds()

@@ -69,8 +69,8 @@ def load(runtime: Runtime, path: File, device: torch.device | str | None, run_wa
         graphs = _graphs(contents, path, here)
         compiler.backend.built |= _built(contents, path, compiler.backend, here)
         compiler.captures.load(graphs)
-        if change := _misfit(runtime, view, graphs):
-            log.warning("The graphs in %s will be rebuilt, because %s.", path, change)
+        if misfit := _misfit(runtime, view, graphs):
+            log.warning("The graphs in %s will be rebuilt, because %s.", path, misfit)
         if run_warmup:
             runtime.warm_up(view, here)
     except torch.OutOfMemoryError:

@@ -50,6 +50,11 @@ def source(node: fx.Node) -> fx.Node:
     return cast(fx.Node, node.args[0])
 
 
+def sources(node: fx.Node) -> list[fx.Node]:
+    """Of a node whose first argument is a list: a `cat`, or the graph's output."""
+    return cast(list[fx.Node], node.args[0])
+
+
 def order_of(permute: fx.Node) -> list[int]:
     order = cast(list[int], permute.args[1])
     return [axis % len(order) for axis in order]

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -157,7 +157,7 @@ def _by_pieces(
     dynamic = to is not None and not to.static
     moments = empty((batch, groups, 3, group_pieces * most_chunks), torch.float32, device)
     extremes = empty((batch, chunks, 2, x.C), torch.float32, device) if dynamic else None
-    shared = {
+    shared: dict[str, Any] = {
         "pieces": Pieces(moments, extremes, pixels, chunks, chunk_pixels, x.C, x.C // groups),
         "BLOCK_C": BLOCK_CHANNELS,
         "BLOCK_GROUPS": max(8, block_groups),

@@ -93,7 +93,8 @@ def linear(
     if tma and rows.dtype == torch.int8 and residual is None and gate is None and _suits_persistent(gpu, gemm, out):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only this needs Gluon
 
-        launch_persistent(rows, matrix, epilogue, to and to.gain, out.view(-1, outputs), geglu, gelu)
+        next_gain = to.gain if to else None
+        launch_persistent(rows, matrix, epilogue, next_gain, out.view(-1, outputs), geglu, gelu)
         return Quantized(out, None, x.dtype) if to else out
 
     tile = tiles.choose(gpu, gemm)

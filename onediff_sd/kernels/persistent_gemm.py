@@ -48,7 +48,7 @@ def launch_persistent(
         K=x.shape[1],
         epilogue=epilogue,
         next_gain=next_gain,
-        output=Output(out, *out.shape, tma=_descriptor(out, TILE.value, width)),
+        output=Output(out, len(out), out.shape[1], tma=_descriptor(out, TILE.value, width)),
         GEGLU=geglu,
         GELU=gelu,
         STAGES=(SHARED_BYTES - staging) // (2 * TILE.value**2),

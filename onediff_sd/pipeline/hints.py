@@ -47,7 +47,8 @@ def _library_bases(kind: type) -> set[str]:
 
 def _scales_adapters(module: nn.Module) -> bool:
     """Whether it takes its adapters' strength from an argument. Its blocks only pass that argument on."""
-    return "PeftAdapterMixin" in _library_bases(module.__class__) or _name(module) in DENOISERS
+    kind: type = module.__class__
+    return "PeftAdapterMixin" in _library_bases(kind) or _name(module) in DENOISERS
 
 
 def serve_any_size(unet: Any) -> None:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sized
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+from torch import nn
 
 from onediff_sd.compiler.step_forecast import POLICY, Policy, StepCache
 from onediff_sd.errors import OneDiffError
@@ -65,7 +67,8 @@ def _pipeline_members(kind: Any) -> dict[str, Any]:
         settings = vars(pipe).get(SETTINGS)
         if settings is None or not steps:
             return bar
-        return _FollowedBar(bar, CachedLoop(compiled_parts(pipe), StepCache(steps, *settings)))
+        parts = cast(dict[str, nn.Module], compiled_parts(pipe))  # each is mixed into a module's class
+        return _FollowedBar(bar, CachedLoop(parts, StepCache(steps, *settings)))
 
     return {"progress_bar": progress_bar}
 

@@ -60,7 +60,8 @@ class Capture:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Capture":
-        return cls(**saved | {"ran": Ran(*saved["ran"])})
+        entries: dict[str, Any] = saved | {"ran": Ran(*saved["ran"])}
+        return cls(**entries)
 
     @functools.cached_property
     def _size_guards(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_impls import fast_detach
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -45,7 +45,7 @@ class Traced:
     """What a fake tensor stands for. A view is made again from its base once their memory has been written."""
 
     node: int
-    fake: Tensor
+    fake: FakeTensor
     layout: int  # equal for tensors of one shape, strides, dtype and device
     view: View | None = None
     writes: int = 0  # to its memory, that `node` reflects

@@ -157,7 +157,7 @@ class CodeGuards:
             return
         namespace = vars(module)
         library = self._hints.is_library(module.__name__)
-        for name in sorted(namespace.keys() & names - self._hints.ignored(module)):
+        for name in sorted((namespace.keys() & names) - self._hints.ignored(module)):
             value = self._snapshot.read(namespace, name)
             if isinstance(value, ModuleType):
                 self._python_module(value, names, (*seen, module))

@@ -132,6 +132,8 @@ def _geglu(node: fx.Node, value: Any, gated: Any) -> bool:
 def _join(cat: fx.Node, norm: fx.Node) -> None:
     """`norm` is the first to read `cat`; it joins the tensors as it measures them, and later readers take that."""
     if norm.target is group_norm and source(norm) is cat and (parts := channel_halves(cat)):
-        result, joined = two_results(insert(norm, group_norm, parts[0], **norm.kwargs, skip=parts[1]), norm)
+        both = insert(norm, group_norm, parts[0])
+        both.kwargs = {**norm.kwargs, "skip": parts[1]}
+        result, joined = two_results(both, norm)
         norm.replace_all_uses_with(result)
         cat.replace_all_uses_with(joined)

@@ -14,7 +14,7 @@ from collections import defaultdict
 from torch import Tensor, fx
 
 from onediff_sd.ir.graph import by_name
-from onediff_sd.ir.rewrite import aten, insert, is_like, names_of, permuted, placeholder, shape_of
+from onediff_sd.ir.rewrite import aten, insert, is_like, names_of, permuted, placeholder, shape_of, sources
 
 FEATURE = "(cached feature)"  # its name among a cached step's inputs
 BLOCK = re.compile(r"((?:.*?\.)?)(\d+)\.")  # a weight's name, as far as its first index
@@ -41,7 +41,7 @@ def return_feature(graph: fx.Graph) -> None:
     x, base = mark.args
     feature = x if base is None else insert(mark, aten.sub.Tensor, x, base)
     output = graph.output_node()
-    output.args = ([*output.args[0], feature],)
+    output.args = ([*sources(output), feature],)
     mark.replace_all_uses_with(x)
 
 
@@ -55,7 +55,7 @@ def take_feature(graph: fx.Graph) -> None:
 def drop_outputs(graph: fx.Graph, indices: tuple[int, ...]) -> None:
     """They become None."""
     output = graph.output_node()
-    output.args = ([None if index in indices else x for index, x in enumerate(output.args[0])],)
+    output.args = ([None if index in indices else x for index, x in enumerate(sources(output))],)
 
 
 def _weights_read(graph: fx.Graph) -> dict[fx.Node, int]:

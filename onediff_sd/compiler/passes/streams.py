@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from onediff_sd.compiler.passes.rotary import has_heads
-from onediff_sd.ir.rewrite import aten, insert, source
+from onediff_sd.ir.rewrite import aten, insert, source, sources
 from onediff_sd.kernels.join_streams import join_streams
 from onediff_sd.kernels.linear import linear
 from onediff_sd.kernels.norm_rotary import norm_rotary
@@ -16,7 +16,7 @@ from onediff_sd.kernels.norm_rotary import norm_rotary
 
 def fuse_streams(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
-        parts = source(node)
+        parts = sources(node)
         if node.args[1:] == (1,) and len(parts) == 2 and all(_is_stream(part, node) for part in parts):
             x, second = (source(part) if part.target is norm_rotary else part for part in parts)
             steps: list[Any] = [part.kwargs if part.target is norm_rotary else {} for part in parts]
