@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from onediff_sd.bench.subjects import PROMPT, RandomTransformer, UnetPipeline, d
 from onediff_sd.bench.timing import milliseconds, seconds
 from onediff_sd.pipeline.packing import pack
 from onediff_sd.quant.calibration.statistics import measure
-from onediff_sd.quant.layers import quantize_module
+from onediff_sd.quant.parts import CONTROLNET, DECODER, float_parts
 
 Generate = Callable[[int], object]  # makes one image of so many steps
 
@@ -67,7 +68,29 @@ def _timed(generate: Generate, rows: dict[str, int]) -> Task:
 
 
 def _calibration(pipe: DiffusionPipeline, size: Size, **inputs: Any) -> od.Calibration:
-    return od.calibrate(pipe, prompt=PROMPT, num_inference_steps=4, height=size.height, width=size.width, **inputs)
+    """Of every part that is 8-bit by default. No quality gate runs, since the weights may be random."""
+    found: dict[str, od.Calibration] = {}
+
+    def run() -> None:
+        sides = {"height": size.height, "width": size.width}
+        found["denoiser"] = od.calibrate(pipe, prompt=PROMPT, num_inference_steps=4, **sides, **inputs)
+
+    if CONTROLNET in float_parts(pipe):
+        found[CONTROLNET] = measure(pipe.controlnet, run)
+    else:
+        run()
+    return replace(found.pop("denoiser"), parts=found | _decoder_calibration(pipe))
+
+
+@torch.no_grad()
+def _decoder_calibration(pipe: DiffusionPipeline) -> dict[str, od.Calibration]:
+    """On a little noise: a decoder's speed does not depend on its scales."""
+    decoder = float_parts(pipe).get(DECODER)
+    if decoder is None:
+        return {}
+    shape = (1, pipe.vae.config.latent_channels, 8, 8)
+    latents = torch.randn(shape, device=pipe.vae.device, dtype=pipe.vae.dtype)
+    return {DECODER: measure(decoder, lambda: decoder(latents))}
 
 
 def _make_ours(pipe: DiffusionPipeline, size: Size, **inputs: Any) -> None:
@@ -148,8 +171,10 @@ def flux_job(plan: Plan) -> dict[str, Task]:
     """From a prompt's embeddings to a PIL image, without and with step caching."""
     subject = RandomTransformer("flux", plan)
     size = subject.size
-    quantize_module(subject.denoiser, measure(subject.denoiser, subject.calibration_run))
-    pipe = od.compile_pipe(architectures.flux_pipeline(subject.denoiser, tiny=plan.tiny))
+    pipe = architectures.flux_pipeline(subject.denoiser, tiny=plan.tiny)
+    calibration = measure(subject.denoiser, subject.calibration_run)
+    od.quantize(pipe, replace(calibration, parts=_decoder_calibration(pipe)))
+    od.compile_pipe(pipe)
     pipe.set_progress_bar_config(disable=True)
     given = subject.call(size).kwargs
     prompt = {"prompt_embeds": given["encoder_hidden_states"], "pooled_prompt_embeds": given["pooled_projections"]}

@@ -18,7 +18,7 @@ OURS = ("aot", "aot-fp8", "default", *OUR_8_BITS)  # these have graph files
 VARIANTS = ("eager", *PEERS, *OURS)
 
 WITH_TORCHAO = (FP8_PEER, "aot-fp8")
-FOR_UNETS = ("default", *OUR_8_BITS, PEER, FP8_PEER)
+FOR_UNETS = ("default", "int8", "fp8", PEER, FP8_PEER)
 FOR_TRANSFORMERS = (*PEERS, "aot", "default", "int8")
 FOR_GGUF = (PEER, "regional", "hierarchical")
 

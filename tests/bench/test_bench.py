@@ -11,6 +11,7 @@ from onediff_sd.bench.plan import PEER, Plan, shape_name
 from onediff_sd.bench.tables import tables
 from onediff_sd.cli import bench as command
 from onediff_sd.cli import main
+from onediff_sd.quant.weights.tensor import QuantizedWeight
 from tests import models
 
 
@@ -43,6 +44,14 @@ def test_the_rows_of_one_pipeline(bench, short_images):
     results = bench("sd15", "--tiny --steps 1 --variants eager --also images --skip engine")
     expected = [row.name for row in image_rows.ROWS if row.group in ("pipeline", "schedulers")]
     assert list(results["int8"]["images"]) == expected
+
+
+def test_images_are_timed_with_every_part_that_is_8_bit_by_default():
+    subject = subjects.UnetPipeline("sd15", Plan(tiny=True))
+    pipe = images._sibling(subject.pipe, "ControlNet", controlnet=architectures.controlnet(subject.denoiser))
+    images._make_ours(pipe, subject.size, image=subjects.gradient(subject.size))
+    for part in (pipe.unet, pipe.controlnet, pipe.vae.decoder):
+        assert isinstance(part.mid_block.resnets[0].conv1.weight, QuantizedWeight)
 
 
 def test_flux_is_timed_with_step_caching_against_our_own_uncached_image(bench, short_images, capsys):
