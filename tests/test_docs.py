@@ -12,11 +12,11 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 
 import onediff_sd as od
 from onediff_sd import backends, cli
+from onediff_sd.batch import plan
 from onediff_sd.bench.transformer_architectures import transformer
 from onediff_sd.compiler import graph_file
 from onediff_sd.errors import notice_once
@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PATTERNS = ("README.md", "CHANGELOG.md", "calibration/README.md", "graphs/README.md", "docs/*.md")
 PAGES = [str(path.relative_to(ROOT)) for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
-NEEDS_A_GPU = "# Needs a GPU.\n"  # as a block's first line, the one reason for which it is left out
+SHARED_FLAGS = ("The model", "The image", "Compiling")  # sections of commands.md
 
 
 def read(page):
@@ -43,42 +43,32 @@ def blocks(page, language):
 
 def run_examples(page, names):
     for line, code in blocks(page, "python"):
-        if torch.cuda.is_available() or not code.startswith(NEEDS_A_GPU):
-            exec(compile("\n" * (line - 1) + code, ROOT / page, "exec"), names)  # a traceback shows the page's line
-
-
-def an_image():
-    generate = "generate --model demo --saved_image a.png --warmup 0 --compile false --prompt"
-    assert cli.main([*generate.split(), "a red star on snow"]) == 0
+        exec(compile("\n" * (line - 1) + code, ROOT / page, "exec"), names)  # a traceback shows the page's line
 
 
 def a_model_folder():
     shutil.copytree(DEMO, "model")
 
 
-def adapters_and_a_fine_tune():
+def two_adapters():
     unet = diffusers.UNet2DConditionModel.from_pretrained(DEMO / "unet")
     for seed, name in enumerate("ab"):
         save_file(models.lora(unet, ("attn2.to_q", "conv2"), seed=seed), f"{name}.safetensors")
-    diffusers.ControlNetModel.from_unet(unet).save_pretrained("controlnet")
-    Image.linear_gradient("L").resize((64, 64)).save("edges.png")
-    unet.load_state_dict(models.fine_tuned(unet))
-    unet.save_pretrained("fine_tune/unet")
 
 
 def a_trainer():
     """A small Flux stands in for a published one."""
-    flux, parser = transformer("flux", tiny=True, depth=2), argparse.ArgumentParser()
+    flux = transformer("flux", tiny=True, depth=2)
+    parser = argparse.ArgumentParser()
     parser.add_argument("--blocks_to_swap", type=int, default=0)
     return {"pipe": types.SimpleNamespace(transformer=flux), "transformer": flux, "parser": parser}
 
 
 # What a page leaves to its reader. Each writes files, or returns names.
 GIVEN = {
-    "docs/commands.md": an_image,
+    "docs/generating.md": two_adapters,
     "docs/onediff.md": a_model_folder,
     "docs/transformers.md": a_trainer,
-    "docs/workloads.md": adapters_and_a_fine_tune,
 }
 
 
@@ -96,7 +86,7 @@ def test_the_examples_run_compiled(page, two_steps, tmp_path, monkeypatch, caplo
     monkeypatch.setattr(sys, "argv", ["train.py", "--compile"])
     notice_once.cache_clear()
     run_examples(page, GIVEN.get(page, dict)() or {})
-    assert "runs uncompiled" not in caplog.text
+    assert "uncompiled" not in caplog.text
 
 
 def test_the_example_of_a_backend_is_one(monkeypatch):
@@ -104,7 +94,8 @@ def test_the_example_of_a_backend_is_one(monkeypatch):
     run_examples("docs/architecture.md", vars(plain))
     monkeypatch.setitem(sys.modules, plain.__name__, plain)
     monkeypatch.setitem(backends.BACKENDS, "plain", "Plain")
-    net, x = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten()), torch.randn(2, 3, 9, 7)
+    net = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten())
+    x = torch.randn(2, 3, 9, 7)
     with torch.no_grad():
         torch.testing.assert_close(od.oneflow_compile(net, backend="plain")(x), net(x))
 
@@ -117,10 +108,13 @@ def test_the_command_lines_parse(page):
         assert cli._parser().parse_args(shlex.split(line, comments=True)).run
 
 
+def anchor_of(heading):
+    """As GitHub names it."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def anchors(path):
-    """As GitHub names them."""
-    headings = re.findall(r"^#+ (.+)", FENCE.sub("", read(path)), re.M)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return set(map(anchor_of, re.findall(r"^#+ (.+)", FENCE.sub("", read(path)), re.M)))
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -138,15 +132,18 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if page.startswith("docs/") and f"]({page})" not in table] == []
 
 
+def commands_section(heading):
+    return re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", read("docs/commands.md"), re.M | re.S)[1]
+
+
 @pytest.mark.parametrize("command", cli.COMMANDS)
 def test_a_command_has_the_flags_that_its_section_names(command, capsys):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])
     usage = capsys.readouterr().out.partition("\n\n")[0]
-    section = read("docs/commands.md").partition(f"\n## {command}\n")[2].partition("\n## ")[0]
-    reference = section.partition("### Profiling")[0]  # that has other programs' flags
-    assert reference
-    assert set(re.findall(r"--\w+", reference)) == set(re.findall(r"--\w+", usage))
+    own = commands_section(command)
+    linked = [commands_section(heading) for heading in SHARED_FLAGS if f"](#{anchor_of(heading)})" in own]
+    assert set(re.findall(r"--\w+", "".join([own, *linked]))) == set(re.findall(r"--\w+", usage))
 
 
 def test_the_api_page_has_every_name_and_option():
@@ -156,4 +153,5 @@ def test_the_api_page_has_every_name_and_option():
 
 def test_the_changelog_has_the_formats_versions():
     versions = dict(re.findall(r"^\| \[(.+?)\]\S+ \| (\d+)", read("CHANGELOG.md"), re.M))
-    assert versions == {"Graph file": str(graph_file.VERSION), "Packed model": str(packing.VERSION)}
+    formats = {"Graph file": graph_file, "Packed model": packing, "Batch folder": plan}
+    assert versions == {name: str(module.VERSION) for name, module in formats.items()}
