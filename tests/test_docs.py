@@ -132,6 +132,10 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if page.startswith("docs/") and f"]({page})" not in table] == []
 
 
+def flags_in(texts):
+    return set(re.findall(r"--\w+", " ".join(texts)))
+
+
 def commands_section(heading):
     return re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", read("docs/commands.md"), re.M | re.S)[1]
 
@@ -140,10 +144,10 @@ def commands_section(heading):
 def test_a_command_has_the_flags_that_its_section_names(command, capsys):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])
-    usage = capsys.readouterr().out.partition("\n\n")[0]
+    options = re.findall(r"^  (--.*?)(?:  |$)", capsys.readouterr().out, re.M)  # with aliases, which the usage omits
     own = commands_section(command)
     linked = [commands_section(heading) for heading in SHARED_FLAGS if f"](#{anchor_of(heading)})" in own]
-    assert set(re.findall(r"--\w+", "".join([own, *linked]))) == set(re.findall(r"--\w+", usage))
+    assert flags_in([own, *linked]) == flags_in(options)
 
 
 def test_the_api_page_has_every_name_and_option():
