@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from onediff_sd.comfyui.options import Options, with_attention
+from onediff_sd.comfyui.options import PATCHES, Options, with_attention
 from onediff_sd.comfyui.steps import CachedSteps
+from onediff_sd.compiler.module import release
 
 FOR_THE_SAMPLER = ("wrappers", "callbacks")
 
@@ -37,8 +39,11 @@ class Denoiser(nn.Module):
 class DenoiserWrapper:
     """A wrapper of the kind `DIFFUSION_MODEL`. The wrappers that were added after it run around it too."""
 
-    def __init__(self, denoiser: Denoiser, can_run: Callable[[], bool], cache_interval: int) -> None:
+    def __init__(self, denoiser: Any, can_run: Callable[[], bool], cache_interval: int) -> None:
+        """`denoiser` is a compiled `Denoiser`."""
         self.denoiser = denoiser
+        self._is_running = False
+        self._last_patches: list[int] | None = None  # by id
         self._can_run = can_run
         self._steps = CachedSteps(denoiser, cache_interval) if cache_interval > 1 else None
 
@@ -53,12 +58,23 @@ class DenoiserWrapper:
 
     def finish(self, *_: object) -> None:
         """At the end of a sampler's run, a cancelled one too."""
+        self._is_running = False
         if self._steps:
             self._steps.finish()
+
+    def _start(self, options: Options) -> None:
+        """The compiler stops trying for one graph after failing twice, but other patches may allow one."""
+        patches = list(map(id, tree_leaves([options.get(name) for name in PATCHES])))
+        if patches != self._last_patches and self.denoiser.graph_stats().obstacle:
+            release(self.denoiser)
+        self._last_patches = patches
+        self._is_running = True
 
     def _run(self, signature: inspect.Signature, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(signature.parameters, args)) | kwargs
         options = arguments.pop("transformer_options", {})
         options = {name: value for name, value in options.items() if name not in FOR_THE_SAMPLER}
+        if not self._is_running:
+            self._start(options)
         with self._steps.step(options) if self._steps else contextlib.nullcontext():
             return self.denoiser(arguments, options)

@@ -19,10 +19,12 @@ KNOWN = {
     "comfy.ldm.modules.diffusionmodules.model.Encoder": "encoder",
 }
 SPATIAL_TRANSFORMER = "comfy.ldm.modules.attention.SpatialTransformer"
+CROSS_ATTENTION = "comfy.ldm.modules.attention.CrossAttention"
 # What is compiled when a patch keeps its model from being one graph.
 BLOCKS = {
     SPATIAL_TRANSFORMER,
     "comfy.ldm.modules.attention.BasicTransformerBlock",
+    CROSS_ATTENTION,
     "comfy.ldm.flux.layers.DoubleStreamBlock",
     "comfy.ldm.flux.layers.SingleStreamBlock",
 }
@@ -62,7 +64,7 @@ class ComfyHints(Hints):
         if isinstance(module, Denoiser):
             arguments["transformer_options"] = for_model(options, is_known=bool(family_of(module.model)))
         elif _class_name(module) in BLOCKS and not any("forward" in vars(part) for part in module.modules()):
-            arguments["transformer_options"] = for_block(options)
+            arguments["transformer_options"] = for_block(options, calls_patches=_class_name(module) != CROSS_ATTENTION)
         return 1.0
 
     def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:

@@ -49,11 +49,12 @@ def for_model(options: Options, is_known: bool) -> Options:
     return _patched(options)
 
 
-def for_block(options: Options) -> Options:
+def for_block(options: Options, calls_patches: bool) -> Options:
     """Blocks that no patch reaches get equal options, and so share a graph."""
     patches = options.get("patches", {}).keys() - BETWEEN_BLOCKS
     replaced = [key for name, keys in options.get("patches_replace", {}).items() if name != "dit" for key in keys]
-    if patches or _overrides_attention(options) or any(key[:2] == options.get("block") for key in replaced):
+    is_reached = bool(patches) or any(key[:2] == options.get("block") for key in replaced)
+    if (calls_patches and is_reached) or _overrides_attention(options):
         return _patched(options)
     return _unpatched({name: value for name, value in options.items() if name not in PLACE})
 

@@ -33,6 +33,7 @@ SETTINGS = (
     "weight_wrapper_patches",
     "wrappers",
 )
+LOADING_MARKS = (".weight_function", ".bias_function", ".comfy_cast_weights", ".comfy_force_cast_weights")
 
 
 class Unsupported(Exception):
@@ -130,7 +131,7 @@ def twin_patcher(source: ModelPatcher, bits: int, prepare: Callable[[TwinPatcher
     # A model under dynamic VRAM is read from its file again, which gives the same each time.
     if bits not in known or not _is_dynamic(source):
         model = _unloaded_model(source)
-        guards = State(model, ComfyHints()).guards
+        guards = _guards(model)
         if bits in known and known[bits].twin.guards == guards:
             known[bits].twin.weights.take_sources(model)
             _unload(known[bits])
@@ -144,6 +145,12 @@ def twin_patcher(source: ModelPatcher, bits: int, prepare: Callable[[TwinPatcher
     for name in SETTINGS:
         setattr(patcher, name, getattr(settings, name))
     return patcher
+
+
+def _guards(model: nn.Module) -> Guards:
+    """Without the marks that loading it leaves on its layers."""
+    guards = State(model, ComfyHints()).guards
+    return {path: guard for path, guard in guards.items() if not path.endswith(LOADING_MARKS)}
 
 
 def _copied(model: nn.Module, guards: Guards, source: ModelPatcher) -> TwinPatcher:

@@ -9,6 +9,7 @@ from onediff_sd.comfyui import hints
 from onediff_sd.comfyui.denoiser import Denoiser, DenoiserWrapper
 from onediff_sd.comfyui.graphs import compile_saving
 from onediff_sd.comfyui.steps import step_index
+from onediff_sd.compiler import graph_file
 from tests.comfyui.stand_in import WIDTH, Model, options
 
 
@@ -66,11 +67,26 @@ def test_a_patch_that_reads_sigma_runs_in_python_around_compiled_blocks(tmp_path
     model = Model()
     wrapper = wrapper_for(model, tmp_path)
     x = torch.randn(2, 4, 8, 8)
-    for sigma in (9.0, 1.0):
-        actual = model(x, None, options(wrapper, sigma=sigma, patches=[halve_early]))
-        assert_close(actual, model(x, None, options(sigma=sigma, patches=[halve_early])))
+    for sigma, prompts in ((9.0, [0, 1]), (1.0, [0]), (1.0, [1])):
+        patched = {"sigma": sigma, "cond_or_uncond": prompts, "patches": [halve_early]}
+        assert_close(model(x, None, options(wrapper, **patched)), model(x, None, options(**patched)))
     stats = wrapper.denoiser.graph_stats()
     assert stats.obstacle and stats.graphs == 1
+
+    wrapper.finish()
+    model(x, None, options(wrapper))
+    assert wrapper.denoiser.graph_stats().obstacle is None
+
+
+def test_a_graph_file_does_not_say_where_a_patch_came_from(tmp_path):
+    plug_in = {"__name__": "/home/someone/nodes"}  # as ComfyUI names the modules of its nodes
+    exec("FACTOR = 2\ndef patch(hidden, options): return FACTOR * hidden", plug_in)
+    model = Model()
+    wrapper = wrapper_for(model, tmp_path)
+    model(torch.randn(2, 4, 8, 8), None, options(wrapper, patches=[plug_in["patch"]]))
+    (path,) = tmp_path.glob("*.graph")
+    contents = str(graph_file.read(path))
+    assert "nodes.FACTOR" in contents and "someone" not in contents
 
 
 def test_code_that_reads_an_option_with_no_patch_gets_its_value(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of
+from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of, without_folders
 from onediff_sd.compiler.guards.state import BY_REPR
 from onediff_sd.compiler.hints import Hints
 
@@ -84,7 +84,7 @@ class CodeGuards:
             return repr(value)
         if isinstance(value, ModuleType):
             self._python_module(value, self._names if names is None else names)
-            return f"module {value.__name__}"
+            return f"module {without_folders(value.__name__)}"
         if id(value) not in self._described:
             self.reached[id(value)] = value
             self._described[id(value)] = "itself"  # for a cycle
@@ -118,7 +118,9 @@ class CodeGuards:
         self._snapshot.functions.append(function)
         if code_digest(code) not in self._ran:
             wrapped = self._describe(vars(function).get("__wrapped__"), name_of(function))
-            return f"a function of {home.partition('.')[0]}" + (f" around {wrapped}" if "code" in wrapped else "")
+            return f"a function of {without_folders(home).partition('.')[0]}" + (
+                f" around {wrapped}" if "code" in wrapped else ""
+            )
 
         path = self._unique(f"{name_of(function)} {code_digest(code)}", function)
         registry = self._hints.is_library(home)

@@ -8,7 +8,12 @@ from typing import Any
 
 
 def name_of(value: Any) -> str:
-    return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', value.__name__)}"
+    return without_folders(f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', value.__name__)}")
+
+
+def without_folders(name: str) -> str:
+    """A plug-in's module may be named by its path, which must not go into a graph file."""
+    return name.replace("\\", "/").rpartition("/")[2]
 
 
 def digest(contents: bytes) -> str:
@@ -37,6 +42,7 @@ class UniqueNames:
         self._holders: dict[str, list[int]] = defaultdict(list)
 
     def __call__(self, name: str, holder: object) -> str:
+        name = without_folders(name)
         holders = self._holders[name]
         if id(holder) not in holders:
             holders.append(id(holder))

@@ -28,7 +28,7 @@ def smoothing(input_ranges: Tensor, weights: Iterable[Tensor]) -> Vector | None:
 def largest_along(weight: Tensor, axis: int) -> Tensor:
     """The largest magnitude in each output (0) or input (1) channel, in float32 on the CPU."""
     others = [other for other in range(weight.ndim) if other != axis]
-    return weight.detach().abs().amax(others).float().cpu()
+    return weight.detach().float().abs().amax(others).cpu()  # FP8 has no amax
 
 
 def _relative(ranges: Tensor) -> Tensor:

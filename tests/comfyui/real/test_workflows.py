@@ -248,9 +248,9 @@ def test_cancelling_and_unloading(server):
 
 def test_vae(server):
     def round_trip(vae, width, batch):
-        image = Node("EmptyImage", width=width, height=64, batch_size=batch, color=0x3080C0)
-        decoded = Node("VAEDecode", samples=sampler(server, model(), (width, 64, batch), steps=1), vae=vae)
-        encoded = Node("VAEEncode", pixels=image, vae=vae)
+        latent = sampler(server, model(), (width, 64, batch), steps=1)
+        decoded = Node("VAEDecode", samples=latent, vae=vae)
+        encoded = Node("VAEEncode", pixels=Node("VAEDecode", samples=latent, vae=plain), vae=vae)
         return server.report(image=decoded, vae=vae), server.report(latent=encoded, vae=vae)
 
     plain = Node("miniature_vae")
@@ -262,6 +262,7 @@ def test_vae(server):
         assert (fast[0]["captures"], fast[0]["obstacle"]) == (["first call"], None)
     decoded, _ = round_trip(Node("OneDiffSDVAE", vae=plain, bits="8"), *size)
     assert decoded["int8"] > 0
+    print("VAE error:", error(decoded, expected[0]))
     assert error(decoded, expected[0]) < ONE_STEP_AT_8_BITS
 
 
