@@ -5,7 +5,6 @@ It prints the quality table of the manual's page on step caching. A DDPM runs un
 
 import argparse
 import itertools
-import math
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +15,12 @@ from diffusers import DiffusionPipeline
 from torch import Tensor
 
 import onediff_sd as od
-from onediff_sd.compiler.step_forecast import POLICY, Policy, full_steps
+from onediff_sd.compiler.step_forecast import POLICY, Policy, full_steps, steps_of_the_same_cost
 from onediff_sd.generation.schedulers import SCHEDULERS, scheduler_for
 from onediff_sd.pipeline.step_cache import enable_with_policy
 from onediff_sd.quant.calibration.prompts import CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
 from onediff_sd.quant.calibration.runs import accepts
 
-CACHED_COST = 0.12  # of a full step; more than it is in a full-size model, which favours plain steps
 SEED = 1  # the default policy was chosen on other seeds
 
 
@@ -62,12 +60,6 @@ def prompts(model: str, count: int, seed: int) -> list[str]:
 
 def psnrs(actual: Tensor, expected: Tensor) -> Tensor:
     return -10 * (actual - expected).square().flatten(1).mean(1).log10()
-
-
-def steps_of_the_same_cost(steps: int, interval: int) -> int:
-    """Rounded up."""
-    full = len(full_steps(steps, interval))
-    return math.ceil(full + CACHED_COST * (steps - full))
 
 
 def mean(values: Tensor) -> str:

@@ -14,6 +14,7 @@ from torch import nn
 from onediff_sd.compiler.step_caching import Feature, Step, caching
 
 MIN_FULL_STEPS = 6
+CACHED_COST = 0.12  # of a full step, for comparing; in a full-size model it is less
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ def full_steps(steps: int, interval: int, policy: Policy = POLICY) -> list[int]:
         latest = last - (count - 1 - rank)
         chosen.append(min(max(round(1 + warped * (last - 1)), earliest), latest))
     return chosen
+
+
+def steps_of_the_same_cost(steps: int, interval: int) -> int:
+    """How many plain steps could run instead."""
+    full = len(full_steps(steps, interval))
+    return round(full + CACHED_COST * (steps - full))
 
 
 class StepCache:

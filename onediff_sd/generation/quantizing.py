@@ -16,6 +16,7 @@ from torch import nn
 
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.generation import jobs, start_images
+from onediff_sd.generation.cache_trials import try_step_caching
 from onediff_sd.generation.calibration_images import (
     CHECK_PHOTOGRAPHS,
     PHOTOGRAPHS,
@@ -192,7 +193,8 @@ def _calibrate_and_check(
         verdict = verdict.with_part(DECODER, gate_decoder(pipe.vae, latents, check_latents, prompts))
 
     if check.report:
-        write_report(verdict, name, check.report)
+        trials = try_step_caching(pipe, verdict, check_calls[0], unseen_seed) if verdict.passed else []
+        write_report(verdict, name, check.report, trials)
     if not verdict.passed:
         raise _failure(verdict, name, check.report)
     return verdict
