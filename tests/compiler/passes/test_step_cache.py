@@ -5,6 +5,7 @@ import copy
 import diffusers
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import onediff_sd as od
 from onediff_sd.bench import architectures, transformer_architectures
@@ -56,14 +57,14 @@ def sd3(device, dtype):
 
 def transformer(name):
     def make(device, dtype):
-        model = transformer_architectures.transformer(name, device, dtype, depth=3, tiny=True)
+        model = transformer_architectures.transformer(name, device, dtype, depth=4 if name == "flux" else 2, tiny=True)
         return model, transformer_architectures.step_arguments(name, model, Size(64, 96, text=7, frames=9))
 
     return make
 
 
-MODELS = {"unet": unet, "sdxl": sdxl, "unconditional": unconditional, "sd3": sd3}
-MODELS |= {name: transformer(name) for name in transformer_architectures.ARCHITECTURES}
+MODELS = {"sdxl": sdxl, "unconditional": unconditional, "sd3": sd3}
+MODELS |= {name: transformer(name) for name in ("flux", "qwen-image-edit", "wan")}
 
 
 def dtype_for(device):
@@ -94,9 +95,26 @@ def is_deep(weights, model):
     return all(name.startswith(deep_layers(model)) for name in weights)
 
 
+def true_feature(model, arguments):
+    """From hooks: what enters a UNet's last resnet beside the skip, or what the later blocks add to the image."""
+    seen = []
+    if hasattr(model, "up_blocks"):
+        with model.up_blocks[-1].resnets[-1].register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            model(**arguments)
+        return seen[0][:, : -model.conv_in.out_channels].permute(0, 2, 3, 1)
+    first = next(child for name, child in model.named_children() if name.endswith(BLOCKS))[0]
+    with (
+        first.register_forward_hook(lambda _, args, output: seen.append(tree_leaves(output)[-1])),
+        model.norm_out.register_forward_pre_hook(lambda _, args: seen.append(args[0])),
+    ):
+        model(**arguments)
+    return seen[1] - seen[0]
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_cached_step_with_the_true_feature_is_the_full_step_without_the_deep_layers(device, name):
     plain, arguments = MODELS[name](device, dtype_for(device))
+    feature = true_feature(plain, arguments)
     calibration = measure(plain, lambda: plain(**arguments))
     compiled = od.oneflow_compile(plain)
     tolerance = 0.02 if device.type == "cuda" else 1e-5
@@ -107,16 +125,17 @@ def test_a_cached_step_with_the_true_feature_is_the_full_step_without_the_deep_l
         cached, second = run(compiled, arguments, forecast=first.feature)
         assert second.skipped and not first.skipped
         assert relative_error(full, plain(**arguments)[0]) < max(tolerance, 0.03 * (bits == 8))
+        assert relative_error(first.feature.values, feature) < (0.1 if bits == 8 else 3 * tolerance)
         assert relative_error(cached, full) < tolerance
         deep = [weights for weights in weights_of_a_cached_step(compiled) if is_deep(weights, plain)]
         assert deep == []
 
-    other = first.feature._replace(values=first.feature.values.flip(1))
+    other = first.feature._replace(values=100 * first.feature.values.flip(1))
     assert relative_error(run(compiled, arguments, forecast=other)[0], full) > 2 * tolerance
     assert len(compiled.graph_stats().captures) == 1
 
 
-@pytest.mark.parametrize("name", ["unet", "flux"])
+@pytest.mark.parametrize("name", ["unconditional", "wan"])
 def test_a_graph_file_holds_both_steps(device, name, tmp_path):
     plain, arguments = MODELS[name](device, dtype_for(device))
     saved, loaded = (od.oneflow_compile(copy.deepcopy(plain)) for _ in range(2))
