@@ -8,6 +8,7 @@ plain. A bare layer of `torch.nn` is one op, and runs quicker without a graph ar
 
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -23,7 +24,8 @@ from onediff_sd.compiler.runtime import Compiler, Runtime, Uncompiled, View
 
 SLOT = "_compiled_call_impl"
 MAX_FAILURES = 2  # in a row. The second try is for a module that sets something up on its first call.
-MAX_CAPTURES = 12  # in a row
+MAX_CAPTURES = 12  # in the last `RECENT_CALLS`
+RECENT_CALLS = 4 * MAX_CAPTURES  # guidance may take several calls a step
 
 _active: ContextVar["Parts | None"] = ContextVar("parts", default=None)
 
@@ -49,7 +51,7 @@ class Attempts:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._failures = 0  # calls in a row that took that effort and found an obstacle
-        self._captures = 0  # calls in a row that each needed a new graph
+        self._captured: deque[bool] = deque(maxlen=RECENT_CALLS)  # whether each call needed a new graph
         self._pause: Pause | None = None
         self._useless: set[tuple[int, Any]] = set()  # the edits that have not ended the obstacle
         self._last_edits: set[tuple[int, Any]] = set()
@@ -72,11 +74,13 @@ class Attempts:
                 self._begin_pause(Obstacle(obstacle.reason, obstacle.place))
             raise
         self._failures = 0
-        self._useless = set()
         captured = captures.traces != traces and self.runtime.compiler.options.dynamic
-        self._captures = self._captures + 1 if captured else 0
-        if self._captures >= MAX_CAPTURES:
+        self._captured.append(captured)
+        if captured and sum(self._captured) >= MAX_CAPTURES:
+            self._useless |= edits
             self._begin_pause(Obstacle(f"needs a new graph for every call ({captures.reasons[-1]})"), keeps_graphs=True)
+        else:
+            self._useless = set()
         return result
 
     def ran_in_python(self) -> None:

@@ -157,10 +157,11 @@ def test_what_a_first_call_sets_up_is_no_obstacle_to_the_second():
     assert compiled.graph_stats().obstacle is None
 
 
-def test_an_integer_that_changes_at_every_step_stops_being_captured():
+@pytest.mark.parametrize("calls_a_step", [1, 2])
+def test_an_integer_that_changes_at_every_step_stops_being_captured(calls_a_step):
     compiled, plain = pair(Function(lambda m, x: m.block(x) * m.step, block=Block()))
-    for index in range(2 * MAX_CAPTURES):
-        compiled.step = plain.step = index
+    for index in range(2 * MAX_CAPTURES * calls_a_step):
+        compiled.step = plain.step = index // calls_a_step
         agree(compiled, plain, torch.randn(2, 8))
     assert len(captures(compiled)) <= MAX_CAPTURES + 2
     assert "for every call" in compiled.graph_stats().obstacle
@@ -275,3 +276,14 @@ def test_a_change_that_comes_with_a_wrapper_around_the_compiled_forward_is_seen(
         module.forward = lambda x, forward=module.forward: forward(x) + 1
         module[1][0].calls = 3
     agree(compiled, plain, x)
+
+
+def test_code_that_catches_an_error_of_tracing_is_not_captured():
+    def normalized(_, x):
+        try:
+            peak = x.abs().max().item()
+        except RuntimeError:
+            peak = 1.0
+        return x / peak
+
+    agree(*pair(Function(normalized)), torch.randn(2, 8))

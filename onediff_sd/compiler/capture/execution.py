@@ -2,10 +2,13 @@
 
 import dis
 import functools
+import random
+from collections import deque
 from contextlib import AbstractContextManager
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -16,6 +19,7 @@ from onediff_sd.compiler.hints import Hints
 
 TRACER = ("onediff_sd", "torch", "sympy", "mpmath")  # but for torch.nn, which is a model's code
 MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"})
+DRAWS = frozenset(random.__all__)  # NumPy's are reached through `random` too
 DEPTH = 3  # of the containers and objects under a global that are kept for comparing
 
 
@@ -26,6 +30,7 @@ class Execution:
         self._before: dict[int, tuple[str, Any, dict[Any, Any]]] = {}  # a name, a container, and what it held
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self._cells: dict[tuple[CodeType, str], Any] = {}
+        self._generators: tuple[Any, Any] | None = None  # the states of Python's and NumPy's
 
     def watching(self) -> AbstractContextManager[None]:
         return first_calls(self._on_call)
@@ -50,6 +55,10 @@ class Execution:
                 changed += self._undo_cells(value)
             elif isinstance(value, functools._lru_cache_wrapper) and self._filled(value.__wrapped__):
                 value.cache_clear()  # it may hold fake tensors
+        if self._generators and self._generators != _generator_states():
+            changed.append("the random generator of Python or NumPy")
+            random.setstate(self._generators[0])
+            np.random.set_state(self._generators[1])
         return next(iter(changed), None)
 
     def _filled(self, cached: Any) -> bool:
@@ -74,7 +83,11 @@ class Execution:
             return
         self._code.add(code)
         usage = usage_of(code)
-        if not self._hints.is_library(home) and (usage.stores or usage.names & MUTATORS):
+        if self._hints.is_library(home):
+            return
+        if usage.names & DRAWS:
+            self._generators = self._generators or _generator_states()
+        if usage.stores or usage.names & MUTATORS:
             self._keep_what_it_may_change(frame)
 
     def _keep_what_it_may_change(self, frame: FrameType) -> None:
@@ -97,7 +110,7 @@ class Execution:
             return
         home = (value if isinstance(value, type) else type(value)).__module__
         is_plain_object = hasattr(value, "__dict__") and not self._hints.is_library(home) and home != "logging"
-        if not (is_plain_object or isinstance(value, dict | list | set)):
+        if not (is_plain_object or isinstance(value, dict | list | set | deque)):
             return
         contents = _contents(value)
         self._before[id(value)] = (name, value, contents)
@@ -105,12 +118,18 @@ class Execution:
             self._keep(name, inner, depth - 1)
 
 
+def _generator_states() -> tuple[Any, Any]:
+    """In plain numbers, which can be compared."""
+    name, key, *rest = np.random.get_state()
+    return random.getstate(), (name, list(key), *rest)
+
+
 def _assigned(code: CodeType, opname: str) -> set[str]:
     return {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == opname}
 
 
 def _contents(owner: Any) -> dict[Any, Any]:
-    if isinstance(owner, list | set):
+    if isinstance(owner, list | set | deque):
         return dict(enumerate(owner))
     if isinstance(owner, dict):
         return dict(owner)
@@ -127,8 +146,9 @@ def _is_written(owner: Any, then: dict[Any, Any]) -> bool:
 
 
 def _restore(owner: Any, then: dict[Any, Any]) -> None:
-    if isinstance(owner, list):
-        owner[:] = then.values()
+    if isinstance(owner, list | deque):
+        owner.clear()
+        owner.extend(then.values())
     elif isinstance(owner, set):
         owner.clear()
         owner.update(then.values())

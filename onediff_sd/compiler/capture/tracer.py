@@ -73,6 +73,7 @@ class Tracer(TorchDispatchMode):
         self.fake_mode = FakeTensorMode(shape_env=symbols.shape_env, allow_fallback_kernels=False)
         self.nodes: list[dict[str, Any]] = []
         self.last_op: Any = None  # the one under way, for an error's message
+        self._failure: Exception | None = None
         self._traced: dict[int, Traced] = {}
         self._layouts: dict[Any, int] = {}
         self._results: dict[Any, Any] = {}
@@ -98,6 +99,8 @@ class Tracer(TorchDispatchMode):
 
     def finish(self, outputs: list[Any]) -> list[dict[str, Any]]:
         """The graph as JSON."""
+        if self._failure:  # the module's code caught it, and went a way that it would not go on real tensors
+            raise self._failure
         self.nodes.append({"op": "output", "args": self._encode(outputs), "kwargs": {}})
         described: dict[int, dict[str, Any]] = {}
         for node in self.nodes:
@@ -122,7 +125,11 @@ class Tracer(TorchDispatchMode):
             with self.fake_mode:
                 return op(*args, **kwargs)
         self.last_op = op
-        result = self._write(op, args, kwargs) if op._schema.is_mutable else self._call(op, args, kwargs)
+        try:
+            result = self._write(op, args, kwargs) if op._schema.is_mutable else self._call(op, args, kwargs)
+        except Exception as error:
+            self._failure = error
+            raise
         self.last_op = None
         return result
 

@@ -9,11 +9,14 @@ import dis
 import functools
 import logging
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from itertools import chain
 from operator import is_
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,7 +104,7 @@ class CodeGuards:
         if isinstance(value, np.ndarray):
             self._snapshot.arrays.append(value)
             return f"{value.dtype}{list(value.shape)} {digest(value.tobytes())}"
-        if isinstance(value, dict | list | tuple | set | frozenset):
+        if isinstance(value, dict | list | tuple | set | frozenset | deque):
             return self._container(value, path, registry)
         if type(value) in WRAPPERS:
             for name in WRAPPERS[type(value)]:
@@ -136,6 +139,8 @@ class CodeGuards:
             self._named(f"{path}: {name}", cell_contents(cell), registry, name in usage.caches, usage.names)
         self._guard(f"{path}: defaults", function.__defaults__, registry)
         self._guard(f"{path}: keyword defaults", function.__kwdefaults__, registry)
+        if not registry:
+            self._attributes(vars(function), path, registry)
         return f"code {path}"
 
     def _global(self, namespace: dict[str, Any], name: str, usage: "Usage") -> None:
@@ -178,7 +183,9 @@ class CodeGuards:
     def _object(self, value: Any, path: str, registry: bool) -> str:
         kind = self._describe(type(value), "")
         namespace = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-        if isinstance(namespace, dict):
+        if not registry and _HiddenAttributes.are_in(value):
+            self._attributes(_HiddenAttributes(value), path, registry)
+        elif isinstance(namespace, dict):
             self.reached[id(namespace)] = namespace
             self._attributes(namespace, path, registry)
         elif callable(value) and hasattr(value, "__name__"):  # written in C
@@ -215,6 +222,38 @@ class CodeGuards:
 
     def _has_run(self, function: FunctionType) -> bool:
         return code_digest(function.__code__) in self._ran
+
+
+class _HiddenAttributes(Mapping[str, Any]):
+    """A live view of what an object keeps in slots, or apart for each thread or context."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._slots = _slots_of(type(owner))
+
+    @staticmethod
+    def are_in(owner: Any) -> bool:
+        return isinstance(owner, ContextVar | threading.local) or bool(_slots_of(type(owner)))
+
+    def _present(self) -> dict[str, Any]:
+        if isinstance(self._owner, ContextVar):
+            return {"get": self._owner.get(ABSENT)}
+        slots = {name: getattr(self._owner, name, ABSENT) for name in self._slots}
+        return getattr(self._owner, "__dict__", {}) | slots
+
+    def __getitem__(self, name: str) -> Any:
+        return self._present()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._present())
+
+    def __len__(self) -> int:
+        return len(self._present())
+
+
+def _slots_of(kind: type) -> list[str]:
+    bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for base in bases for name, member in base.items() if isinstance(member, MemberDescriptorType)]
 
 
 class _Snapshot:

@@ -1,10 +1,15 @@
 """A compiled module follows changes of code, in this process and from one to the next."""
 
+import collections
+import contextvars
+import dataclasses
 import functools
 import importlib
 import logging
+import random
 import sys
 import textwrap
+import threading
 import types
 
 import numpy as np
@@ -220,6 +225,14 @@ def collecting(_, x):
     return sum(SEEN)
 
 
+QUEUE = collections.deque()
+
+
+def queueing(_, x):
+    QUEUE.append(x)
+    return sum(QUEUE)
+
+
 def summing(_, x):
     LAST.total += 1
     return x * LAST.total
@@ -247,7 +260,7 @@ COUNT = closing_over()
 
 
 @pytest.mark.parametrize(
-    "function", [counting, collecting, summing, tabulating, closing_over(), lambda m, x: COUNT(m, x)]
+    "function", [counting, collecting, queueing, summing, tabulating, closing_over(), lambda m, x: COUNT(m, x)]
 )
 def test_state_outside_the_module_advances_once_a_call(function):
     compiled = od.oneflow_compile(Function(function))
@@ -263,3 +276,45 @@ def test_a_write_through_an_alias_reaches_a_copied_weight(alias):
     for _ in range(3):
         agree(compiled, plain, x)
         held.mul_(-2)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+SLOTTED, LOCAL, RECENT = Slotted(), threading.local(), collections.deque([1.0])
+VARIABLE = contextvars.ContextVar("gain", default=1.0)
+
+
+def amplified(x):
+    return x * getattr(amplified, "gain", 1.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "change"),
+    [
+        (lambda _, x: x * SLOTTED.gain, lambda: setattr(SLOTTED, "gain", SLOTTED.gain + 1)),
+        (lambda _, x: x * getattr(LOCAL, "gain", 1.0), lambda: setattr(LOCAL, "gain", random.random())),
+        (lambda _, x: x * VARIABLE.get(), lambda: VARIABLE.set(VARIABLE.get() + 1)),
+        (lambda _, x: x * RECENT[-1], lambda: RECENT.append(RECENT[-1] + 1)),
+        (lambda _, x: amplified(x), lambda: setattr(amplified, "gain", random.random())),
+    ],
+    ids=["a slot", "a thread's value", "a context's value", "a deque", "a function's attribute"],
+)
+def test_data_that_lies_in_no_ordinary_object_is_followed(function, change):
+    compiled, plain = pair(Function(function))
+    agree(compiled, plain, torch.ones(2))
+    change()
+    agree(compiled, plain, torch.ones(2))
+    agree(compiled, plain, torch.ones(2))
+    assert len(captures(compiled)) == 2
+
+
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_a_draw_from_pythons_generators_is_made_once_a_call(generator):
+    compiled = od.oneflow_compile(Function(lambda _, x: x * generator.random()))
+    generator.seed(0)
+    expected = [generator.random() for _ in range(3)]
+    generator.seed(0)
+    assert [compiled(torch.ones(1)).item() for _ in range(3)] == pytest.approx(expected)
