@@ -287,3 +287,19 @@ def test_code_that_catches_an_error_of_tracing_is_not_captured():
         return x / peak
 
     agree(*pair(Function(normalized)), torch.randn(2, 8))
+
+
+def test_a_call_that_has_a_graph_takes_it_after_captures_have_stopped():
+    compiled, plain = pair(Function(lambda _, x, step: x * step))
+    for step in [*range(MAX_CAPTURES + 2), 3]:
+        agree(compiled, plain, torch.ones(2), step)
+    assert compiled.graph_stats().obstacle is None
+
+
+def test_a_write_to_a_view_that_a_part_returned_reaches_its_base():
+    def doubling_a_half(module, x):
+        y = x + (1 if x.sum() > 0 else 2)
+        module.half_of(y).mul_(2)
+        return y
+
+    agree(*pair(Function(doubling_a_half, half_of=Function(lambda _, x: x[:, :4]))), torch.randn(2, 8))

@@ -8,6 +8,7 @@ file too. Within a process, the identity of all that the walk read says cheaply 
 import dis
 import functools
 import logging
+import os
 import sys
 import threading
 from collections import deque
@@ -141,7 +142,14 @@ class CodeGuards:
         self._guard(f"{path}: keyword defaults", function.__kwdefaults__, registry)
         if not registry:
             self._attributes(vars(function), path, registry)
+            self._environment(usage)
         return f"code {path}"
+
+    def _environment(self, usage: "Usage") -> None:
+        """A function that reads the environment may read any variable that it mentions."""
+        for name in sorted(usage.names) if usage.names & {"environ", "getenv"} else ():
+            self._snapshot.variables.append(name)
+            self._guard(f"${name}", os.environ.get(name))
 
     def _global(self, namespace: dict[str, Any], name: str, usage: "Usage") -> None:
         home = namespace.get("__name__", "")
@@ -262,6 +270,7 @@ class _Snapshot:
         self.cells: list[CellType] = []
         self.functions: list[FunctionType] = []
         self.arrays: list[np.ndarray] = []
+        self.variables: list[str] = []  # of the environment
         self._reads: dict[tuple[int, str], tuple[Callable[[str, Any], Any], str]] = {}
 
     def read(self, namespace: Mapping[str, Any], name: str) -> Any:
@@ -276,7 +285,7 @@ class _Snapshot:
         return self._present_values() == self._values and all(map(is_, self._present_objects(), self._objects))
 
     def _present_values(self) -> list[Any]:
-        return [*map(len, self.views), *map(np.ndarray.tobytes, self.arrays)]
+        return [*map(len, self.views), *map(np.ndarray.tobytes, self.arrays), *map(os.environ.get, self.variables)]
 
     def _present_objects(self) -> list[Any]:
         objects = [get(name, ABSENT) for get, name in self._reads.values()]

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import importlib
 import logging
+import os
 import random
 import sys
 import textwrap
@@ -309,6 +310,23 @@ def test_data_that_lies_in_no_ordinary_object_is_followed(function, change):
     agree(compiled, plain, torch.ones(2))
     agree(compiled, plain, torch.ones(2))
     assert len(captures(compiled)) == 2
+
+
+def test_a_variable_of_the_environment_is_followed(monkeypatch):
+    compiled, plain = pair(Function(lambda _, x: x * float(os.environ.get("TEST_GAIN", "1"))))
+    agree(compiled, plain, torch.ones(2))
+    monkeypatch.setenv("TEST_GAIN", "2")
+    agree(compiled, plain, torch.ones(2))
+
+
+def test_results_keep_their_own_class_among_those_of_one_name():
+    def make():
+        result = dataclasses.make_dataclass("Result", ["sample"])
+        return od.oneflow_compile(Function(lambda _, x: result(x + 1))), result
+
+    models = [make(), make()]
+    for compiled, result in 2 * models:
+        assert type(compiled(torch.ones(2))) is result
 
 
 @pytest.mark.parametrize("generator", [random, np.random])
