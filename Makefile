@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-comfyui
 .PHONY: soak-serve install-newest test-oldest
-.PHONY: demo lint dist test test-transformers test-onnx test-serve test-ray test-dist test-oneflow
+.PHONY: demo lint dist test test-models test-transformers test-onnx test-serve test-ray test-dist test-oneflow
 
 demo: .venv/demo.installed
 	$(BIN)/python scripts/text_to_image_sd_enterprise.py --model demo --prompt "a red star on snow" --saved_image demo.png
@@ -26,6 +26,9 @@ dist: .venv/build.installed
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest -n 2
+
+test-models: .venv/test.installed
+	$(BIN)/python -m pytest tests/sweep
 
 test-transformers: .venv/test.installed .venv/torchao
 	PYTHONPATH=.venv/torchao $(BIN)/python -m pytest -n 2 tests/regional tests/backends/inductor \
