@@ -15,8 +15,9 @@ from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.pipeline import graph_folder
 from onediff_sd.pipeline.graph_folder import DENOISERS, PARTS
-from onediff_sd.pipeline.hints import DiffusersHints, is_known
+from onediff_sd.pipeline.hints import DiffusersHints, why_not_to_compile
 from onediff_sd.pipeline.host import keep_host_ahead
+from onediff_sd.quant.derived_layers import keep_8_bits_in_motion_model
 
 Pipeline = TypeVar("Pipeline")
 
@@ -29,6 +30,8 @@ def oneflow_compile(
     """A compiled `module`, with `save_graph` and `load_graph`. It shares all its state with the one passed in."""
     if hasattr(module, "decode") and hasattr(module, "decoder"):
         notice_once("An autoencoder's encode and decode do not run its forward: compile its encoder and its decoder.")
+    if isinstance(module, nn.Module):
+        keep_8_bits_in_motion_model(module)
     return compile_module(module, options, DiffusersHints(), backend)
 
 
@@ -53,8 +56,9 @@ def compile_pipe(
         raise OneDiffError('offload_text_encoder makes room for Inductor, so it needs backend="inductor".')
     for name, owner, attribute in _parts(pipe, ignores):
         part = getattr(owner, attribute)
-        if name not in DENOISERS and hasattr(pipe, "transformer") and not is_known(part):
-            notice_once(f"compile_pipe leaves {name}, a {type(part).__name__}, uncompiled.")
+        runs_once = name.startswith(("text_encoder", "vae."))
+        if runs_once and (reason := why_not_to_compile(part)):
+            notice_once(f"compile_pipe leaves {name}, a {type(part).__name__}, uncompiled: {reason}.")
             continue
         compiled = oneflow_compile(part, backend=backend, options=options)
         setattr(owner, attribute, compiled)

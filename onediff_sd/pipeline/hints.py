@@ -1,11 +1,14 @@
 """What the compiler may assume of diffusers' and transformers' models. The tests hold each against the plain model."""
 
 import functools
+import inspect
+import numbers
 import re
 import types
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +20,9 @@ LIBRARIES = ("diffusers.", "transformers.", "torch.")
 DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
 VAE_HALVES = {"Decoder", "Encoder"}
 ANY_SIZE = DENOISERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjection"}
+# These take a Python float for an integer. UNet2DModel may look it up in a table.
+INTEGER_TIMESTEPS = {"UNet1DModel", "UNet2DModel", "PriorTransformer"}
+CACHE_ARGUMENTS = {"use_cache", "past_key_values", "feat_cache", "conv_cache"}
 LORA_ARGUMENTS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
 LATENT_SIZES = ("num_frames", "height", "width")
 # By PEFT's adapters, IP-Adapter, `fuse_qkv_projections` and textual inversion.
@@ -25,7 +31,7 @@ PEFT_RECORDS = frozenset({"peft_config"})
 RECORDS = PEFT_RECORDS | {
     "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
     "_use_default_values", "_hf_peft_config_loaded", "_output_capturing_hooks_installed", "lora_scale", "_safe_fusing",
-    "_weight_conversions", "_diffusers_hook",
+    "_weight_conversions", "_diffusers_hook", "fuse_projections",
 }  # fmt: skip
 
 
@@ -35,9 +41,14 @@ def _name(module: nn.Module) -> str | None:
     return kind.__name__ if kind.__module__.startswith(LIBRARIES) else None
 
 
-def is_known(module: nn.Module) -> bool:
-    """Whether it is of a kind that is tested. Language models and video autoencoders keep state between calls."""
-    return _name(module) in ANY_SIZE | {"T5EncoderModel"}
+def why_not_to_compile(part: nn.Module) -> str | None:
+    """For a text encoder or half of a VAE. It runs once an image, so only one graph with fused ops repays a capture."""
+    if CACHE_ARGUMENTS & inspect.signature(part.forward).parameters.keys():
+        return "it fills a cache as it goes, so only single layers could be compiled"
+    convolutions = [layer for layer in part.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
+    if convolutions and all(isinstance(layer, nn.Conv3d) for layer in convolutions):
+        return "its time goes to 3-D convolutions, which compiling does not speed up"
+    return None
 
 
 @functools.cache
@@ -95,12 +106,8 @@ class DiffusersHints(Hints):
         return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
     def prepare(self, module: nn.Module, arguments: dict[str, Any], device: Any) -> float:
-        if (
-            _name(module) in DENOISERS
-            and isinstance(sample := arguments.get("sample"), Tensor)
-            and "timestep" in arguments
-        ):
-            arguments["timestep"] = _timesteps(arguments["timestep"], sample, _name(module) == "UNet2DModel")
+        if "timestep" in arguments and _name(module) and "ModelMixin" in _library_bases(module.__class__):
+            arguments["timestep"] = _timestep_of(module, arguments, device)
         if _name(module) == "LTXVideoTransformer3DModel":
             arguments |= {n: Size(arguments[n]) for n in LATENT_SIZES if isinstance(arguments.get(n), int)}
         if _name(module) == "QwenImageTransformer2DModel":
@@ -138,11 +145,27 @@ class Positions:
         return iter(self.shapes or ())
 
 
-def _timesteps(timestep: Any, sample: Tensor, whole: bool) -> Tensor:
-    """One float for each sample, on its device. The embedding converts to float32 in any case."""
-    if isinstance(timestep, Tensor) and (timestep.ndim or timestep.device == sample.device):
-        return timestep.to(sample.device, timestep.dtype if whole else torch.float32).expand(len(sample))
-    if whole:  # this model may look its timestep up in a table, and takes a number for an integer
+def _timestep_of(model: nn.Module, arguments: dict[str, Any], device: torch.device | None) -> Any:
+    """A tensor on the model's device. A graph would take a number for a constant, and serve that step alone."""
+    timestep = arguments["timestep"]
+    sample = arguments.get("sample")
+    if not isinstance(timestep, Tensor | numbers.Real):
+        return timestep
+    if _name(model) in INTEGER_TIMESTEPS and not isinstance(timestep, Tensor):
+        dtype = torch.int64
+    elif _name(model) in DENOISERS - INTEGER_TIMESTEPS or isinstance(timestep, float | np.floating):
+        dtype = torch.float32  # the embedding converts to that in any case
+    else:
         dtype = timestep.dtype if isinstance(timestep, Tensor) else torch.int64
-        return torch.full(sample.shape[:1], float(timestep), device=sample.device).to(dtype)
-    return torch.full(sample.shape[:1], float(timestep), dtype=torch.float32, device=sample.device)
+
+    if _name(model) in DENOISERS and isinstance(sample, Tensor):  # one form, so that one graph serves all
+        return _on_device(timestep, dtype, sample.device).expand(len(sample))
+    is_scalar = not isinstance(timestep, Tensor) or timestep.ndim == 0
+    return _on_device(timestep, dtype, device) if is_scalar else timestep
+
+
+def _on_device(value: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    """A scalar is filled in, since a copy from the host would wait for the GPU."""
+    if isinstance(value, Tensor) and (value.ndim or value.device == device):
+        return value.to(device, dtype)
+    return torch.full((), float(value), dtype=dtype, device=device)

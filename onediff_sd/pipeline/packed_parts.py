@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from onediff_sd.errors import OneDiffError
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.pipeline.models import model_file
+from onediff_sd.quant.derived_layers import keep_8_bits_when_fused
 from onediff_sd.quant.layers import FORMATS
 from onediff_sd.quant.selection import layers_of
 from onediff_sd.quant.weights.rounding import laid_out
@@ -104,6 +105,7 @@ def read_part(
         raise OneDiffError(f"Cannot load the packed {subfolder or 'part'} of {model}: {str(error)[:300]}") from error
     for name, layer in layers.items():
         install(layer, rounded[name])
+    keep_8_bits_when_fused(module)
     return module.eval()
 
 

@@ -15,6 +15,7 @@ from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight, along, check_format
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
 from onediff_sd.quant.calibration.four_columns import checked_lines, notice_far_off
+from onediff_sd.quant.derived_layers import keep_8_bits_when_fused
 from onediff_sd.quant.selection import Layer, layers_of, require_own_weights, without_adapters
 from onediff_sd.quant.weights.rounding import laid_out, round_weight
 from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
@@ -46,6 +47,7 @@ def quantize_module(denoiser: nn.Module, calibration: Calibration, format: str =
     dtype = format_dtype(format, *{layer.weight.device for layer in layers.values()})
     for name, layer in layers.items():
         install(layer, _quantized(denoiser, layer, calibration.layers[name], dtype=dtype))
+    keep_8_bits_when_fused(denoiser)
 
 
 def quantized_copy(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> nn.Module:
@@ -127,6 +129,7 @@ def replace_sub_module_with_quantizable_module(
         install(layer, _quantized(module, layer, line))
     else:
         notice_far_off([name])
+    keep_8_bits_when_fused(module.get_submodule(name.rpartition(".")[0]), recurse=False)
 
 
 def _checked_lines_of(module: nn.Module) -> dict[str, LayerCalibration | None]:

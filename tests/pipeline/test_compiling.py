@@ -1,7 +1,12 @@
+import types
+
 import pytest
+import transformers
 
 import onediff_sd as od
+from onediff_sd.pipeline import compiling
 from tests import models
+from tests.sweep import tiny
 
 
 def compiled_parts(pipe):
@@ -31,3 +36,19 @@ def test_what_would_compile_nothing_is_refused():
     with pytest.raises(od.OneDiffError, match="Give one module to oneflow_compile"):
         od.compile_pipe(pipe.unet)
     assert not compiled_parts(pipe)
+
+
+@pytest.mark.parametrize(
+    ("vae", "expected"),
+    [("AutoencoderDC", True), ("AutoencoderKLWan", False), ("AutoencoderKLLTXVideo", False)],
+)
+def test_what_runs_once_an_image_is_compiled_only_where_that_can_pay(vae, expected):
+    config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1, vocab_size=8)
+    pipe = types.SimpleNamespace(
+        text_encoder=transformers.LlamaModel(config),
+        transformer=tiny.model("FluxTransformer2DModel"),
+        controlnet=tiny.model("FluxControlNetModel"),
+        vae=tiny.model(vae),
+    )
+    halves = {"vae.decoder", "vae.encoder"} if expected else set()
+    assert compiling.compiled_parts(od.compile_pipe(pipe)).keys() == {"transformer", "controlnet"} | halves

@@ -6,6 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from onediff_sd.kernels.int8 import Int8Weight, along, rounded
+
+# For each float parameter that an entry was copied into, that entry's `Source`.
+SOURCES = WeakTensorKeyDictionary()
+
+
+class Source:
+    """An entry's key, and what it takes to find the 8-bit values in its floats again. It holds no GPU memory."""
+
+    def __init__(self, key: str, int8: Int8Weight) -> None:
+        self.key = key
+        self.scale = int8.scale.to("cpu", copy=True)
+        self.gain = int8.gain.cpu()
+        self.static = int8.static
+        self.dtype = int8.values.dtype
+
+    def recover(self, floats: Tensor) -> Int8Weight | None:
+        """None if the floats have changed since, by more than a cast to bfloat16."""
+        scale = self.scale.to(floats.device, copy=True)
+        gain = self.gain.to(floats.device)
+        steps = floats.detach().float() / along(gain, 1, floats) / along(scale, 0, floats)
+        values = (
+            steps.round().clamp(-128, 127).to(self.dtype) if self.dtype == torch.int8 else rounded(steps, self.dtype)
+        )
+        if not torch.allclose(steps, values.float(), rtol=torch.finfo(torch.bfloat16).eps / 2, atol=0.05):
+            return None
+        return Int8Weight(values, scale, gain, self.static)
 
 
 class StateEntry(Tensor):
@@ -13,11 +42,16 @@ class StateEntry(Tensor):
 
     floats: Tensor
     layer: weakref.ref[nn.Module]  # a saved state must not keep the GPU's memory
+    source: Source | None  # None for a view
 
     @classmethod
-    def of(cls, part: Tensor, floats: Tensor, layer: weakref.ref[nn.Module]) -> "StateEntry":
+    def of(
+        cls, part: Tensor, floats: Tensor, layer: weakref.ref[nn.Module], source: Source | None = None
+    ) -> "StateEntry":
         entry = part.as_subclass(cls)
-        entry.floats, entry.layer = floats, layer
+        entry.floats = floats
+        entry.layer = layer
+        entry.source = source
         return entry
 
     def plain(self) -> Tensor:
@@ -43,7 +77,13 @@ class StateEntry(Tensor):
             for entry, version in zip(entries, versions):
                 if entry._version != version and (layer := entry.layer()):
                     layer.get_parameter("weight").detach().copy_(entry.floats)
+            if func is Tensor.copy_ and _loads_a_float_layer(*args[:2]):
+                SOURCES[args[0]] = args[1].source
             if func is Tensor.to:  # it may always copy, and offloading makes parameters of what it gives
                 return results.as_subclass(Tensor)
             has_tensors = pytree.tree_any(torch.is_tensor, results)
             return pytree.tree_map_only(Tensor, linked, results) if has_tensors else results
+
+
+def _loads_a_float_layer(target: Tensor, entry: Tensor | None = None) -> bool:
+    return type(target) is nn.Parameter and isinstance(entry, StateEntry) and entry.source is not None

@@ -16,7 +16,7 @@ from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.quant.weights.functional import int8_conv2d, int8_linear
 from onediff_sd.quant.weights.fused_deltas import TOLERANCE, FusedDeltas, is_nudge, nudge_tolerance
 from onediff_sd.quant.weights.rounding import round_weight
-from onediff_sd.quant.weights.state_entry import StateEntry
+from onediff_sd.quant.weights.state_entry import Source, StateEntry
 
 aten = torch.ops.aten
 
@@ -194,7 +194,9 @@ def _give_floats(layer: nn.Module, state: dict[str, Any], prefix: str, metadata:
     weight = state.get(f"{prefix}weight")
     if isinstance(weight, QuantizedWeight) and weight is not layer.weight:  # `keep_vars` asks for the parameter itself
         with ordinary_tensors():
-            state[f"{prefix}weight"] = StateEntry.of(floats := weight.floats(), floats, weakref.ref(layer))
+            floats = weight.floats()
+            source = Source(f"{prefix}weight", weight.int8)
+            state[f"{prefix}weight"] = StateEntry.of(floats, floats, weakref.ref(layer), source)
 
 
 def _keep_quantized(module: nn.Module, name: str, new: Tensor) -> Any:
