@@ -22,7 +22,7 @@ VAE_HALVES = {"Decoder", "Encoder"}
 ANY_SIZE = DENOISERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjection"}
 # These take a Python float for an integer. UNet2DModel may look it up in a table.
 INTEGER_TIMESTEPS = {"UNet1DModel", "UNet2DModel", "PriorTransformer"}
-CACHE_ARGUMENTS = {"use_cache", "past_key_values", "feat_cache", "conv_cache"}
+CACHE_ARGUMENTS = {"use_cache", "past_key_values"}
 LORA_ARGUMENTS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
 LATENT_SIZES = ("num_frames", "height", "width")
 # By PEFT's adapters, IP-Adapter, `fuse_qkv_projections` and textual inversion.
@@ -44,11 +44,14 @@ def _name(module: nn.Module) -> str | None:
 def why_not_to_compile(part: nn.Module) -> str | None:
     """For a text encoder or half of a VAE. It runs once an image, so only one graph with fused ops repays a capture."""
     if CACHE_ARGUMENTS & inspect.signature(part.forward).parameters.keys():
-        return "it fills a cache as it goes, so only single layers could be compiled"
-    convolutions = [layer for layer in part.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
-    if convolutions and all(isinstance(layer, nn.Conv3d) for layer in convolutions):
+        return "a language model fills a cache as it goes, so only single layers could be compiled"
+    if _weights_in(part, nn.Conv3d) > _weights_in(part, nn.Conv2d):
         return "its time goes to 3-D convolutions, which compiling does not speed up"
     return None
+
+
+def _weights_in(module: nn.Module, kind: type[nn.Conv2d | nn.Conv3d]) -> int:
+    return sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, kind))
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def test_what_would_compile_nothing_is_refused():
 
 @pytest.mark.parametrize(
     ("vae", "expected"),
-    [("AutoencoderDC", True), ("AutoencoderKLWan", False), ("AutoencoderKLLTXVideo", False)],
+    [("AutoencoderDC", True), ("AutoencoderKLTemporalDecoder", True), ("AutoencoderKLWan", False)],
 )
 def test_what_runs_once_an_image_is_compiled_only_where_that_can_pay(vae, expected):
     config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1, vocab_size=8)
