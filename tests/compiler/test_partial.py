@@ -290,9 +290,9 @@ def test_code_that_catches_an_error_of_tracing_is_not_captured():
 
 
 def test_a_call_that_has_a_graph_takes_it_after_captures_have_stopped():
-    compiled, plain = pair(Function(lambda _, x, step: x * step))
-    for step in [*range(MAX_CAPTURES + 2), 3]:
-        agree(compiled, plain, torch.ones(2), step)
+    compiled, plain = pair(Function(lambda _, x, factor: x * factor))
+    for factor in [*range(MAX_CAPTURES + 2), 3]:
+        agree(compiled, plain, torch.ones(2), factor)
     assert compiled.graph_stats().obstacle is None
 
 
