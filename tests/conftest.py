@@ -22,6 +22,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cache_of_shared_fixtures(tmp_path_factory):
+    """Those of a module are made before `empty_cache` is, and must not write to the user's home either."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ONEDIFF_SD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path_factory, monkeypatch):
     """No test finds the calibrations of another, or the user's."""
