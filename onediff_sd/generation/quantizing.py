@@ -42,7 +42,7 @@ from onediff_sd.quant.calibration.runs import STEPS, Arguments, accepts, calls_f
 from onediff_sd.quant.calibration.smoothquant import largest_along
 from onediff_sd.quant.calibration.statistics import calibrate_calls, measure
 from onediff_sd.quant.calibration.verdict import Verdict
-from onediff_sd.quant.layers import format_dtype, integer_layers, restore_floats
+from onediff_sd.quant.layers import format_dtype, format_for, integer_layers, restore_floats
 from onediff_sd.quant.parts import CONTROLNET, DECODER, checked_ignores, float_parts
 from onediff_sd.quant.selection import denoiser_of, layers_of
 from onediff_sd.utils.files import check_writable
@@ -184,9 +184,10 @@ def _calibrate_and_check(
 
     with recording_inputs(decoder) as latents:
         calibration = _with_stored_lines(_calibrate(pipe, calls, parts), stored)
+    format = format_for(denoiser_of(pipe), calibration, check.format)
     unseen_seed = (check.seed + 1) % 2**64
     with recording_inputs(decoder) as check_latents:
-        gate = QualityGate(pipe, calibration, check_calls, unseen_seed, check.format)
+        gate = QualityGate(pipe, calibration, check_calls, unseen_seed, format)
     verdict = gate.judge(check.min_psnr, fixed=stored)
     if verdict.passed and decoder is not None and latents:
         prompts = [prompt for prompt, _ in gate.float_images]

@@ -18,7 +18,7 @@ from onediff_sd.pipeline.config_files import remove_local_paths
 from onediff_sd.pipeline.models import OWN_CALIBRATION, file_names, model_file
 from onediff_sd.pipeline.packed_parts import REPACK, format_held, in_source_type, packed_format, read_part, write_part
 from onediff_sd.quant.calibration.file import Calibration
-from onediff_sd.quant.layers import FORMATS, quantized_copy
+from onediff_sd.quant.layers import FORMATS, format_for, quantized_copy
 from onediff_sd.quant.parts import DECODER, SECOND_DENOISER, controlnets_of, float_parts, format_of, part_calibration
 from onediff_sd.quant.selection import denoiser_name, denoiser_of
 from onediff_sd.utils.files import check_writable
@@ -102,6 +102,7 @@ def unpack(
 
 
 def _write(pipe: DiffusionPipeline, calibration: Calibration, folder: Path, format: str) -> None:
+    format = format_for(denoiser_of(pipe), calibration, format)
     pipe.save_config(folder)
     components = pipe.components | controlnets_of(pipe) | _rounded_copies(pipe, calibration, format)
     for name, component in components.items():

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.weights import acts_on_its_own
-from onediff_sd.errors import CalibrationError, OneDiffError
+from onediff_sd.errors import CalibrationError, OneDiffError, notice_once
 from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight, along, check_format
 from onediff_sd.quant.calibration.file import Calibration, LayerCalibration
-from onediff_sd.quant.calibration.four_columns import checked_lines, notice_far_off
+from onediff_sd.quant.calibration.four_columns import can_be_checked, checked_lines, notice_far_off
 from onediff_sd.quant.derived_layers import keep_8_bits_when_fused
 from onediff_sd.quant.selection import Layer, layers_of, require_own_weights, without_adapters
 from onediff_sd.quant.weights.rounding import laid_out, round_weight
@@ -27,14 +27,15 @@ _checked_models: weakref.WeakKeyDictionary[nn.Module, dict[str, LayerCalibration
 
 
 def completed(denoiser: nn.Module, calibration: Calibration) -> Calibration:
-    """A four-column file over float weights is smoothed and checked. Any other calibration is complete."""
+    """A four-column file is checked against float, and its float layers smoothed. Any other is complete.
+
+    Integer weights are scaled back to floats for that check. They are still found to be integers afterwards.
+    """
     lines = calibration.layers
-    if any(line.smoothing is not None for line in lines.values()):
+    if any(line.smoothing is not None for line in lines.values()) or not can_be_checked(denoiser):
         return calibration
-    layers = _checked_layers(denoiser, calibration)
-    if any(stored_integers(layer.weight, lines[name]) is not None for name, layer in layers.items()):
-        return calibration
-    checked = lines | checked_lines(denoiser, lines)
+    restore_floats(denoiser, calibration)
+    checked = lines | checked_lines(denoiser, lines, _integer_lines(denoiser, calibration))
     far_off = [name for name, line in checked.items() if line is None]
     if far_off:
         notice_far_off(far_off)
@@ -44,7 +45,8 @@ def completed(denoiser: nn.Module, calibration: Calibration) -> Calibration:
 def quantize_module(denoiser: nn.Module, calibration: Calibration, format: str = "int8") -> None:
     """Every layer is dynamic: it measures its input at run time, and so never clips it."""
     layers = _checked_layers(denoiser, calibration)
-    dtype = format_dtype(format, *{layer.weight.device for layer in layers.values()})
+    devices = {layer.weight.device for layer in layers.values()}
+    dtype = format_dtype(format_for(denoiser, calibration, format), *devices)
     for name, layer in layers.items():
         install(layer, _quantized(denoiser, layer, calibration.layers[name], dtype=dtype))
     keep_8_bits_when_fused(denoiser)
@@ -55,6 +57,21 @@ def quantized_copy(denoiser: nn.Module, calibration: Calibration, format: str = 
     twin = copy.deepcopy(denoiser, memo={id(parameter): parameter for parameter in denoiser.parameters()})
     quantize_module(twin, calibration, format)
     return twin
+
+
+def format_for(denoiser: nn.Module, calibration: Calibration, wanted: str) -> str:
+    """A model that is stored as integers runs in int8, whatever is wanted."""
+    if wanted != "fp8" or not _integer_lines(denoiser, calibration):
+        return wanted
+    notice_once("This model's weights are stored as integers, so it runs in int8: FP8 would round them a second time.")
+    return "int8"
+
+
+def _integer_lines(denoiser: nn.Module, calibration: Calibration) -> dict[str, LayerCalibration]:
+    """Those whose layers are rounded already."""
+    layers = _checked_layers(denoiser, calibration)
+    lines = calibration.layers.items()
+    return {name: line for name, line in lines if stored_integers(layers[name].weight, line) is not None}
 
 
 def format_dtype(format: str, *devices: torch.device) -> torch.dtype:
@@ -136,7 +153,8 @@ def _checked_lines_of(module: nn.Module) -> dict[str, LayerCalibration | None]:
     if module not in _checked_models:
         layers = layers_of(module)
         plain = all(type(layer.weight) is nn.Parameter and not layer.weight.is_meta for layer in layers.values())
-        _checked_models[module] = checked_lines(module, layers) if plain and not integer_layers(module) else {}
+        runs_in_float = plain and can_be_checked(module) and not integer_layers(module)
+        _checked_models[module] = checked_lines(module, layers, stored={}) if runs_in_float else {}
     return _checked_models[module]
 
 
@@ -180,15 +198,14 @@ def _quantized(
     step = entry.input_scale if static else 1.0
     gain = torch.full((weight.shape[1],), 1 / step, dtype=torch.float32, device=weight.device)
     integers = stored_integers(weight, entry)
-    if integers is not None and dtype == torch.int8:  # not smoothed, since that would round them a second time
+    if integers is not None:  # not smoothed, since that would round them a second time
         scale = (torch.tensor(entry.weight_scales, device=weight.device) * step).clamp_min(MIN_SCALE)
         int8 = laid_out(Int8Weight(integers, scale, gain, static))
     else:
         if entry.smoothing is not None:
             gain = (1 / (torch.tensor(entry.smoothing) * step)).to(gain)
-        floats = weight if integers is None else _scaled(integers, entry)
         means = None if entry.input_means is None else torch.tensor(entry.input_means, device="cpu")
-        int8 = round_weight(floats, gain, static, dtype, means)
+        int8 = round_weight(weight, gain, static, dtype, means)
     return QuantizedWeight.holding(int8, _float_dtype(denoiser, layer))
 
 
@@ -202,7 +219,7 @@ def stored_integers(weight: Tensor, entry: LayerCalibration) -> Tensor | None:
         integers = (weight[rows] / scales[rows]).nan_to_num().round().clamp(-128, 127)
         if not torch.equal((integers * scales[rows]).to(weight.dtype), weight[rows]):
             return None
-    return integers.to(torch.int8)
+    return integers.to(torch.int8) if integers.any() else None  # zeros fit any scales
 
 
 @ordinary_tensors()

@@ -10,7 +10,7 @@ from onediff_sd.compiler.module import uncompiled
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.fingerprint import changed_layer, has_same_shapes, made_for
-from onediff_sd.quant.layers import completed, quantize_module
+from onediff_sd.quant.layers import completed, format_dtype, format_for, quantize_module
 from onediff_sd.quant.selection import denoiser_of, layers_of, require_own_weights
 
 Pipeline = TypeVar("Pipeline")
@@ -36,6 +36,8 @@ def quantize(
     if not isinstance(calibration, Calibration):
         calibration = Calibration.load(calibration)
     denoiser = denoiser_of(pipe)
+    format = format_for(denoiser, calibration, format)
+    format_dtype(format, *{weight.device for weight in denoiser.parameters()})  # refuses one that cannot run there
     parts = float_parts(pipe, ignores)
     chosen = {name: part_calibration(calibration, name, module) for name, module in parts.items()}
     second = calibration.parts.get(SECOND_DENOISER)

@@ -154,7 +154,13 @@ def test_integers_keep_their_scales(command):
     store_as_integers(pipe.unet, own.layers)
     pipe.save_pretrained("model")
     own.save(path := "model/calibrate_info.txt")
-    assert "finds it" in command("quantize", "--model", "model", "--calibration", path, *QUICK).stdout
+    flags = ("--calibration", path, "--format", "fp8", "--quantized_model", "packed")
+    printed = command("quantize", "--model", "model", *flags, *QUICK).stdout
+    assert "finds it" in printed
+    assert "int8 against float" in printed  # FP8 would round them again
+    packed = od.load_pipeline("packed", format="int8", device="cpu").unet
+    for name in own.layers:
+        assert (packed.get_submodule(name).weight.int8.values == pipe.unet.get_submodule(name).weight).all()
     assert all(entry.smoothing is not None for entry in od.Calibration.load(path).layers.values())
     assert models.relative_error(step(od.load_pipeline("model", bits=16).unet).cpu(), step(models.unet())) < 0.03
 

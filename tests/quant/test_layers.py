@@ -41,19 +41,27 @@ def test_16_bits_scales_integers_back(way):
     assert error(unet) < (0.02 if STORED[way] else 1e-9)
 
 
-@pytest.mark.parametrize("scaled_back", [None, torch.float32, torch.float16])
-def test_integers_are_never_rounded_again(scaled_back):
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+@pytest.mark.parametrize("scaled_back", [None, torch.float32, torch.float16, torch.bfloat16])
+def test_integers_are_never_rounded_again(scaled_back, format):
     entry = calibration().layers[CONV]
     coarse = od.Calibration({CONV: replace(entry, weight_scales=entry.weight_scales * 2)})
     unet = store_as_integers(models.unet(), coarse.layers)
     expected = unet.get_submodule(CONV).weight.to(torch.int8)
     if scaled_back:
         restore_floats(unet.type(scaled_back), coarse)
-    quantize_module(unet, coarse)
+    quantize_module(unet, coarse, format)
     int8 = unet.get_submodule(CONV).weight.int8
     assert torch.equal(int8.values, expected)
     assert int8.scale.tolist() == coarse.layers[CONV].weight_scales.tolist()
     assert int8.gain.eq(1).all()
+
+
+def test_a_layer_of_zeros_is_not_taken_for_integers():
+    unet = models.unet()
+    nn.init.zeros_(unet.get_submodule(CONV).weight)
+    quantize_module(unet, calibration(), "fp8")
+    assert unet.get_submodule(CONV).weight.int8.values.dtype == torch.float8_e4m3fn
 
 
 def test_floats_get_fresh_scales():

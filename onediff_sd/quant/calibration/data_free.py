@@ -5,7 +5,7 @@ The calls that are checked decide only which layers stay at 16 bits, never a sca
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -26,12 +26,15 @@ def plan_without_calibration(module: nn.Module, run: Callable[[], object]) -> Ca
 
     `run()` makes one or more float calls of `module`. It is called twice.
     """
-    return plan_for(module, trace(module, run).suitable_readers(), run)
+    return plan_for(module, trace(module, run).suitable_readers(), run, stored={})
 
 
-def plan_for(module: nn.Module, groups: Iterable[Readers], run: Callable[[], object]) -> Calibration:
-    """Layers that share an input stay or go together."""
-    lines = [lines_for(readers.layers, _expected_ranges(readers), input_scale=0) for readers in groups]
+def plan_for(
+    module: nn.Module, groups: Iterable[Readers], run: Callable[[], object], stored: Mapping[str, LayerCalibration]
+) -> Calibration:
+    """Layers that share an input stay or go together. Those `stored` as integers keep these lines, unsmoothed."""
+    smoothed = (lines_for(readers.layers, _expected_ranges(readers), input_scale=0) for readers in groups)
+    lines = [{name: stored.get(name, line) for name, line in group.items()} for group in smoothed]
     errors = layer_errors(module, {name: line for group in lines for name, line in group.items()}, run)
     close = [group for group in lines if all(errors.get(name, torch.inf) <= MAX_ERROR for name in group)]
     return in_module_order(module, {name: line for group in close for name, line in group.items()})

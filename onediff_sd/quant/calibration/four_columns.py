@@ -1,6 +1,6 @@
 """OneDiff's own calibration files name layers, but bring no smoothing and have passed no quality gate of ours."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,21 +17,20 @@ SIDE = 16  # of the latents; small, since the model may still be on the CPU
 TOKENS = 16
 
 
-def checked_lines(denoiser: nn.Module, names: Collection[str]) -> dict[str, LayerCalibration | None]:
+def checked_lines(
+    denoiser: nn.Module, names: Collection[str], stored: Mapping[str, LayerCalibration]
+) -> dict[str, LayerCalibration | None]:
     """For each layer that can be checked, a line that is smoothed without data, or None if it is far from float.
 
-    The inputs are seeded noise, so no image depends on an earlier one. They can be made up only for a UNet
-    of SD's or SDXL's kind.
+    Layers `stored` as integers keep those lines. The inputs are seeded noise, so no image depends on an earlier one.
     """
-    if not _takes_only_latents_and_text(denoiser):
-        return {}
     run = _step_on_noise(denoiser)
     groups = []
     for readers in trace(denoiser, run).readers():
         listed = {name: layer for name, layer in readers.layers.items() if name in names}
         if listed and not readers.grouped:
             groups.append(replace(readers, layers=listed))
-    planned = plan_for(denoiser, groups, run).layers
+    planned = plan_for(denoiser, groups, run, stored).layers
     return {name: planned.get(name) for readers in groups for name in readers.layers}
 
 
@@ -43,7 +42,8 @@ def notice_far_off(names: Sequence[str]) -> None:
     )
 
 
-def _takes_only_latents_and_text(unet: Any) -> bool:
+def can_be_checked(unet: Any) -> bool:
+    """Inputs can be made up only for a UNet of SD's or SDXL's kind, which takes latents and a text."""
     return (
         type(unet).__name__ == "UNet2DConditionModel"
         and unet.encoder_hid_proj is None

@@ -13,7 +13,7 @@ from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantized_copy
 from tests import models
 from tests.models import relative_error
-from tests.quant.common import ATTENTION, CONV, calibration, int8_layers, step
+from tests.quant.common import ATTENTION, CONV, calibration, int8_layers, step, store_as_integers
 
 NORM = "mid_block.resnets.0.norm1"
 
@@ -101,3 +101,16 @@ def test_a_four_column_file_is_checked(apply, caplog):
     apply(unet, calibration().without_input_ranges())
     assert f"left at 16: {CONV}." in caplog.text
     assert set(int8_layers(unet)) == calibration().layers.keys() - {CONV}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_layers_stored_as_integers_are_checked_too_and_keep_them(dtype, device):
+    floats = with_cancelling_channels(models.unet(), NORM, CONV)
+    four_columns = measure(floats, lambda: step(floats)).without_input_ranges()
+    unet = store_as_integers(copy.deepcopy(floats), four_columns.layers).type(dtype).to(device)
+    integers = {name: unet.get_submodule(name).weight.to(torch.int8) for name in four_columns.layers}
+    all_at_once(unet, four_columns)
+    assert set(int8_layers(unet)) == integers.keys() - {CONV}
+    for name in int8_layers(unet):
+        assert torch.equal(unet.get_submodule(name).weight.int8.values, integers[name])
+    assert relative_error(unet.get_submodule(CONV).weight.float().cpu(), floats.get_submodule(CONV).weight) < 0.01
