@@ -5,7 +5,7 @@ import functools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from onediff_sd.backends.interface import Executable
 from onediff_sd.errors import notice_once
 from onediff_sd.utils.gc import collector_paused
 
-Shapes = tuple[tuple[torch.Size, ...], tuple[Any, ...]]  # the inputs' shapes, and the sizes that a graph takes
+Shapes = tuple[tuple[torch.Size, ...], tuple[float, ...]]  # the inputs' shapes, and the sizes that a graph takes
 Key = tuple[Executable, Shapes]
 
 MAX_SEEN = 256
@@ -28,7 +28,7 @@ _recording = threading.Lock()  # PyTorch records one graph at a time
 class Recording:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    outputs: list[Any]
+    outputs: list[object]
     pool: Hashable
     device: torch.device
 
@@ -64,7 +64,7 @@ class SharedMemory:
         self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
-    def holding(self, values: list[Any], role: str) -> list[Any]:
+    def holding(self, values: Sequence[object], role: str) -> list[Any]:
         """Copies each tensor into its buffer."""
         return [self._holding(x, (role, place)) if isinstance(x, Tensor) else x for place, x in enumerate(values)]
 
@@ -91,8 +91,13 @@ class CudaGraphs:
         self._seen: set[Key] = set()  # since they last did
 
     def run(
-        self, executable: Executable, weights: list[Any], sizes: tuple[Any, ...], inputs: list[Tensor], limit: int
-    ) -> list[Any]:
+        self,
+        executable: Executable,
+        weights: Sequence[object],
+        sizes: tuple[float, ...],
+        inputs: list[Tensor],
+        limit: int,
+    ) -> list[object]:
         """Outputs that the caller owns. At most `limit` recordings are kept."""
         shapes = (tuple(tensor.shape for tensor in inputs), sizes)
         key = (executable, shapes)
@@ -130,7 +135,7 @@ class CudaGraphs:
         return True
 
     @collector_paused()  # freeing a dropped model's CUDA graph in the middle of this one would spoil it
-    def _record(self, executable: Executable, fixed: list[Any], inputs: list[Tensor]) -> Recording:
+    def _record(self, executable: Executable, fixed: list[object], inputs: list[Tensor]) -> Recording:
         shared = self._shared
         if shared:
             inputs = shared.holding(inputs, "input")
@@ -175,5 +180,5 @@ def _size(inputs: list[Tensor]) -> int:
     return sum(tensor.numel() for tensor in inputs)
 
 
-def _owned(outputs: list[Any]) -> list[Any]:
+def _owned(outputs: list[object]) -> list[object]:
     return [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in outputs]

@@ -1,7 +1,7 @@
 """Runs a fused graph op by op: Triton kernels on a GPU, their PyTorch references elsewhere."""
 
-from collections.abc import Hashable
-from typing import Any
+import os
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -11,6 +11,7 @@ from onediff_sd.errors import log
 from onediff_sd.kernels.jit import gpu, launch
 from onediff_sd.kernels.jit.driver import Binary
 from onediff_sd.kernels.jit.variant import Variant, toolchain
+from onediff_sd.utils.types import JsonObject
 
 MAX_PREPARED = 256  # shapes that a graph remembers
 
@@ -23,11 +24,11 @@ class Fused(Backend):
     def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
         return OpByOp(graph, device, self.built)
 
-    def to_json(self) -> Any:
+    def to_json(self) -> JsonObject:
         kernels = [[variant, self.built[variant].to_json()] for variant in sorted(self.built, key=str)]
         return {"toolchain": toolchain(), "kernels": kernels}
 
-    def from_json(self, saved: Any, path: Any, device: torch.device) -> dict[Variant, Binary]:
+    def from_json(self, saved: JsonObject, path: str | os.PathLike[str], device: torch.device) -> dict[Variant, Binary]:
         kernels = {Variant.from_json(variant): Binary.from_json(binary) for variant, binary in saved["kernels"]}
         if not kernels or not torch.cuda.is_available():
             return {}
@@ -53,10 +54,10 @@ class OpByOp(Executable):
         exec(compile(code.src, "<onediff_sd graph>", "exec"), code.globals)
         self._forward = code.globals["forward"]
 
-    def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
+    def __call__(self, fixed: Sequence[object], inputs: list[Tensor]) -> list[object]:
         return self._forward(None, *fixed, *inputs)
 
-    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Hashable) -> None:
+    def prepare(self, fixed: Sequence[object], inputs: list[Tensor], shapes: Hashable) -> None:
         if not gpu.has_kernels(self.device) or shapes in self._prepared:
             return
         with self.keeping_generators():

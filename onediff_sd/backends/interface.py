@@ -1,8 +1,9 @@
 """What the compiler asks of a backend."""
 
 import contextlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -20,18 +21,19 @@ class Executable(ABC):
     recordable: ClassVar[bool] = True  # whether it launches its kernels on PyTorch's current stream
 
     def __init__(self, graph: fx.Graph, device: torch.device) -> None:
-        self.device, self.random = device, any(map(is_random, graph.nodes))
+        self.device = device
+        self.random = any(map(is_random, graph.nodes))
         self.host_work = next(filter(self._needs_host, graph.nodes), None)  # a CUDA graph could not replay it
 
     @abstractmethod
-    def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
+    def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[object]:
         """The outputs may share memory with the arguments or with each other."""
 
     @abstractmethod
-    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Any) -> None:
+    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Hashable) -> None:
         """Build and load all that these shapes need, and draw nothing from the random generator."""
 
-    def keeping_generators(self) -> Any:
+    def keeping_generators(self) -> contextlib.AbstractContextManager[None]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled=self.random)
 
     def _needs_host(self, node: fx.Node) -> bool:
@@ -54,7 +56,8 @@ class Backend(ABC):
         """`options` are the module's. Raises `OneDiffError` if the backend cannot work here."""
         self.options = options
         self.built: dict[Any, Any] = {}
-        self.making_room: Callable[[], Any] = contextlib.nullcontext  # around a build that takes much memory
+        # Entered around a build that takes much memory.
+        self.making_room: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     @abstractmethod
     def executable(self, graph: fx.Graph, device: torch.device) -> Executable:
@@ -64,10 +67,10 @@ class Backend(ABC):
         """Raises `OneDiffError` if `device`, or this machine's tools, would stop a new graph."""
         return None
 
-    def to_json(self) -> Any:
+    def to_json(self) -> object:
         """`built`, for a graph file."""
         return None
 
-    def from_json(self, saved: Any, path: Any, device: torch.device) -> dict[Any, Any]:
+    def from_json(self, saved: Any, path: str | os.PathLike[str], device: torch.device) -> dict[Any, Any]:
         """What can be added to `built`. It gives a notice for what is out of date."""
         return {}

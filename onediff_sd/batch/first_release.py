@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from onediff_sd.errors import log
 from onediff_sd.generation import fingerprints
@@ -10,6 +9,7 @@ from onediff_sd.generation.prompt_syntax import parse_prompt
 from onediff_sd.generation.request import Request
 from onediff_sd.generation.schedulers import FEW_STEPS
 from onediff_sd.pipeline.models import DEMO, OWN_CALIBRATION
+from onediff_sd.utils.types import JsonObject
 
 VERSION = 1  # its plans carry none
 ROW = ("prompt", "negative_prompt", "seed", "steps", "height", "width", "lora")
@@ -17,20 +17,20 @@ LATER_SETTINGS: dict[str, object] = {"controlnet": [], "embeddings": [], "vae_ti
 DEMO_CALIBRATION = "0bd72e58e603b298"  # the fingerprint of the file that it shipped
 
 
-def converted(stored: dict[str, Any]) -> dict[str, Any]:
+def converted(stored: JsonObject) -> JsonObject:
     """Its rows were lists, and the guidance, the scheduler and `--lora` were among its settings."""
-    settings: dict[str, Any] = LATER_SETTINGS | dict(stored["settings"])
+    settings: JsonObject = LATER_SETTINGS | dict(stored["settings"])
     shared = {name: settings.pop(name, None) for name in ("guidance_scale", "scheduler")}
     shared_loras = settings.pop("lora", [])
     rows = []
     for values in stored["rows"]:
-        row: dict[str, Any] = shared | dict(zip(ROW, values, strict=True))
+        row: JsonObject = shared | dict(zip(ROW, values, strict=True))
         row["lora"] = shared_loras + row["lora"]
         rows.append({name: value for name, value in row.items() if value not in (None, [])})
     return {"settings": settings, "rows": rows}
 
 
-def new_defaults(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, ...]:
+def new_defaults(old: JsonObject, new: JsonObject) -> tuple[str, ...]:
     """The settings that differ although the command is the same."""
     names = []
     if new.get("compile_text_encoder") and not old.get("compile_text_encoder"):
@@ -43,7 +43,7 @@ def new_defaults(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, ...]:
 
 
 def notice_changes(
-    folder: Path, old: dict[str, Any], new: dict[str, Any], remaining: Sequence[Request], long_prompts: bool
+    folder: Path, old: JsonObject, new: JsonObject, remaining: Sequence[Request], long_prompts: bool
 ) -> None:
     defaults = new_defaults(old, new)
     texts = [text for request in remaining for text in (request.prompt, request.negative_prompt) if text]

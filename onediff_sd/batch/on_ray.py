@@ -5,7 +5,6 @@ import logging
 import pickle
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import ray
 import ray.data
@@ -18,6 +17,7 @@ from onediff_sd.errors import log
 from onediff_sd.generation import fingerprints
 from onediff_sd.generation.model_options import ModelOptions
 from onediff_sd.generation.request import Request
+from onediff_sd.utils.types import Kwargs
 
 MOST_BLOCKS = 2000  # each takes about 2 ms to make, before the pool can start
 RETRIES = 3  # of a batch whose worker dies; without a limit, a row that kills workers would never let the job end
@@ -35,7 +35,7 @@ class OnRay:
         self._fingerprint = functools.cache(fingerprints.of_request_file)
         self._first, self._settings = on_a_working_node(placement, self._load_first)
 
-    def _load_first(self, needs: dict[str, Any]) -> tuple[ray.actor.ActorHandle, Settings]:
+    def _load_first(self, needs: Kwargs) -> tuple[ray.actor.ActorHandle, Settings]:
         actor = ray.remote(Actor).options(**self._needs | needs, max_restarts=RETRIES).remote(self._setup)
         try:
             return actor, ray.get(actor.settings.remote())

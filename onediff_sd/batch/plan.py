@@ -3,7 +3,7 @@
 import functools
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onediff_sd.batch import first_release
 from onediff_sd.batch.rows import Row
@@ -11,12 +11,13 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.generation import fingerprints
 from onediff_sd.generation.model_options import FILE_OPTIONS
 from onediff_sd.generation.request import FIELDS
+from onediff_sd.utils.types import JsonObject
 
 VERSION = 2
 # Recorded as fingerprints, which would tell a reader nothing.
 BY_CONTENTS = (*FILE_OPTIONS, *(field.flag for field in FIELDS.values() if field.kind in ("image", "lora")))
 
-Values = dict[str, Any]  # as JSON holds them
+Values = JsonObject
 
 
 class Plan(NamedTuple):

@@ -11,6 +11,7 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.fields import FieldError
 from onediff_sd.generation.request import FIELDS, Request, nth_seed
 from onediff_sd.utils.prompt_text import MAX_PROMPTS, refuse
+from onediff_sd.utils.types import Kwargs
 
 FIELD_NAMES = {field.flag: name for name, field in FIELDS.items()} | {name: name for name in FIELDS}  # by column
 COLUMNS = (*FIELD_NAMES, "size")
@@ -56,8 +57,8 @@ def read_rows(path: Path, defaults: Mapping[str, Any], ignored: Collection[str] 
     return rows
 
 
-def _fields(columns: Mapping[str, object]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
+def _fields(columns: Mapping[str, object]) -> Kwargs:
+    given: Kwargs = {}
     for column, value in columns.items():
         if value == "" and column != "negative_prompt":
             continue

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import diffusers
 import torch
@@ -11,8 +10,9 @@ from diffusers import ControlNetModel, DiffusionPipeline, UNet2DConditionModel
 from torch import Tensor, nn
 
 from onediff_sd.pipeline.models import location
+from onediff_sd.utils.types import Kwargs
 
-UNETS: dict[str, dict[str, Any]] = {
+UNETS: dict[str, Kwargs] = {
     "sd15": {"sample_size": 64, "cross_attention_dim": 768, "attention_head_dim": 8},
     "sdxl": {
         "sample_size": 128,
@@ -138,7 +138,7 @@ def step_arguments(
     timestep: float = 500.0,
     side: int | tuple[int, int] = 0,
     tokens: int = 77,
-) -> dict[str, Any]:
+) -> Kwargs:
     """One call of a UNet as a pipeline makes it.
 
     `side` is that of the latents, or their height and width; by default the native one.

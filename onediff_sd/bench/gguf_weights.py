@@ -1,7 +1,6 @@
 """Transformers whose weights are in GGUF's blocks, as diffusers loads them."""
 
 import tempfile
-from typing import Any
 
 import diffusers
 import torch
@@ -14,7 +13,7 @@ BLOCK = 32
 
 
 def load(
-    model_class: type[ModelMixin], source: str | dict[str, Tensor], dtype: torch.dtype, **where: Any
+    model_class: type[ModelMixin], source: str | dict[str, Tensor], dtype: torch.dtype, **where: object
 ) -> ModelMixin:
     """`source` is a GGUF file or its tensors."""
     quantization = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
@@ -42,7 +41,7 @@ def _new_prompt() -> str:
     return f"{PROMPT}, number {next(_serial)}"
 
 
-def _calling(pipe: DiffusionPipeline, size: Size, **inputs: Any) -> Generate:
+def _calling(pipe: DiffusionPipeline, size: Size, **inputs: object) -> Generate:
     def generate(steps: int) -> object:
         return pipe(_new_prompt(), num_inference_steps=steps, height=size.height, width=size.width, **inputs)
 
@@ -67,7 +66,7 @@ def _timed(generate: Generate, rows: dict[str, int]) -> Task:
         yield {"images": {name: _image_ms(generate, steps)}}
 
 
-def _calibration(pipe: DiffusionPipeline, size: Size, **inputs: Any) -> od.Calibration:
+def _calibration(pipe: DiffusionPipeline, size: Size, **inputs: object) -> od.Calibration:
     """Of every part that is 8-bit by default. No quality gate runs, since the weights may be random."""
     found: dict[str, od.Calibration] = {}
 
@@ -93,7 +92,7 @@ def _decoder_calibration(pipe: DiffusionPipeline) -> dict[str, od.Calibration]:
     return {DECODER: measure(decoder, lambda: decoder(latents))}
 
 
-def _make_ours(pipe: DiffusionPipeline, size: Size, **inputs: Any) -> None:
+def _make_ours(pipe: DiffusionPipeline, size: Size, **inputs: object) -> None:
     od.quantize(pipe, _calibration(pipe, size, **inputs))
     od.compile_pipe(pipe)
 

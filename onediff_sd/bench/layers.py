@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ from onediff_sd.kernels.conv2d import conv2d
 from onediff_sd.kernels.int8 import Int8Weight, Quantized
 from onediff_sd.kernels.linear import linear
 from onediff_sd.pipeline.hints import DiffusersHints
+from onediff_sd.utils.types import JsonObject, Kwargs
 
 CACHE_BYTES = 64 << 20  # more than the GPU's cache holds
 
@@ -65,7 +66,7 @@ class Layer(NamedTuple):
 
     def _our_runs(self, x: Tensor, weights: list[Tensor], bias: Tensor) -> list[Callable[[], object]]:
         op: Callable[..., object] = conv2d if self.stride else linear
-        options: dict[str, Any] = {"residual": _random(self.out, int8=False) if self.residual else None}
+        options: Kwargs = {"residual": _random(self.out, int8=False) if self.residual else None}
         if self.stride:
             options |= {"stride": self.stride, "padding": self.weight[-1] // 2}
         else:
@@ -86,7 +87,7 @@ def _random(shape: tuple[int, ...], int8: bool, weight: bool = False) -> Tensor:
     return (x * 30).clamp(-127, 127).to(torch.int8) if int8 else x / 8
 
 
-def layers_of(module: nn.Module, arguments: dict[str, Any]) -> Counter[Layer]:
+def layers_of(module: nn.Module, arguments: Kwargs) -> Counter[Layer]:
     """Read off the fused graph of one call."""
     hints = DiffusersHints()
     device = next(module.parameters()).device
@@ -104,7 +105,7 @@ def layers_of(module: nn.Module, arguments: dict[str, Any]) -> Counter[Layer]:
     return found
 
 
-def single_ops(unet: UNet2DConditionModel) -> list[dict[str, Any]]:
+def single_ops(unet: UNet2DConditionModel) -> list[JsonObject]:
     """The peak is that of a large cuBLAS GEMM on this GPU, doubled for 8 bits."""
     square = Layer((8192, 8192), (8192, 8192), int8=False)
     peak = square.operations / microseconds(square.runs(ours=False))

@@ -1,9 +1,10 @@
 """What a benchmark run measures. Nothing here imports PyTorch."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-Figures = dict[str, Any]  # JSON
+from onediff_sd.utils.types import JsonObject
+
+Figures = JsonObject
 
 UNETS = ("sd15", "sdxl")
 GGUF_AURAFLOW = "auraflow-gguf"

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import json
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import diffusers
 import torch
@@ -19,14 +19,15 @@ from onediff_sd.bench.plan import ARCHITECTURES, GGUF_AURAFLOW, TRANSFORMERS, UN
 from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.loading import load_as_stored, load_pipeline
 from onediff_sd.pipeline.models import check_model, location, model_file
+from onediff_sd.utils.types import Args, Kwargs
 
 PROMPT = "a photo of an astronaut riding a horse on mars"
 TINY_SIZE = {"height": 128, "width": 192, "text": 16}
 
 
 class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
 
 
 class Subject(abc.ABC):
@@ -128,7 +129,7 @@ class TransformerPipeline(Subject):
         """The pipeline's first call of its transformer, whatever the timestep."""
         calls = []
 
-        def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def record(_: nn.Module, args: Args, kwargs: Kwargs) -> None:
             calls.append(Call(args, dict(kwargs)))
             raise _Reached
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import diffusers
 import torch
@@ -12,6 +11,7 @@ from diffusers.configuration_utils import FrozenDict
 from torch import Tensor
 
 from onediff_sd.bench.plan import Size
+from onediff_sd.utils.types import Kwargs
 
 Noise = Callable[..., Tensor]
 
@@ -22,11 +22,11 @@ TINY_DEPTH = 4
 class Architecture:
     model_class: str
     depths: dict[str, int]  # the published number of blocks of each kind
-    published: dict[str, Any]  # where that differs from diffusers' defaults
-    tiny: dict[str, Any]
+    published: Kwargs  # where that differs from diffusers' defaults
+    tiny: Kwargs
     size: Size
     batch: int  # 2 where the pipeline does both halves of guidance in one call
-    arguments: Callable[[FrozenDict, Size, Tensor, Noise], dict[str, Any]]
+    arguments: Callable[[FrozenDict, Size, Tensor, Noise], Kwargs]
 
 
 def transformer(
@@ -84,7 +84,7 @@ def step_arguments(
     batch: int | None = None,
     seed: int = 0,
     timestep: float = 500.0,
-) -> dict[str, Any]:
+) -> Kwargs:
     architecture = ARCHITECTURES[name]
     generator = torch.Generator().manual_seed(seed)
     timesteps = torch.tensor(timestep, device=model.device).expand(batch or architecture.batch)
@@ -95,7 +95,7 @@ def step_arguments(
     return architecture.arguments(model.config, size or architecture.size, timesteps, noise) | {"return_dict": False}
 
 
-def _flux(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
+def _flux(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> Kwargs:
     rows = size.height // 16
     columns = size.width // 16
     latents = noise(rows * columns, config.in_channels)
@@ -111,7 +111,7 @@ def _flux(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> di
     }
 
 
-def _qwen_image_edit(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
+def _qwen_image_edit(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> Kwargs:
     """The image to edit is as large as the result. The pipeline passes a mask only if some prompt is padded."""
     rows = size.height // 16
     columns = size.width // 16
@@ -127,7 +127,7 @@ def _qwen_image_edit(config: FrozenDict, size: Size, timesteps: Tensor, noise: N
     }
 
 
-def _wan(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
+def _wan(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> Kwargs:
     return {
         "hidden_states": noise(config.in_channels, (size.frames - 1) // 4 + 1, size.height // 8, size.width // 8),
         "timestep": timesteps.long(),
@@ -136,7 +136,7 @@ def _wan(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dic
     }
 
 
-def _ltx_video(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
+def _ltx_video(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> Kwargs:
     frames = (size.frames - 1) // 8 + 1
     rows = size.height // 32
     columns = size.width // 32
@@ -153,7 +153,7 @@ def _ltx_video(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) 
     }
 
 
-def _auraflow(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> dict[str, Any]:
+def _auraflow(config: FrozenDict, size: Size, timesteps: Tensor, noise: Noise) -> Kwargs:
     latents = noise(config.in_channels, size.height // 8, size.width // 8)
     return {
         "hidden_states": latents,

@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
@@ -130,7 +129,7 @@ def _text_encoders(pipe: DiffusionPipeline) -> list[PreTrainedModel]:
     return [part for name, part in pipe.components.items() if name.startswith("text_encoder") and part]
 
 
-def _with_copied_outputs(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _with_copied_outputs(forward: Callable[..., object]) -> Callable[..., object]:
     """SDXL holds one encoder's output while the next runs, whose CUDA graph would overwrite it."""
     return lambda *args, **kwargs: tree_map_only(Tensor, Tensor.clone, forward(*args, **kwargs))
 

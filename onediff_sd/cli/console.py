@@ -5,7 +5,6 @@ import functools
 import logging
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from tqdm import tqdm
 
@@ -39,7 +38,7 @@ def _without_progress_bars() -> Iterator[None]:
     original = tqdm.__init__
 
     @functools.wraps(original)
-    def disabled(self: tqdm, *args: Any, **kwargs: Any) -> None:
+    def disabled(self: tqdm, *args: object, **kwargs: object) -> None:
         original(self, *args, **kwargs | {"disable": True})
 
     tqdm.__init__ = disabled

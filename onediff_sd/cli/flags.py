@@ -4,11 +4,12 @@ import argparse
 import dataclasses
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onediff_sd.backends import BACKENDS
 from onediff_sd.cli import values
 from onediff_sd.generation.request import FIELDS
+from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from onediff_sd.generation.model_options import ModelOptions
@@ -54,7 +55,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_model(add)
     add_bits(add)
     add_vae(add)
-    repeatable: dict[str, Any] = {"action": "append", "default": [], "metavar": "PATH"}
+    repeatable: Kwargs = {"action": "append", "default": [], "metavar": "PATH"}
     add("--controlnet", **repeatable, help="a file, a folder or a hub id; repeatable")
     add("--embedding", **repeatable, dest="embeddings", help="a textual inversion; repeatable")
     add("--ip_adapter", metavar="PATH", help="its weights: a file, or OWNER/REPOSITORY/FILE on the hub")
@@ -63,7 +64,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--vae_tiling", action="store_true", help="encode and decode large images in tiles, in less memory")
 
     add = parser.add_argument_group("compiling").add_argument
-    switch: dict[str, Any] = {"type": values.boolean, "metavar": "BOOL"}
+    switch: Kwargs = {"type": values.boolean, "metavar": "BOOL"}
     add("--compile", **switch, default=True, help="the denoiser, the VAE and any ControlNet (default: true)")
     add("--compile_text_encoder", **switch, help="default: as --compile")
     add("--backend", choices=BACKENDS, default="fused", help="default: fused")
@@ -92,7 +93,7 @@ def add_fields(add: Add, names: Iterable[str]) -> None:
     """A flag for each of these fields of `Request`, stored under the field's name."""
     for name in names:
         field = FIELDS[name]
-        flag: dict[str, Any] = {"default": field.default, "help": field.help, "metavar": METAVARS[field.kind]}
+        flag: Kwargs = {"default": field.default, "help": field.help, "metavar": METAVARS[field.kind]}
         if field.repeatable:
             flag |= {"action": "append", "default": [], "help": f"{field.help}; repeatable"}
         elif field.choices:
@@ -107,6 +108,6 @@ def add_size(add: Add) -> None:
         add(side, type=values.pixels, help="a multiple of 8 (default: the model's own)")
 
 
-def request_fields(args: argparse.Namespace) -> dict[str, Any]:
+def request_fields(args: argparse.Namespace) -> Kwargs:
     """The fields of `Request` that the command has flags for."""
     return {name: getattr(args, name) for name in FIELDS if hasattr(args, name)}

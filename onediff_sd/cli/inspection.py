@@ -13,6 +13,7 @@ from onediff_sd.backends import BACKENDS, backend_class
 from onediff_sd.compiler import graph_file
 from onediff_sd.errors import CalibrationError, OneDiffError
 from onediff_sd.quant.calibration.file import Calibration
+from onediff_sd.utils.types import JsonObject
 
 if TYPE_CHECKING:
     import torch
@@ -58,7 +59,7 @@ def _graph_file(path: Path) -> Description:
         raise graph_file.damaged(path, f"it does not hold graphs ({error!r})") from error
 
 
-def _graphs(contents: dict[str, Any]) -> Description:
+def _graphs(contents: JsonObject) -> Description:
     shapes = [shape.strip("[]") for name, shape in contents["architecture"].items() if name]
     values = sum(math.prod(int(size) for size in shape.split(",") if size) for shape in shapes)
     saved_with = str(contents["torch"])
@@ -89,11 +90,11 @@ def _kernels(backend: str, built: Any) -> str:
     return f"{kernels} ({built['toolchain']})" if kernels else "none"
 
 
-def _input_names(capture: dict[str, Any]) -> list[str]:
+def _input_names(capture: JsonObject) -> list[str]:
     return [node["args"][0] for node in capture["nodes"] if node["op"] == "input"]
 
 
-def _example(numbers: dict[str, Any]) -> str:
+def _example(numbers: JsonObject) -> str:
     return ", ".join(f"{name} {value}" for name, value in numbers.items())
 
 

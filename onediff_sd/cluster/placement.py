@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
@@ -10,6 +10,7 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from onediff_sd.cluster.node import LoadError
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.generation.model_options import ModelOptions
+from onediff_sd.utils.types import Kwargs
 
 Result = TypeVar("Result")
 
@@ -40,7 +41,7 @@ def place(options: ModelOptions, workers: int | None) -> Placement:
     return placement
 
 
-def on_a_working_node(placement: Placement, load: Callable[[dict[str, Any]], Result]) -> Result:
+def on_a_working_node(placement: Placement, load: Callable[[Kwargs], Result]) -> Result:
     """What `load` returns, given Ray's options for the first worker. If that fails to load, another node is tried."""
     failed: list[str] = []
     while True:

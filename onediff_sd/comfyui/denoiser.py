@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from onediff_sd.comfyui.options import PATCHES, Options, with_attention
 from onediff_sd.comfyui.steps import CachedSteps
 from onediff_sd.compiler.module import release
+from onediff_sd.utils.types import Kwargs
 
 FOR_THE_SAMPLER = ("wrappers", "callbacks")
 
@@ -23,12 +24,12 @@ class Denoiser(nn.Module):
     choose their chunks by the memory that is free.
     """
 
-    def __init__(self, model: nn.Module, attention: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, attention: Callable[..., object]) -> None:
         super().__init__()
         self.model = model
         self.attention = attention
 
-    def forward(self, arguments: dict[str, Any], transformer_options: Options) -> Any:
+    def forward(self, arguments: Kwargs, transformer_options: Options) -> Any:
         arguments = arguments | {"transformer_options": with_attention(transformer_options, self.attention)}
         if control := arguments.get("control"):  # the model pops each residual as it adds it
             arguments["control"] = {name: list(x) if isinstance(x, list) else x for name, x in control.items()}
@@ -47,7 +48,7 @@ class DenoiserWrapper:
         self._can_run = can_run
         self._steps = CachedSteps(denoiser, cache_interval) if cache_interval > 1 else None
 
-    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, executor: Any, *args: object, **kwargs: object) -> object:
         model = self.denoiser.model
         is_replaced = executor.class_obj is not model or "_forward" in vars(model)
         if is_replaced or not self._can_run():

@@ -4,11 +4,13 @@ import types
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import nn
 
 from onediff_sd.comfyui.denoiser import Denoiser
 from onediff_sd.comfyui.options import for_block, for_model
 from onediff_sd.compiler.hints import Hints
+from onediff_sd.utils.types import Kwargs
 
 LIBRARIES = ("comfy.", "einops.", "torch.")
 # The classes that are tested. They keep no state.
@@ -40,7 +42,7 @@ def _class_name(module: object) -> str:
 
 
 class ComfyHints(Hints):
-    def ignored(self, owner: Any) -> frozenset[str]:
+    def ignored(self, owner: object) -> frozenset[str]:
         if isinstance(owner, types.ModuleType):
             return frozenset({"interrupt_processing"})  # the sampler looks at it between steps
         return LOADING_RECORDS if isinstance(owner, nn.Module) else frozenset()
@@ -48,13 +50,13 @@ class ComfyHints(Hints):
     def is_library(self, python_module: str) -> bool:
         return f"{python_module}.".startswith(LIBRARIES)
 
-    def takes_any_layout(self, parts: Collection[Any]) -> bool:
+    def takes_any_layout(self, parts: Collection[object]) -> bool:
         return True  # ComfyUI has a flag that makes any of its models channels-last
 
     def uses_up(self, module: nn.Module) -> Collection[str]:
         return ("transformer_options",) if _class_name(module) == SPATIAL_TRANSFORMER else ()
 
-    def prepare(self, module: Any, arguments: dict[str, Any], device: Any) -> float:
+    def prepare(self, module: Any, arguments: Kwargs, device: torch.device | None) -> float:
         options = arguments.get("transformer_options")
         if options is None:
             return 1.0
@@ -67,7 +69,7 @@ class ComfyHints(Hints):
             arguments["transformer_options"] = for_block(options, calls_patches=_class_name(module) != CROSS_ATTENTION)
         return 1.0
 
-    def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:
+    def ones_are_ordinary(self, module: nn.Module, parts: Collection[object]) -> bool:
         others = [part for part in parts if part is not module]
         is_known = any(family_of(part) or _class_name(part) in BLOCKS for part in parts)
         return is_known and all(self.is_library(type(part).__module__) for part in others)

@@ -36,7 +36,7 @@ class AccelerateModel:
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         inputs = {
             "model": ("MODEL",),
             "bits": (BITS, {"default": "8", "tooltip": BITS_HELP}),
@@ -64,7 +64,7 @@ class AccelerateVae:
     RETURN_TYPES = ("VAE",)
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> dict[str, object]:
         return {"required": {"vae": ("VAE",), "bits": (BITS, {"default": "16", "tooltip": BITS_HELP})}}
 
     def accelerate(self, vae: VAE, bits: str) -> tuple[VAE]:

@@ -33,12 +33,14 @@ class Patched:
     """Marks options whose patches may do anything with a tensor."""
 
 
-def with_attention(options: Options, attention: Callable[..., Any]) -> Options:
+def with_attention(options: Options, attention: Callable[..., object]) -> Options:
     """A copy that makes a model use this attention, unless a node has chosen another."""
     return {ATTENTION: functools.partial(_attend, attention)} | options
 
 
-def _attend(attention: Callable[..., Any], _default: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _attend(
+    attention: Callable[..., object], _default: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     return attention(*args, **kwargs)
 
 

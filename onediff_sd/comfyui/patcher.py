@@ -87,7 +87,7 @@ class TwinPatcher(ModelPatcher):
         finally:
             self._rounding = False
 
-    def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def patch_weight_to_device(self, key: str, device_to: Any = None, *args: object, **kwargs: object) -> object:
         result = super().patch_weight_to_device(key, device_to, *args, **kwargs)
         weights = self.twin.weights
         if self._rounding and key in weights.gains:
@@ -96,7 +96,7 @@ class TwinPatcher(ModelPatcher):
             weights.round(key, device_to)
         return result
 
-    def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
+    def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: object, **kwargs: object) -> int:
         weights = self.twin.weights
         loaded = self.loaded_size()
         if loaded and weights.gains and not weights.are_rounded and loaded + extra_memory > weights.size:
@@ -104,13 +104,13 @@ class TwinPatcher(ModelPatcher):
             extra_memory += loaded
         return super().partially_load(device_to, extra_memory, *args, **kwargs)
 
-    def partially_unload(self, *args: Any, **kwargs: Any) -> int:
+    def partially_unload(self, *args: object, **kwargs: object) -> int:
         if self.twin.weights.are_rounded:
             return 0  # so ComfyUI unloads all of it
         self.twin.release()
         return super().partially_unload(*args, **kwargs)
 
-    def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
             self.eject_model()
             self.unpatch_hooks()  # that writes in place, so it must come before the sources are back

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from torch import nn
 
 from onediff_sd.compiler.step_forecast import StepCache
 from onediff_sd.errors import notice_once
+from onediff_sd.utils.types import Kwargs
 
 
 class CachedSteps:
@@ -19,7 +19,7 @@ class CachedSteps:
         self._index = 0
         self._calls: Counter[Hashable] = Counter()  # in this step, by their prompts
 
-    def step(self, options: dict[str, Any]) -> AbstractContextManager[object]:
+    def step(self, options: Kwargs) -> AbstractContextManager[object]:
         """Around one call of the denoiser, with these `transformer_options`."""
         if not {"sample_sigmas", "sigmas", "uuids"} <= options.keys():
             return nullcontext()

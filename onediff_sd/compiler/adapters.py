@@ -151,11 +151,11 @@ class Unwrapped(NamedTuple):
 
     layer: nn.Module
     adapters: list[Change]  # to merge into the layer's weight
-    containers: list[Any]  # besides the wrapper's attributes
+    containers: list[object]  # besides the wrapper's attributes
     called: list[nn.Module]  # its other parts, whose hooks would run
 
 
-def merge(out: Any, weight: Any, changes: Sequence[tuple[Change, float]]) -> None:
+def merge(out: Any, weight: Weight, changes: Sequence[tuple[Change, float]]) -> None:
     """Write `weight`, plus the given share of each change, into `out`.
 
     Both are float tensors or both are `Int8Weight`s, which are rounded once and without bias.

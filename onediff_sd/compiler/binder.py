@@ -17,7 +17,7 @@ from onediff_sd.kernels.layout import memory_format_of
 
 class Copy(NamedTuple):
     weight: Weight
-    made_from: list[Any]  # the sources' addresses and versions, and the adapters' strengths
+    made_from: list[object]  # the sources' addresses and versions, and the adapters' strengths
     held: list[torch.UntypedStorage]  # so that no address is used again
 
 
@@ -38,7 +38,7 @@ class Binder:
     def _copy(self, slot: Slot, state: State, scale: float) -> Weight:
         like = _operands(slot, state)[0] if len(slot.names) == 1 else _in_place(slot, state)
         sources = [watch(source) for source in _sources(slot, state)]
-        made_from: list[Any] = [(source.data_ptr(), source._version) for source in sources]
+        made_from: list[object] = [(source.data_ptr(), source._version) for source in sources]
         made_from += [[change.strength * scale for change in state.adapters.get(name, [])] for name in slot.names]
         last = self._copies.pop(slot, None)  # until it is whole again, should a merge fail
         if last is None or last.made_from != made_from:
@@ -49,7 +49,7 @@ class Binder:
         return last.weight
 
 
-def addresses(weights: list[Any]) -> list[int]:
+def addresses(weights: list[Weight]) -> list[int]:
     parts = (storage_of(w) if isinstance(w, Tensor) else w.tensors() for w in weights)
     return [tensor.data_ptr() for tensors in parts for tensor in tensors]
 

@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from onediff_sd.compiler.adapters import Weight
 from onediff_sd.compiler.binder import Binder, addresses
 from onediff_sd.compiler.guards.snapshot import MemorySnapshot
 from onediff_sd.compiler.guards.state import State
@@ -25,7 +25,7 @@ class Bindings:
 
     def start(self, state: State | None) -> None:
         """The module has changed, so each program must be bound again. Merged copies are kept for that."""
-        self._bound: dict[Program, list[Any]] = {}
+        self._bound: dict[Program, list[Weight]] = {}
         self._copied: dict[int, Tensor] = {}  # the tensors whose contents were copied, by id
         self._checksum: tuple[Checksum, int] | None = None
         self._has_adapters = bool(state and state.adapters)
@@ -37,7 +37,7 @@ class Bindings:
     def has(self, program: Program, adapter_scale: float) -> bool:
         return program in self._bound and (adapter_scale == self._scale or not self._has_adapters)
 
-    def weights(self, program: Program) -> list[Any]:
+    def weights(self, program: Program) -> list[Weight]:
         return self._bound[program]
 
     def bind(self, program: Program, state: State, adapter_scale: float) -> bool:

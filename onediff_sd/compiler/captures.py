@@ -2,7 +2,6 @@
 
 import logging
 import time
-from typing import Any
 
 from onediff_sd.compiler.capture.capturing import Capture, Refusal, as_assumed, capture
 from onediff_sd.compiler.guards.call import Call
@@ -74,7 +73,7 @@ class Candidates:
         self._captures = captures
         self._state = state
         self._fits: dict[Capture, bool] = {}
-        self._code: dict[Capture, tuple[list[Any], CodeGuards, str | None]] = {}  # for the code in the last call
+        self._code: dict[Capture, tuple[list[object], CodeGuards, str | None]] = {}  # for the code in the last call
 
     def fitting(self) -> list[Capture]:
         for graph in (*self._captures.graphs, *self._captures.refusals):

@@ -6,17 +6,17 @@ import os
 import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 from onediff_sd.errors import GraphFileError
 from onediff_sd.utils.files import write_atomically
+from onediff_sd.utils.types import JsonObject
 
 VERSION = 4
 HEADER = re.compile(rb"onediff_sd graph (\d{1,9})\n([0-9a-f]{64})\n")
 MAX_BYTES = 256 << 20  # stored or unpacked; SDXL's UNet takes a few MB
 
 
-def write(path: str | os.PathLike[str], contents: dict[str, Any]) -> None:
+def write(path: str | os.PathLike[str], contents: JsonObject) -> None:
     if len(text := json.dumps(contents).encode()) > MAX_BYTES:
         raise GraphFileError(f"Cannot write the graph file {path}: it would hold over {MAX_BYTES >> 20} MB.")
     packed = zlib.compress(text, 1)
@@ -27,7 +27,7 @@ def write(path: str | os.PathLike[str], contents: dict[str, Any]) -> None:
         raise GraphFileError(f"Cannot write the graph file {path}: {error.strerror}.") from error
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any] | None:
+def read(path: str | os.PathLike[str]) -> JsonObject | None:
     """The contents, or None for a whole file in another release's format."""
     try:
         with Path(path).open("rb") as file:

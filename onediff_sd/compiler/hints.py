@@ -1,11 +1,12 @@
 """What the compiler can be told about a library's modules. With these defaults it assumes nothing."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
+import torch
 from torch import nn
 
 from onediff_sd.compiler.adapters import Unwrapped
+from onediff_sd.utils.types import Kwargs
 
 
 class Size(int):
@@ -23,7 +24,7 @@ class Obstacle(Exception):
 
 
 class Hints:
-    def ignored(self, owner: Any) -> frozenset[str]:
+    def ignored(self, owner: object) -> frozenset[str]:
         """The names of this object's attributes or keys that never change a result."""
         return frozenset()
 
@@ -35,11 +36,11 @@ class Hints:
         """None unless this submodule only wraps a layer. May raise `Obstacle`."""
         return None
 
-    def cannot_merge(self, module: nn.Module, parts: Collection[Any]) -> str | None:
+    def cannot_merge(self, module: nn.Module, parts: Collection[object]) -> str | None:
         """Why the adapters inside `module` cannot be merged, if there is a reason."""
         return None
 
-    def takes_any_layout(self, parts: Collection[Any]) -> bool:
+    def takes_any_layout(self, parts: Collection[object]) -> bool:
         """Whether a module of these parts still runs uncompiled once its convolutions' weights are channels-last."""
         return False
 
@@ -51,11 +52,11 @@ class Hints:
         """The arguments that `forward` empties, and that no caller reads afterwards."""
         return ()
 
-    def owns_hook(self, hook: Callable[..., Any]) -> bool:
+    def owns_hook(self, hook: Callable[..., object]) -> bool:
         """Whether a forward hook is one that the module installs for itself when it needs it."""
         return False
 
-    def prepare(self, module: nn.Module, arguments: dict[str, Any], device: Any) -> float:
+    def prepare(self, module: nn.Module, arguments: Kwargs, device: torch.device | None) -> float:
         """Bring a call's arguments into one form, in place. Returns the factor on the adapters' strength."""
         return 1.0
 
@@ -70,6 +71,6 @@ class Hints:
         """Asked when compiling: whether float32, should the module be moved to it later, is only against overflow."""
         return False
 
-    def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:
+    def ones_are_ordinary(self, module: nn.Module, parts: Collection[object]) -> bool:
         """Whether `module`, made of these parts, treats a size of one like any other."""
         return False

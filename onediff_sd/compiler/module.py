@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from onediff_sd.compiler.partial import Attempts, Parts
 from onediff_sd.compiler.runtime import Compiler, Runtime, Uncompiled
 from onediff_sd.errors import CaptureError, GraphFileError, notice_once
 from onediff_sd.utils.files import check_writable
+from onediff_sd.utils.types import Args, Kwargs
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -47,7 +48,7 @@ class Compiled:
         self.calls = 0
         self._file: Path | None = None  # for `options.graph_file`, from the first call on
 
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, args: Args, kwargs: Kwargs) -> object:
         self.calls += 1
         if self.compiler.options.graph_file is None:
             return self._run(args, kwargs)
@@ -63,7 +64,7 @@ class Compiled:
                     notice_once(str(error))
         return result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: Args, kwargs: Kwargs) -> object:
         name = type(self.module).__name__
         in_python = functools.partial(type(self.module).forward, self.module, *args, **kwargs)
         try:
@@ -82,7 +83,7 @@ class Compiled:
             in_python = functools.partial(self._run_in_parts, in_python, obstacle.with_traceback(None))
         return in_python()  # outside the handlers, so that an error of the module's own stands alone
 
-    def _run_in_parts(self, forward: Callable[[], Any], obstacle: Obstacle) -> Any:
+    def _run_in_parts(self, forward: Callable[[], object], obstacle: Obstacle) -> object:
         try:
             with self.parts.compiled(self.runtime.last_view):
                 result = forward()
@@ -160,7 +161,7 @@ class CompiledModule:
         with self._compiled.compiler.lock:
             return self._compiled.stats()
 
-    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_impl(self, *args: object, **kwargs: object) -> Any:
         """A `forward` on the instance hides ours. It may wrap ours, or the plain one if it was put there first."""
         call = super()._call_impl  # type: ignore[misc]
         if "forward" not in vars(self) or _reclaim_forward(self):
@@ -173,14 +174,14 @@ class CompiledModule:
             compiled.notice(Obstacle("had its forward replaced before compiling"))
         return result
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, *args: object, **kwargs: object) -> object:
         """`.to()` and its kin come through here."""
         with self._compiled.compiler.lock:
             super()._apply(*args, **kwargs)  # type: ignore[misc]
             self._compiled.release_if_changed()
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         compiler = self._compiled.compiler
         return compile_module, (self._compiled.module, compiler.options, compiler.hints, compiler.backend.name)
 
@@ -240,7 +241,7 @@ def _reclaim_forward(compiled: Any) -> bool:
 @functools.cache
 def _compiled_class(kind: Any) -> Any:
     @functools.wraps(kind.forward)  # pipelines read its signature
-    def forward(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: CompiledModule, *args: object, **kwargs: object) -> object:
         return self._compiled.forward(args, kwargs)
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -15,5 +14,5 @@ class OneflowCompileOptions:
     graph_file: str | os.PathLike[str] | None = None  # a prefix: load this architecture's file if present, else save it
     graph_file_device: str | torch.device | None = None  # as `load_graph`'s `device`
     debug_level: int = -1  # from 0 up, log each capture and its reason as a warning instead of as information
-    inductor: dict[str, Any] = field(default_factory=dict)  # for that backend, as `torch.compile`'s `options`
+    inductor: dict[str, object] = field(default_factory=dict)  # for that backend, as `torch.compile`'s `options`
     fullgraph: bool = False  # raise CaptureError, instead of running what cannot be captured in Python

@@ -11,16 +11,16 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import nn
 
 from onediff_sd.backends.cuda_graphs import SharedMemory
-from onediff_sd.compiler.guards.snapshot import Edits, ObjectSnapshot
+from onediff_sd.compiler.guards.snapshot import Edit, Edits, ObjectSnapshot
 from onediff_sd.compiler.guards.state import has_hooks
 from onediff_sd.compiler.hints import Obstacle
 from onediff_sd.compiler.runtime import Compiler, Runtime, Uncompiled, View
+from onediff_sd.utils.types import Args, Kwargs
 
 SLOT = "_compiled_call_impl"
 MAX_FAILURES = 2  # in a row. The second try is for a module that sets something up on its first call.
@@ -39,7 +39,7 @@ class Pause:
         self._view = view
         self._edits = Edits(view.state)
 
-    def edits(self) -> set[tuple[int, Any]]:
+    def edits(self) -> set[Edit]:
         """Since it was last asked."""
         code = {(0, "code")} if self._view.candidates.code_has_changed() else set()
         return self._edits.since_last() | code
@@ -53,10 +53,10 @@ class Attempts:
         self._failures = 0  # calls in a row that took that effort and found an obstacle
         self._captured: deque[bool] = deque(maxlen=RECENT_CALLS)  # whether each call needed a new graph
         self._pause: Pause | None = None
-        self._useless: set[tuple[int, Any]] = set()  # the edits that have not ended the obstacle
-        self._last_edits: set[tuple[int, Any]] = set()
+        self._useless: set[Edit] = set()  # the edits that have not ended the obstacle
+        self._last_edits: set[Edit] = set()
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: Args, kwargs: Kwargs) -> object:
         """Raises as the runtime does."""
         if self._pause and self._pause.keeps_graphs and self.runtime.has_graph_for(args, kwargs):
             return self.runtime(args, kwargs)
@@ -96,7 +96,7 @@ class Attempts:
         assert self.runtime.last_view
         self._pause = Pause(obstacle, self.runtime.last_view, keeps_graphs)
 
-    def _end_pause(self) -> set[tuple[int, Any]]:
+    def _end_pause(self) -> set[Edit]:
         """The edits that end it. Raises its obstacle if there are none."""
         if self._pause is None:
             return set()
@@ -149,8 +149,8 @@ class Parts:
         self._resting = {id(weight): (weight.device, weight.dtype) for weight in self._root.parameters()}
         self._view = view
 
-    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        in_python: Callable[..., Any] = module._call_impl
+    def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+        in_python: Callable[..., object] = module._call_impl
         # Hooks, and a forward that was put in place of the class's, must get the module itself.
         if has_hooks(module, self._compiler.hints) or has_foreign_forward(module):
             return in_python(*args, **kwargs)
@@ -192,6 +192,6 @@ def _is_worth_a_graph(module: nn.Module) -> bool:
     return kind is not nn.Module and (bool(module._modules) or not kind.__module__.startswith("torch.nn."))
 
 
-def _route(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _route(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     parts = None if torch.compiler.is_compiling() else _active.get()
     return parts.call(module, args, kwargs) if parts else module._call_impl(*args, **kwargs)

@@ -1,7 +1,7 @@
 """A capture made ready to run on one device, with one choice of 8-bit layers."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,7 +13,7 @@ from onediff_sd.compiler.passes.inline_sizes import inline_sizes
 from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.compiler.passes.rejoin import rejoin
 from onediff_sd.compiler.passes.simulate import simulate_rounding
-from onediff_sd.ir.expressions import function_of
+from onediff_sd.ir.expressions import Values, function_of
 from onediff_sd.ir.graph import Slot, to_fx
 from onediff_sd.ir.rewrite import prune
 from onediff_sd.kernels.int8 import Int8Weight
@@ -72,7 +72,7 @@ class Program:
         self._floats = [function_of(trees) for trees in sources["floats"]]
         self.executable = backend.executable(self.graph, device)
 
-    def inputs(self, tensors: Mapping[str, Tensor], symbols: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
+    def inputs(self, tensors: Mapping[str, Tensor], symbols: Values) -> tuple[tuple[float, ...], list[Tensor]]:
         """The sizes, and the tensors that change from call to call."""
         floats = [torch.tensor(function(symbols), dtype=torch.float64, device="cpu") for function in self._floats]
         moved = [tensor.to(self.device, non_blocking=True) for tensor in floats]

@@ -21,7 +21,7 @@ from onediff_sd.compiler.bindings import Bindings
 from onediff_sd.compiler.capture.capturing import Capture, Refusal
 from onediff_sd.compiler.capture.structure import unflatten
 from onediff_sd.compiler.captures import Candidates, Captures
-from onediff_sd.compiler.guards.call import Call
+from onediff_sd.compiler.guards.call import Call, Numbers
 from onediff_sd.compiler.guards.snapshot import ObjectSnapshot
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.hints import Hints, Obstacle
@@ -31,6 +31,7 @@ from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
 from onediff_sd.compiler.step_caching import Feature, Step, step_for
 from onediff_sd.compiler.weights import acts_on_its_own, int8_of, storage_of
 from onediff_sd.errors import log
+from onediff_sd.utils.types import Args, Kwargs
 
 CUT = "(cut)"  # among an example's shapes
 # What a graph from a file with a right checksum may still raise.
@@ -126,7 +127,7 @@ class Runtime:
         self.last_view = view
         return view
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: Args, kwargs: Kwargs) -> object:
         """Raises `Obstacle` if the module cannot be one graph now, or `Uncompiled`."""
         if _eager_is_forced():
             raise Uncompiled
@@ -160,7 +161,7 @@ class Runtime:
         self.release()
         return self(args, kwargs)
 
-    def has_graph_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def has_graph_for(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether the last view has one. It neither looks at the module anew nor traces."""
         view = self.last_view
         if view is None or view.obstacle or not self.is_current():
@@ -168,7 +169,7 @@ class Runtime:
         graph = view.candidates.find(Call(self.module, args, kwargs, self.compiler.hints, view.device))
         return graph is not None and not isinstance(graph, Refusal)
 
-    def _guess(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
+    def _guess(self, args: Args, kwargs: Kwargs) -> tuple[object] | None:
         """Starts the GPU on the last view's graph, and checks the module meanwhile. A stale result is dropped."""
         view = self.last_view
         if not (view and self.cuda_graphs.recordings and not view.obstacle and self.bindings.memory_holds()):
@@ -184,14 +185,14 @@ class Runtime:
         result = self._step(view, graph, call)
         return (result,) if view.objects.holds() and not view.candidates.code_change(graph, call) else None
 
-    def _call(self, view: View, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _call(self, view: View, args: Args, kwargs: Kwargs) -> Call:
         call = Call(self.module, args, kwargs, self.compiler.hints, view.device)
         tensors = chain(call.state.tensors.values(), self.module.parameters())
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise Uncompiled("gradients are on; call it under torch.no_grad()")
         return call
 
-    def _step(self, view: View, graph: Capture, call: Call) -> Any:
+    def _step(self, view: View, graph: Capture, call: Call) -> object:
         step = step_for(self.module)
         cut = _cut(view, graph, call, step)
         tensors = call.state.tensors
@@ -211,7 +212,7 @@ class Runtime:
                 step.unread = frozenset(tensors.keys() - cached.input_types.keys())
         return self._result(graph, outputs)
 
-    def _result(self, graph: Capture, outputs: list[Any]) -> Any:
+    def _result(self, graph: Capture, outputs: list[object]) -> object:
         result = unflatten(graph.outputs, iter(outputs), graph.classes)
         self.compiler.captures.unproven.discard(graph)
         return result
@@ -228,7 +229,7 @@ class Runtime:
         view: View,
         graph: Capture,
         cut: Cut,
-        numbers: dict[str, Any],
+        numbers: Numbers,
         tensors: Mapping[str, Tensor],
         adapter_scale: float,
         device: torch.device,
@@ -298,11 +299,11 @@ def _cut(view: View, graph: Capture, call: Call, step: Step | None) -> Cut:
     return Cut(returns_feature=not fits, takes_feature=fits)
 
 
-def _origin(view: View, graph: Capture, call: Call) -> tuple[Any, ...]:
+def _origin(view: View, graph: Capture, call: Call) -> tuple[object, ...]:
     return view.revision(), call.adapter_scale, graph, call.device, *map(tuple, _shapes(call.numbers))
 
 
-def _shapes(numbers: dict[str, Any]) -> list[list[int]]:
+def _shapes(numbers: Numbers) -> list[list[int]]:
     return [value for value in numbers.values() if isinstance(value, list)]
 
 

@@ -5,7 +5,6 @@ import os
 import sys
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,6 +18,7 @@ from onediff_sd.errors import GraphFileError, log
 from onediff_sd.ir.graph import to_fx
 from onediff_sd.utils.files import source_digest
 from onediff_sd.utils.gc import collector_paused
+from onediff_sd.utils.types import JsonObject
 
 File = str | os.PathLike[str]
 
@@ -95,7 +95,7 @@ def _misfit(runtime: Runtime, view: View, graphs: list[Capture]) -> str | None:
     return difference(whole[-1].module, as_assumed(whole[-1].module, view.state.guards))
 
 
-def _graphs(contents: dict[str, Any], path: File, device: torch.device) -> list[Capture]:
+def _graphs(contents: JsonObject, path: File, device: torch.device) -> list[Capture]:
     saved = {"PyTorch": contents["torch"]} | contents["made_with"]
     for name, version in ({"PyTorch": torch.__version__} | _makers()).items():
         if saved[name] != version:
@@ -109,7 +109,7 @@ def _graphs(contents: dict[str, Any], path: File, device: torch.device) -> list[
     return graphs
 
 
-def _built(contents: dict[str, Any], path: File, backend: Backend, device: torch.device) -> dict[Any, Any]:
+def _built(contents: JsonObject, path: File, backend: Backend, device: torch.device) -> dict[object, object]:
     if contents["backend"] == backend.name:
         return backend.from_json(contents["built"], path, device)
     log.warning("%s was saved on the %s backend, so only its captures are used.", path, contents["backend"])

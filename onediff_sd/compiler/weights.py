@@ -66,7 +66,8 @@ def _count_optimizer_steps() -> None:
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
     """One buffer with the tensors' rows in order and channels last. The tensors become views of it, if they are not."""
-    first, rows = tensors[0].detach(), [len(tensor) for tensor in tensors]
+    first = tensors[0].detach()
+    rows = [len(tensor) for tensor in tensors]
     shape = (sum(rows), *first.shape[1:])
     layout = memory_format_of(first)
     if first.is_contiguous(memory_format=layout) and first.data_ptr() % 16 == 0:

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import skimage.data
 from diffusers import DiffusionPipeline
@@ -12,6 +11,7 @@ from PIL import Image, ImageDraw, ImageOps
 from onediff_sd.generation.sampling import native_size
 from onediff_sd.quant.calibration.prompts import listed
 from onediff_sd.quant.calibration.runs import accepts
+from onediff_sd.utils.types import Kwargs
 
 # All come with scikit-image, so nothing is downloaded.
 PHOTOGRAPHS = ("astronaut", "chelsea", "hubble_deep_field", "brick", "rocket")
@@ -25,9 +25,7 @@ def takes_a_photograph(pipe: DiffusionPipeline) -> bool:
     return accepts(pipe, "strength") and hasattr(pipe, "unet")
 
 
-def with_photographs(
-    pipe: DiffusionPipeline, calls: list[dict[str, Any]], names: Sequence[str]
-) -> list[dict[str, Any]]:
+def with_photographs(pipe: DiffusionPipeline, calls: list[Kwargs], names: Sequence[str]) -> list[Kwargs]:
     """A call that lacks its image gets one for each prompt, and a mask if the pipeline takes one."""
     first = calls[0]
     if not takes_a_photograph(pipe) or first.get("image") is not None:
@@ -47,7 +45,7 @@ def with_photographs(
     return completed
 
 
-def image_size(pipe: DiffusionPipeline, call: dict[str, Any]) -> tuple[int, int]:
+def image_size(pipe: DiffusionPipeline, call: Kwargs) -> tuple[int, int]:
     native = native_size(pipe)
     return call.get("width") or native["width"], call.get("height") or native["height"]
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onediff_sd.generation.prompt_syntax import check_prompt
+from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -24,7 +25,7 @@ def encode_prompts(
     *,
     guided: bool,
     clip_skip: int | None = None,
-) -> dict[str, Any]:
+) -> Kwargs:
     """The pipeline's call arguments for a batch of prompts, which must all have one `chunk_count`.
 
     Negative prompts are read only if `guided`. `clip_skip` is diffusers': it counts the layers

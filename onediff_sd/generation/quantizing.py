@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
@@ -46,6 +45,7 @@ from onediff_sd.quant.layers import format_dtype, format_for, integer_layers, re
 from onediff_sd.quant.parts import CONTROLNET, DECODER, checked_ignores, float_parts
 from onediff_sd.quant.selection import denoiser_of, layers_of
 from onediff_sd.utils.files import check_writable
+from onediff_sd.utils.types import Kwargs
 
 UNPROMPTED_CHECKS = 8
 
@@ -87,7 +87,7 @@ def calibrate_and_check(
     check_prompts: Sequence[str] | None = None,
     seed: int = 0,
     ignores: Collection[str] = (),
-    **call_kwargs: Any,
+    **call_kwargs: object,
 ) -> Verdict:
     """`calibrate`, then keep at 8 bits what stays within `min_psnr` of the float model, or raise `CalibrationError`.
 
@@ -101,9 +101,7 @@ def calibrate_and_check(
     return _calibrate_and_check(pipe, name, call_kwargs, check, stored={})
 
 
-def calibrate_model(
-    model: str, loading: Mapping[str, Any], usage: Usage, check: Check
-) -> tuple[DiffusionPipeline, Verdict]:
+def calibrate_model(model: str, loading: Kwargs, usage: Usage, check: Check) -> tuple[DiffusionPipeline, Verdict]:
     """Load a model as floats, and calibrate and check it as it will be used.
 
     The pipeline that is returned, and the weight scales, are those of the bare model. It holds the ControlNets.

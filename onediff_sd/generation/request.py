@@ -30,7 +30,7 @@ NEEDS = (
 PER_IMAGE = ("prompt", "negative_prompt", "seed", "num_images", "image", "mask")
 
 
-def _field(kind: Kind, help: str, default: object = None, **limits: Any) -> Any:
+def _field(kind: Kind, help: str, default: object = None, **limits: object) -> Any:
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help, **limits})
 
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from diffusers import SchedulerMixin
 
-Choices = dict[str, tuple[str, dict[str, Any]]]  # a name's class in diffusers, and its settings
+Choices = dict[str, tuple[str, Kwargs]]  # a name's class in diffusers, and its settings
 
 DPM = {"algorithm_type": "dpmsolver++"}
 DPM_SDE = {"algorithm_type": "sde-dpmsolver++"}
@@ -60,7 +61,7 @@ def scheduler_for(
     """A new scheduler for one image, with the noise schedule and prediction type of the model's own."""
     import diffusers
 
-    kind: Any = type(own_scheduler)
+    kind: type = type(own_scheduler)
     config = dict(own_scheduler.config)
     settings = {key: config[key] for key in TRAINING if key in config}
     # SD 1.x comes with PNDM, which extrapolates from four steps and overshoots when they are long.
@@ -75,7 +76,7 @@ def scheduler_for(
     return copy.deepcopy(_checked_scheduler(kind, arguments, steps))
 
 
-def _choose(own_scheduler: SchedulerMixin, name: str) -> tuple[str, dict[str, Any]]:
+def _choose(own_scheduler: SchedulerMixin, name: str) -> tuple[str, Kwargs]:
     if name not in SCHEDULERS:
         raise OneDiffError(f"There is no scheduler {name!r}. Choose one of {', '.join(SCHEDULERS)}.")
     family, choices = _family(own_scheduler)

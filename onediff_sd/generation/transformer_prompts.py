@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.clip_prompts import check_clip_skip
 from onediff_sd.generation.prompt_syntax import parse_prompt
 from onediff_sd.pipeline.transfers import upload
+from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -51,7 +52,7 @@ def chunk_count(pipe: DiffusionPipeline, prompts: Sequence[str]) -> int:
 @torch.no_grad()
 def encode(
     pipe: DiffusionPipeline, prompts: Sequence[str], negatives: Sequence[str | None] | None, clip_skip: int | None
-) -> dict[str, Any]:
+) -> Kwargs:
     """`negatives` is None without guidance."""
     if clip_skip:
         _check_clip_skip(pipe, clip_skip)

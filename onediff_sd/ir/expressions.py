@@ -4,12 +4,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-Tree = Any
+if TYPE_CHECKING:
+    import sympy
+
+Tree: TypeAlias = "float | str | list[Tree]"
+Values = Mapping[str, float]  # of the symbols, by name; a size's is an integer
 
 # By the name of the SymPy class that PyTorch uses.
-OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[Tree, Callable[..., object]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
     "And": lambda *conditions: all(conditions),
@@ -38,7 +42,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def to_tree(expression: Any) -> Tree:
+def to_tree(expression: "sympy.Basic") -> Tree:
     """Raises `KeyError` for an operation that is not in the table."""
     if expression.is_Symbol:
         return expression.name
@@ -52,17 +56,17 @@ def to_tree(expression: Any) -> Tree:
     return [name, *map(to_tree, expression.args)]
 
 
-def function_of(trees: list[Tree]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+def function_of(trees: list[Tree]) -> Callable[[Values], tuple[Any, ...]]:
     """The trees' values for the symbols' values. It remembers the last ones, as an image's steps repeat them."""
 
     @functools.lru_cache(16)
-    def values(*symbols: tuple[str, Any]) -> tuple[Any, ...]:
+    def values(*symbols: tuple[str, float]) -> tuple[object, ...]:
         return tuple(evaluate(tree, dict(symbols)) for tree in trees)
 
     return lambda symbols: values(*symbols.items())
 
 
-def evaluate(tree: Tree, symbols: Mapping[str, Any]) -> Any:
+def evaluate(tree: Tree, symbols: Mapping[str, object]) -> Any:
     if isinstance(tree, list):
         return OPERATIONS[tree[0]](*[evaluate(operand, symbols) for operand in tree[1:]])
     return symbols[tree] if isinstance(tree, str) else tree

@@ -6,10 +6,14 @@ ATen op's name, `getitem`, or one of the SOURCES. An argument is plain JSON, `{"
 
 import functools
 import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
+
+from onediff_sd.utils.types import JsonObject, Kwargs
 
 # An argument's path; a weight's path; a constant's values; the tree of a size; the trees of the floats that vary.
 SOURCES = ("input", "weight", "constant", "size", "floats")
@@ -24,7 +28,7 @@ class Slot(NamedTuple):
     as_float: bool
 
 
-def encode(value: Any) -> Any:
+def encode(value: object) -> Any:
     """A constant argument as JSON."""
     if isinstance(value, torch.device):
         return {"device": value.type}
@@ -38,7 +42,7 @@ def encode(value: Any) -> Any:
     raise TypeError(f"a graph cannot hold an argument of type {type(value).__name__}")
 
 
-def decode(value: Any, nodes: list[fx.Node], device: torch.device) -> Any:
+def decode(value: object, nodes: list[fx.Node], device: torch.device) -> Any:
     if isinstance(value, list):
         return [decode(item, nodes, device) for item in value]
     if not isinstance(value, dict):
@@ -56,20 +60,21 @@ def decode(value: Any, nodes: list[fx.Node], device: torch.device) -> Any:
 
 
 @functools.cache
-def target(name: str) -> Any:
+def target(name: str) -> Callable[..., object]:
     """The op of that name, if a graph may call it: a registered op with no side effects."""
     if name == "getitem":
         return operator.getitem
     namespace, packet, overload = name.split(".")
     op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable or packet in FORBIDDEN:
+    if not isinstance(op, OpOverload) or op._schema.is_mutable or packet in FORBIDDEN:
         raise TypeError(f"a graph cannot hold {name}")
     return op
 
 
-def to_fx(nodes: list[dict[str, Any]], device: torch.device) -> fx.Graph:
+def to_fx(nodes: list[JsonObject], device: torch.device) -> fx.Graph:
     """Sources become placeholders with `meta["source"]`. The last node lists the outputs."""
-    graph, built = fx.Graph(), list[fx.Node]()
+    graph = fx.Graph()
+    built: list[fx.Node] = []
     for index, node in enumerate(nodes[:-1]):
         if node["op"] in SOURCES:
             built.append(graph.placeholder(f"{node['op']}_{index}"))
@@ -85,14 +90,14 @@ def to_fx(nodes: list[dict[str, Any]], device: torch.device) -> fx.Graph:
     return graph
 
 
-def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def by_name(op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Kwargs:
     """An ATen op's arguments by name, defaults included."""
     defaults = _defaults(op)
     return defaults | dict(zip(defaults, args)) | dict(kwargs)
 
 
 @functools.cache
-def _defaults(op: Any) -> dict[str, Any]:
+def _defaults(op: OpOverload) -> Kwargs:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 

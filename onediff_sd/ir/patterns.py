@@ -18,12 +18,12 @@ COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 Names = dict[str, Any]
 
 
-def matches(pattern: Any, node: fx.Node) -> Iterator[Names]:
+def matches(pattern: object, node: fx.Node) -> Iterator[Names]:
     """Our ops compute in float32, so the formula may do so too: it may widen its operands, and round its result."""
     return _bind(pattern, unrounded(node), {})
 
 
-def unrounded(node: Any) -> Any:
+def unrounded(node: fx.Node) -> fx.Node:
     """The float32 tensor that `node` rounds to 16 bits, or else `node`."""
     return source(node) if node.target in CASTS and _is_wider(source(node), node) else node
 
@@ -40,7 +40,7 @@ def _is_wider(wide: fx.Node, narrow: fx.Node) -> bool:
     return types and wide.meta["device"] == narrow.meta["device"]
 
 
-def _bind(pattern: Any, value: Any, names: Names) -> Iterator[Names]:
+def _bind(pattern: object, value: Any, names: Names) -> Iterator[Names]:
     value = unwidened(value)
     if isinstance(pattern, str):
         if names.get(pattern, value) == value:

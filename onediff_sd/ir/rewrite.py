@@ -12,6 +12,8 @@ from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 
 aten = torch.ops.aten
 
+Dim = int | str  # a size in a graph: a number, or the text of an expression in the symbols
+
 
 def prune(graph: fx.Graph) -> fx.Graph:
     """Drop what nothing reads."""
@@ -21,7 +23,7 @@ def prune(graph: fx.Graph) -> fx.Graph:
     return graph
 
 
-def insert(like: fx.Node, target: Any, *args: Any, shape: Sequence[Any] | None = None, **kwargs: Any) -> fx.Node:
+def insert(like: fx.Node, target: Any, *args: Any, shape: Sequence[Dim] | None = None, **kwargs: Any) -> fx.Node:
     """A new node ahead of `like`, with its dtype and device, and by default its shape."""
     with like.graph.inserting_before(like):
         node = like.graph.create_node("call_function", target, args, kwargs, name=target.__name__.split(".")[0])
@@ -96,12 +98,12 @@ def names_of(node: object) -> tuple[str, ...]:
     return (name,) if kind == "weight" else name.names if kind == "slot" else ()
 
 
-def slot(like: fx.Node, names: tuple[str, ...], shape: Sequence[Any]) -> fx.Node:
+def slot(like: fx.Node, names: tuple[str, ...], shape: Sequence[Dim]) -> fx.Node:
     """A placeholder for these weights, stacked and laid out for our ops."""
     return placeholder(like, "slot", Slot(names, as_float=False), shape=tuple(shape))
 
 
-def placeholder(like: fx.Node, kind: str, stands_for: Any, **meta: Any) -> fx.Node:
+def placeholder(like: fx.Node, kind: str, stands_for: object, **meta: object) -> fx.Node:
     with like.graph.inserting_before(like):
         node = like.graph.placeholder(kind)
     node.target = node.name  # which FX has made unique

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +34,7 @@ from onediff_sd.kernels.quantize import (
     sample_and_channels,
     written_for,
 )
+from onediff_sd.utils.types import Kwargs
 
 FEW_CHUNKS = 32
 MANY_CHUNKS = 256
@@ -157,7 +158,7 @@ def _by_pieces(
     dynamic = to is not None and not to.static
     moments = empty((batch, groups, 3, group_pieces * most_chunks), torch.float32, device)
     extremes = empty((batch, chunks, 2, x.C), torch.float32, device) if dynamic else None
-    shared: dict[str, Any] = {
+    shared: Kwargs = {
         "pieces": Pieces(moments, extremes, pixels, chunks, chunk_pixels, x.C, x.C // groups),
         "BLOCK_C": BLOCK_CHANNELS,
         "BLOCK_GROUPS": max(8, block_groups),

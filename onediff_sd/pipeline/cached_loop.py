@@ -13,6 +13,7 @@ from onediff_sd.compiler.step_caching import Step, caching
 from onediff_sd.compiler.step_forecast import StepCache
 from onediff_sd.errors import notice_once
 from onediff_sd.pipeline.graph_folder import DENOISERS
+from onediff_sd.utils.types import Args, Kwargs
 
 # The arguments in which a denoiser takes a ControlNet's outputs, in their order: a UNet's, Flux's and SD3's.
 RESIDUALS = (
@@ -36,7 +37,7 @@ class Conditions(NamedTuple):
 
     prompt: Tensor | None
     prompt_is_steady: bool  # it was the same tensor in the call before; some pipelines make it anew for each
-    sizes_and_scales: list[Any]
+    sizes_and_scales: list[object]
 
 
 _running: ContextVar["CachedLoop | None"] = ContextVar("running", default=None)
@@ -116,7 +117,7 @@ class CachedLoop:
             self._residuals[branch] = {i: leaf.clone() for i, leaf in enumerate(leaves) if self._is_unread[i]}
         return output
 
-    def _forget_if_changed(self, branch: Branch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _forget_if_changed(self, branch: Branch, args: Args, kwargs: Kwargs) -> None:
         """The compiler notices new weights and settings. These are changes in the arguments."""
         prompt = kwargs.get("encoder_hidden_states")
         watched = [args[:1], kwargs.get("hidden_states"), kwargs.get("conditioning_scale")]
@@ -143,7 +144,7 @@ class CachedLoop:
         return "the denoiser's weights, settings or inputs changed from step to step"
 
 
-def _residual_paths(kwargs: dict[str, Any]) -> list[str]:
+def _residual_paths(kwargs: Kwargs) -> list[str]:
     """As the compiler names them."""
     paths: list[str] = []
     for name in filter(kwargs.__contains__, RESIDUALS):

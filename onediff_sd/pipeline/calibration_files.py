@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import constants
 from torch import nn
@@ -35,7 +34,7 @@ def cache_folder() -> Path:
     return Path(cache) / "calibration"
 
 
-def own_calibration(model: str, **options: Any) -> Path | None:
+def own_calibration(model: str, **options: object) -> Path | None:
     """The file that came with the model. Those of its parts are fetched with it."""
     if is_on_hub(model):
         for name in file_names(model, **options):
@@ -47,7 +46,7 @@ def own_calibration(model: str, **options: Any) -> Path | None:
 class CalibrationSearch:
     """Made before the model is loaded, so that a missing or damaged file is told of at once."""
 
-    def __init__(self, model: str, **options: Any) -> None:
+    def __init__(self, model: str, **options: object) -> None:
         self._model = model
         self._written = calibration_path(model)
         self._own = own_calibration(model, **options)

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -69,7 +69,7 @@ def compile_pipe(
 
 
 @contextlib.contextmanager
-def _text_encoders_on_the_cpu(pipe: weakref.ref[Any]) -> Iterator[None]:
+def _text_encoders_on_the_cpu(pipe: weakref.ref[object]) -> Iterator[None]:
     with contextlib.ExitStack() as put_back:
         for name, part in getattr(pipe(), "components", {}).items():
             if name.startswith("text_encoder") and isinstance(part, nn.Module):

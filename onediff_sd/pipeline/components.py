@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import safetensors
@@ -21,12 +20,13 @@ from onediff_sd.pipeline.models import file_names, location, read_config
 from onediff_sd.pipeline.packed_parts import packed_format, read_part
 from onediff_sd.pipeline.placement import float_dtype, usable_device
 from onediff_sd.pipeline.variants import choose_variant
+from onediff_sd.utils.types import Kwargs
 
 CLASS_NAMES = {"vae": "Autoencoder", "controlnet": "ControlNet"}  # a piece of the name of every class for the part
 TITLES = {"vae": "VAE", "controlnet": "ControlNet"}
 
 
-def load_vae(source: str, replaced: Config, dtype: torch.dtype, **options: Any) -> ModelMixin:
+def load_vae(source: str, replaced: Config, dtype: torch.dtype, **options: object) -> ModelMixin:
     """A VAE to stand in for the model's own, whose config is `replaced`. `options` are the model's."""
     options = {name: value for name, value in hub.own_options(options).items() if name != "revision"}
     if Path(source).is_file():
@@ -36,7 +36,8 @@ def load_vae(source: str, replaced: Config, dtype: torch.dtype, **options: Any) 
     else:
         vae = _from_folder(source, "vae", dtype, options)
 
-    channels, expected = _latent_channels(vae.config), _latent_channels(replaced)
+    channels = _latent_channels(vae.config)
+    expected = _latent_channels(replaced)
     if channels and expected and channels != expected:
         raise OneDiffError(f"The VAE {source} has {channels} latent channels, but the model needs {expected}.")
     if isinstance(vae, AutoencoderKL):
@@ -95,7 +96,7 @@ def explaining_failures(title: str, source: str) -> Iterator[None]:
         raise OneDiffError(f"Cannot load the {title} {source}: {error}") from error
 
 
-def _from_folder(source: str, part: str, dtype: torch.dtype, options: dict[str, Any]) -> ModelMixin:
+def _from_folder(source: str, part: str, dtype: torch.dtype, options: Kwargs) -> ModelMixin:
     """`source` holds the part alone, or is a pipeline that has it."""
     title = TITLES[part]
     names = file_names(source, **options)
@@ -128,7 +129,8 @@ def _latent_channels(config: Config) -> int | None:
 def _match_latents(vae: AutoencoderKL, source: str, replaced: Config) -> None:
     if replaced.get("latents_mean"):  # Playground 2.5 has SDXL's VAE, but normalizes the latents in its own way
         vae.register_to_config(**{name: replaced.get(name) for name in LATENT_SETTINGS})
-    own, expected = vae.config.scaling_factor, replaced.get("scaling_factor")
+    own = vae.config.scaling_factor
+    expected = replaced.get("scaling_factor")
     if expected and own != expected:
         notice_once(
             f"The VAE {source} scales latents by {own:.5g} and the model's own by {expected:.5g}, "

@@ -4,9 +4,10 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-Config = dict[str, Any]
+from onediff_sd.utils.types import JsonObject
+
+Config = JsonObject
 
 PATH_KEY_ENDINGS = ("_path", "_file", "_dir")  # as `_name_or_path` and a tokenizer's `vocab_file`
 

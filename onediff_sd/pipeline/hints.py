@@ -5,7 +5,7 @@ import inspect
 import numbers
 import re
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from onediff_sd.compiler.adapters import Unwrapped
 from onediff_sd.compiler.hints import Hints, Obstacle, Size
 from onediff_sd.pipeline import peft_layers
+from onediff_sd.utils.types import Kwargs
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
 DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
@@ -59,10 +60,14 @@ def _library_bases(kind: type) -> set[str]:
     return {base.__name__ for base in kind.__mro__ if base.__module__.startswith(("diffusers.", "transformers."))}
 
 
+def _derives_from(part: object, library_class: str) -> bool:
+    kind: type = part.__class__
+    return library_class in _library_bases(kind)
+
+
 def _scales_adapters(module: nn.Module) -> bool:
     """Whether it takes its adapters' strength from an argument. Its blocks only pass that argument on."""
-    kind: type = module.__class__
-    return "PeftAdapterMixin" in _library_bases(kind) or _name(module) in DENOISERS
+    return _derives_from(module, "PeftAdapterMixin") or _name(module) in DENOISERS
 
 
 def serve_any_size(unet: Any) -> None:
@@ -74,7 +79,7 @@ def serve_any_size(unet: Any) -> None:
 
 
 class DiffusersHints(Hints):
-    def ignored(self, owner: Any) -> frozenset[str]:
+    def ignored(self, owner: object) -> frozenset[str]:
         if isinstance(owner, types.ModuleType):
             return frozenset({"USE_PEFT_BACKEND"})  # a graph has no adapters, so it serves with PEFT or without
         kind: Any = type(owner)
@@ -90,7 +95,7 @@ class DiffusersHints(Hints):
             return "wraps a diffusers model that has adapters"
         return None
 
-    def takes_any_layout(self, parts: Collection[Any]) -> bool:
+    def takes_any_layout(self, parts: Collection[object]) -> bool:
         kinds = set(map(type, parts))
         return all(kind.__module__.startswith(LIBRARIES) for kind in kinds) and any(map(_library_bases, kinds))
 
@@ -105,11 +110,11 @@ class DiffusersHints(Hints):
     def uses_up(self, module: nn.Module) -> Collection[str]:
         return ("down_intrablock_additional_residuals",) if _name(module) in DENOISERS else ()  # a T2I-Adapter's
 
-    def owns_hook(self, hook: Callable[..., Any]) -> bool:
+    def owns_hook(self, hook: Callable[..., object]) -> bool:
         return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
-    def prepare(self, module: nn.Module, arguments: dict[str, Any], device: Any) -> float:
-        if "timestep" in arguments and _name(module) and "ModelMixin" in _library_bases(module.__class__):
+    def prepare(self, module: nn.Module, arguments: Kwargs, device: torch.device | None) -> float:
+        if "timestep" in arguments and _name(module) and _derives_from(module, "ModelMixin"):
             arguments["timestep"] = _timestep_of(module, arguments, device)
         if _name(module) == "LTXVideoTransformer3DModel":
             arguments |= {n: Size(arguments[n]) for n in LATENT_SIZES if isinstance(arguments.get(n), int)}
@@ -133,7 +138,7 @@ class DiffusersHints(Hints):
         # SDXL's pipelines move a float16 VAE to float32 for each call, and back.
         return _name(module) in VAE_HALVES and all(p.dtype == torch.float16 for p in module.parameters())
 
-    def ones_are_ordinary(self, module: nn.Module, parts: Collection[Any]) -> bool:
+    def ones_are_ordinary(self, module: nn.Module, parts: Collection[object]) -> bool:
         return _name(module) in ANY_SIZE and self.takes_any_layout(parts)
 
 
@@ -144,11 +149,11 @@ class Positions:
         self.rotary = model.pos_embed(shapes, max_txt_seq_len=text.shape[1], device=text.device)
         self.shapes = shapes if getattr(model, "zero_cond_t", False) else None  # only that variant reads them
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Tensor]:
         return iter(self.shapes or ())
 
 
-def _timestep_of(model: nn.Module, arguments: dict[str, Any], device: torch.device | None) -> Any:
+def _timestep_of(model: nn.Module, arguments: Kwargs, device: torch.device | None) -> object:
     """A tensor on the model's device. A graph would take a number for a constant, and serve that step alone."""
     timestep = arguments["timestep"]
     sample = arguments.get("sample")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -43,12 +43,12 @@ def _override_members(pipe: DiffusionPipeline) -> None:
             override(member, image_processor_members)
 
 
-def _pipeline_members(kind: Any) -> dict[str, Any]:
+def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
     # Another author's pipeline may count on its images being on the CPU.
     uploads_images = kind.__module__.startswith("diffusers.pipelines.")
 
     @functools.wraps(kind.__call__)
-    def call(pipe: DiffusionPipeline, *args: Any, **kwargs: Any) -> Any:
+    def call(pipe: DiffusionPipeline, *args: object, **kwargs: object) -> object:
         _override_members(pipe)  # any may have been replaced since
         token = input_device.set(_common_gpu(pipe) if uploads_images and hasattr(pipe, "unet") else None)
         try:
@@ -66,11 +66,11 @@ def _pipeline_members(kind: Any) -> dict[str, Any]:
     return members
 
 
-def _uploaded(method: Callable[..., Any]) -> Callable[..., Any]:
+def _uploaded(method: Callable[..., object]) -> Callable[..., object]:
     """SDXL's own copy of its size conditioning would wait for the text encoders and the VAE's encoder."""
 
     @functools.wraps(method)
-    def uploading(*args: Any, **kwargs: Any) -> Any:
+    def uploading(*args: object, **kwargs: object) -> object:
         result = method(*args, **kwargs)
         device = input_device.get()
         return result if device is None else tree_map_only(Tensor, lambda x: upload(x, device), result)

@@ -5,10 +5,12 @@ whenever it reads a number from the GPU, or copies one there. So its timesteps a
 from them stay on the host, even where its code asks for the GPU, until they meet a sample.
 """
 
+from __future__ import annotations
+
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from onediff_sd.pipeline.transfers import upload
+from onediff_sd.utils.types import Args, Kwargs
+
+if TYPE_CHECKING:
+    from diffusers import SchedulerMixin
 
 MIXING_METHODS = ("step", "add_noise", "scale_model_input")
 FACTORIES = {torch.tensor, torch.as_tensor, torch.ones, torch.zeros, torch.full, torch.arange}
@@ -23,18 +29,20 @@ TAKE_HOST_SCALARS = {Tensor.add, Tensor.sub, Tensor.mul, Tensor.div}  # as a ker
 COPY_BETWEEN_DEVICES = {Tensor.to, Tensor.copy_, Tensor.__setitem__}
 
 
-def scheduler_members(kind: Any) -> dict[str, Any]:
-    members = {name: _with_host_coefficients(getattr(kind, name)) for name in MIXING_METHODS if hasattr(kind, name)}
+def scheduler_members(kind: type[SchedulerMixin]) -> dict[str, object]:
+    members: dict[str, object] = {
+        name: _with_host_coefficients(getattr(kind, name)) for name in MIXING_METHODS if hasattr(kind, name)
+    }
     if hasattr(kind, "set_timesteps"):
         members["set_timesteps"] = _with_host_timesteps(kind.set_timesteps)
     return members
 
 
-def _with_host_timesteps(set_timesteps: Callable[..., Any]) -> Callable[..., Any]:
+def _with_host_timesteps(set_timesteps: Callable[..., object]) -> Callable[..., object]:
     signature = inspect.signature(set_timesteps)
 
     @functools.wraps(set_timesteps)  # pipelines read its signature
-    def on_the_host(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_the_host(self: SchedulerMixin, *args: object, **kwargs: object) -> object:
         for name, value in vars(self).items():
             if isinstance(value, Tensor) and _is_coefficient(value):
                 setattr(self, name, value.cpu())  # `add_noise` may have moved a table before compiling
@@ -46,9 +54,9 @@ def _with_host_timesteps(set_timesteps: Callable[..., Any]) -> Callable[..., Any
     return on_the_host
 
 
-def _with_host_coefficients(method: Callable[..., Any]) -> Callable[..., Any]:
+def _with_host_coefficients(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
-    def mix(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def mix(self: SchedulerMixin, *args: object, **kwargs: object) -> object:
         samples = (tensor for tensor in _tensors([*args, *kwargs.values()]) if not _is_coefficient(tensor))
         if all(sample.is_cpu for sample in samples):
             return method(self, *args, **kwargs)
@@ -59,7 +67,9 @@ def _with_host_coefficients(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _CoefficientsOnTheHost(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is Tensor.to and args[0].is_cpu:
             target = args[0].new_empty(0).to(*args[1:], **kwargs)  # reads the arguments, and copies nothing
@@ -76,7 +86,7 @@ def _place(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if _is_coefficient(tensor) else upload(tensor, device)
 
 
-def _on_one_device(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _on_one_device(func: Callable[..., object], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     tensors = list(_tensors([*args, *kwargs.values()]))
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
     if len(on_host) in (0, len(tensors)) or (func in TAKE_HOST_SCALARS and on_host[0].ndim == 0):
@@ -90,7 +100,7 @@ def _is_coefficient(tensor: Tensor) -> bool:
     return tensor.ndim <= 2
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
     """Several times quicker than `tree_leaves`, and this runs for every operation of a step."""
     for value in values:
         if isinstance(value, Tensor):

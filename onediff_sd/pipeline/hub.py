@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from onediff_sd.errors import OneDiffError, notice_once
+from onediff_sd.utils.types import Kwargs
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 ROOT_CONFIGS = ("model_index.json", "config.json")  # of a pipeline and of a lone model: the first file to be fetched
@@ -47,12 +48,12 @@ def file_names(repository: str, **options: Any) -> set[str]:
     return {file.rfilename for file in info.siblings or ()}
 
 
-def download(repository: str, name: str, **options: Any) -> Path:
+def download(repository: str, name: str, **options: object) -> Path:
     with explaining_failures(repository):
         return Path(huggingface_hub.hf_hub_download(repository, name, **own_options(options)))
 
 
-def own_options(options: dict[str, Any]) -> dict[str, Any]:
+def own_options(options: Kwargs) -> Kwargs:
     """Those of `from_pretrained`'s options that are the hub's."""
     return {name: options[name] for name in OPTIONS if name in options}
 
@@ -103,7 +104,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _cached_snapshot(repository: str, options: dict[str, Any]) -> Path | None:
+def _cached_snapshot(repository: str, options: Kwargs) -> Path | None:
     for name in ROOT_CONFIGS:
         path = huggingface_hub.try_to_load_from_cache(
             repository, name, options.get("cache_dir"), options.get("revision")

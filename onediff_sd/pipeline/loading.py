@@ -33,6 +33,7 @@ from onediff_sd.quant.calibration.fingerprint import changed_layer
 from onediff_sd.quant.layers import check_bits, format_dtype, integer_layers, restore_floats
 from onediff_sd.quant.parts import checked_ignores, quantize
 from onediff_sd.quant.selection import denoiser_of
+from onediff_sd.utils.types import Kwargs
 
 Source = str | os.PathLike[str]
 PipelineClass = type[DiffusionPipeline] | None
@@ -48,7 +49,7 @@ def load_pipeline(
     ignores: Collection[str] = (),
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
-    **from_pretrained_kwargs: Any,
+    **from_pretrained_kwargs: object,
 ) -> DiffusionPipeline:
     """A diffusers pipeline from a folder, a hub id, a .safetensors checkpoint, or "demo".
 
@@ -74,12 +75,12 @@ class QuantPipeline:
         return load_calibrated(pipeline_class, model, **from_pretrained_kwargs)[0]
 
 
-def load_as_stored(model: str, pipeline_class: PipelineClass = None, **options: Any) -> DiffusionPipeline:
+def load_as_stored(model: str, pipeline_class: PipelineClass = None, **options: object) -> DiffusionPipeline:
     """The pipeline on its device. Weights stored as integers are not yet scaled."""
     return _open(pipeline_class, model, **_with_placement(model, options))
 
 
-def integer_scales(model: str, **options: Any) -> Calibration:
+def integer_scales(model: str, **options: object) -> Calibration:
     """The calibration that a model stored as integers must bring with it."""
     path = model_file(model, OWN_CALIBRATION, **options)
     if path is None:
@@ -122,7 +123,7 @@ def _open_any(
     format: str | None,
     calibration: Calibration | Source | None,
     ignored: set[str],
-    options: dict[str, Any],
+    options: Kwargs,
 ) -> tuple[DiffusionPipeline, Calibration | None]:
     if manifest := read_manifest(model, **options):
         _check_packed(model, manifest.format, format, calibration, options)
@@ -147,7 +148,7 @@ def _open_and_quantize(
     calibration: Calibration | None,
     format: str,
     ignored: Collection[str],
-    options: dict[str, Any],
+    options: Kwargs,
 ) -> tuple[DiffusionPipeline, Calibration]:
     if calibration is None:
         search = CalibrationSearch(model, **options)
@@ -169,7 +170,7 @@ def _open_packed(
     manifest: Manifest,
     bits: int,
     ignored: Collection[str],
-    options: dict[str, Any],
+    options: Kwargs,
 ) -> DiffusionPipeline:
     if bits == 8:
         format_dtype(manifest.format, options["device"])
@@ -185,7 +186,7 @@ def _open_packed(
 
 
 def _check_packed(
-    model: str, packed_as: str, format: str | None, calibration: Calibration | Source | None, options: dict[str, Any]
+    model: str, packed_as: str, format: str | None, calibration: Calibration | Source | None, options: Kwargs
 ) -> None:
     if format not in (None, packed_as):
         raise OneDiffError(f"{model} is packed as {packed_as}. For {format}, start from the float model.")
@@ -196,7 +197,7 @@ def _check_packed(
         raise CalibrationError(f"{model} is packed with its calibration. To use another, start from the float model.")
 
 
-def _with_placement(model: str, options: dict[str, Any]) -> dict[str, Any]:
+def _with_placement(model: str, options: Kwargs) -> Kwargs:
     """`options`, with `device` and `dtype` settled."""
     rest = dict(options)
     device = usable_device(rest.pop("device", None))
@@ -213,7 +214,7 @@ def _open(
     dtype: torch.dtype,
     config: Source | None = None,
     vae: nn.Module | Source | None = None,
-    **options: Any,
+    **options: object,
 ) -> DiffusionPipeline:
     if isinstance(vae, nn.Module):
         options["vae"] = vae
@@ -234,7 +235,7 @@ def _open(
 
 
 def _open_folder(
-    pipeline_class: type[DiffusionPipeline], model: str, vae: str | None, dtype: torch.dtype, options: dict[str, Any]
+    pipeline_class: type[DiffusionPipeline], model: str, vae: str | None, dtype: torch.dtype, options: Kwargs
 ) -> DiffusionPipeline:
     """A part that is given is neither downloaded nor read."""
     options = dict(options)

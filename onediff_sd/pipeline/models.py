@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline import hub
 from onediff_sd.pipeline.checkpoints.file import check_format
 from onediff_sd.utils.partials import remove_leftovers
+from onediff_sd.utils.types import JsonObject
 
 DEMO = Path(__file__).parents[1] / "data" / "demo"
 INDEX = "model_index.json"
@@ -25,7 +25,7 @@ def is_on_hub(model: str) -> bool:
     return not Path(location(model)).exists() and hub.is_repository_id(model)
 
 
-def check_model(model: str, config: str | None = None, **options: Any) -> None:
+def check_model(model: str, config: str | None = None, **options: object) -> None:
     """Refuse a model that is not there, without loading it. `options` are `from_pretrained`'s."""
     path = Path(location(model))
     if not path.exists():
@@ -43,7 +43,7 @@ def check_model(model: str, config: str | None = None, **options: Any) -> None:
         raise OneDiffError(f"The config {config} is not a diffusers folder: it has no {INDEX}.")
 
 
-def file_names(model: str, **options: Any) -> set[str]:
+def file_names(model: str, **options: object) -> set[str]:
     """The files of the model's folder or repository, and of its parts. Nothing is downloaded."""
     if is_on_hub(model):
         return hub.file_names(model, **options)
@@ -51,7 +51,7 @@ def file_names(model: str, **options: Any) -> set[str]:
     return {path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)}
 
 
-def model_file(model: str, name: str, **options: Any) -> Path | None:
+def model_file(model: str, name: str, **options: object) -> Path | None:
     """A file of the model's folder or repository, fetched if need be. None if it has no such file."""
     if is_on_hub(model):
         return hub.download(model, name, **options) if name in hub.file_names(model, **options) else None
@@ -59,7 +59,7 @@ def model_file(model: str, name: str, **options: Any) -> Path | None:
     return path if path.is_file() else None
 
 
-def read_config(model: str, name: str, **options: Any) -> dict[str, Any]:
+def read_config(model: str, name: str, **options: object) -> JsonObject:
     """One of the model's JSON files. It is empty if the model has no such file."""
     path = model_file(model, name, **options)
     if path is None:
@@ -73,7 +73,7 @@ def read_config(model: str, name: str, **options: Any) -> dict[str, Any]:
     return config
 
 
-def config_folder(model: str, part: str, **options: Any) -> Path:
+def config_folder(model: str, part: str, **options: object) -> Path:
     """The local folder of a part that has no weights, such as a tokenizer."""
     names = sorted(name for name in file_names(model, **options) if name.startswith(f"{part}/"))
     if not names:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-Members = Callable[[Any], dict[str, Any]]  # from a class to what its subclass overrides
+Members = Callable[[Any], dict[str, object]]  # from a class to what its subclass overrides
 
 
 class _Alike(type):
@@ -33,11 +33,15 @@ def override(instance: object, members: Members) -> None:
 
 @functools.cache
 def _subclass(kind: type, overrides: tuple[Members, ...]) -> type:
-    def reduce(self: object, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
         state = object.__reduce_ex__(self, max(protocol, 2))[2:]
         return _new, (kind, overrides), *state
 
-    names: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    names: dict[str, object] = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__doc__": kind.__doc__,
+    }
     for members in overrides:
         names |= members(kind)
     metaclass = type("Alike", (_Alike, type(kind)), {"_overrides": overrides})

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import accelerate
 import diffusers
@@ -80,7 +79,7 @@ def read_part(
     dtype: torch.dtype,
     *,
     dynamic_layers: Collection[str] | None = None,
-    **options: Any,
+    **options: object,
 ) -> ModelMixin:
     """The module, on the CPU. The floats of its 8-bit weights never exist. None in `dynamic_layers` stands for all."""
     config_name = Path(subfolder, "config.json").as_posix()

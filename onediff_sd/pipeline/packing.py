@@ -37,7 +37,7 @@ class Manifest:
     dynamic_layers: list[str] | None  # in version 1, whose other layers were static; None stands for all
 
 
-def read_manifest(model: str, **options: Any) -> Manifest | None:
+def read_manifest(model: str, **options: object) -> Manifest | None:
     """None for a model that is not packed."""
     path = model_file(model, MANIFEST, **options)
     if path is None:

@@ -1,9 +1,11 @@
 """Images cross between host and GPU as bytes, and the GPU does the arithmetic, with diffusers' rounding."""
 
+from __future__ import annotations
+
 import contextvars
 import copy
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,6 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from onediff_sd.pipeline.transfers import upload
+
+if TYPE_CHECKING:
+    from diffusers.image_processor import PipelineImageInput, VaeImageProcessor
 
 # Set while a pipeline runs. Whoever else calls `preprocess` gets a tensor on the CPU, as from diffusers.
 input_device: contextvars.ContextVar[torch.device | None] = contextvars.ContextVar("input_device", default=None)
@@ -23,9 +28,9 @@ def to_pil(images: Tensor) -> list[Image.Image]:
     return [Image.fromarray(image) for image in pixels.cpu().numpy()]
 
 
-def image_processor_members(kind: Any) -> dict[str, Any]:
+def image_processor_members(kind: type[VaeImageProcessor]) -> dict[str, object]:
     @functools.wraps(kind.preprocess)
-    def preprocess(self: Any, image: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def preprocess(self: VaeImageProcessor, image: PipelineImageInput, *args: object, **kwargs: object) -> Tensor:
         device = input_device.get()
         if device is None:
             return kind.preprocess(self, image, *args, **kwargs)
@@ -37,7 +42,9 @@ def image_processor_members(kind: Any) -> dict[str, Any]:
         return upload(kind.preprocess(self, image, *args, **kwargs), device)
 
     @functools.wraps(kind.postprocess)
-    def postprocess(self: Any, image: Tensor, output_type: str = "pil", do_denormalize: Any = None) -> Any:
+    def postprocess(
+        self: VaeImageProcessor, image: Tensor, output_type: str = "pil", do_denormalize: list[bool] | None = None
+    ) -> object:
         if output_type == "pil" and isinstance(image, Tensor) and image.ndim == 4 and image.shape[1] == 3:
             images = kind.postprocess(self, image, "pt", do_denormalize)
             has_nans = images.isnan().any()  # queued now, and read when the GPU is done in any case

@@ -1,7 +1,5 @@
 """The device and the dtype that a model is loaded to."""
 
-from typing import Any
-
 import torch
 
 from onediff_sd.errors import OneDiffError
@@ -34,7 +32,7 @@ def float_dtype(dtype: torch.dtype | str) -> torch.dtype:
     return dtype
 
 
-def default_dtype(model: str, device: torch.device, **options: Any) -> torch.dtype:
+def default_dtype(model: str, device: torch.device, **options: object) -> torch.dtype:
     """For a model that will run on `device`. Transformers such as Qwen-Image overflow float16."""
     if device.type != "cuda":
         return torch.float32

@@ -60,8 +60,10 @@ def check_cacheable(pipe: DiffusionPipeline) -> None:
         )
 
 
-def _pipeline_members(kind: Any) -> dict[str, Any]:
-    def progress_bar(pipe: DiffusionPipeline, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
+def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
+    def progress_bar(
+        pipe: DiffusionPipeline, iterable: Iterable[object] | None = None, total: int | None = None
+    ) -> object:
         bar = kind.progress_bar(pipe, iterable, total)
         steps = len(iterable) if isinstance(iterable, Sized) else total
         settings = vars(pipe).get(SETTINGS)
@@ -92,7 +94,7 @@ class _FollowedBar:
         assert self._entered
         self._entered.__exit__(*error)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         with contextlib.nullcontext() if self._entered else self._loop.running():
             for item in self._bar:
                 yield item
@@ -102,5 +104,5 @@ class _FollowedBar:
         self._loop.advance(n)
         return self._bar.update(n)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._bar, name)

@@ -19,7 +19,7 @@ from onediff_sd.quant.weights.tensor import QuantizedWeight
 _float32_memory: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
-def vae_members(kind: Any) -> dict[str, Any]:
+def vae_members(kind: type[nn.Module]) -> dict[str, object]:
     @functools.wraps(kind.to)
     def to(vae: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         arguments = [*args, *kwargs.values()]
@@ -33,7 +33,7 @@ def vae_members(kind: Any) -> dict[str, Any]:
             return kind.to(vae, *args, **kwargs)
         return vae
 
-    def apply(vae: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    def apply(vae: nn.Module, *args: object, **kwargs: object) -> nn.Module:
         """Every other move comes through here, and gives the memory back."""
         _float32_memory.pop(vae, None)
         return kind._apply(vae, *args, **kwargs)

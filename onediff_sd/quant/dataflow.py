@@ -10,7 +10,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from onediff_sd.errors import OneDiffError
 from onediff_sd.quant.origins import Kind, Origin, origin_of_result
 from onediff_sd.quant.selection import Layer, layers_of, require_own_weights
+from onediff_sd.utils.types import Args, Kwargs
 
 # Each takes a kernel of its own to quantize. In a transformer they are wide enough to repay it in any case.
 ATTENTION_OUTPUTS_IN_UNETS = True
@@ -105,7 +105,7 @@ class Dataflow(TorchFunctionMode):
             hooks.enter_context(self._module.register_forward_hook(self._finish))
             yield
 
-    def _start(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _start(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """The first argument is the image."""
         self._origins.clear()
         named = [kwargs[name] for name in inspect.signature(module.forward).parameters if name in kwargs]
@@ -122,7 +122,9 @@ class Dataflow(TorchFunctionMode):
         self._inputs.setdefault(name, (self._first_readers.setdefault(args[0], name), origin))
         self._origins[output] = Origin(Kind.RAW, origin.from_image, name)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not self._finished:
@@ -130,7 +132,7 @@ class Dataflow(TorchFunctionMode):
             self._note_op(op, args, kwargs, _tensors(args[0] if op == "setitem" else result))
         return result
 
-    def _note_op(self, op: str, args: Any, kwargs: dict[str, Any], results: list[Tensor]) -> None:
+    def _note_op(self, op: str, args: Args, kwargs: Kwargs, results: list[Tensor]) -> None:
         if not results:
             return
         operands = [self._origin(x) for x in _tensors((args, kwargs))]

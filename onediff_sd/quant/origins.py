@@ -4,10 +4,11 @@ import enum
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from onediff_sd.utils.types import Args, Kwargs
 
 DEVIATIONS = 4  # how far a normalized channel is taken to reach from its mean
 ACTIVATION_FLOOR = -0.28  # SiLU's least value; the others stay above it
@@ -39,7 +40,7 @@ class Origin:
     bounds: Tensor | None = None  # [2, channels]: the least and greatest values that a norm's parameters suggest
 
 
-def origin_of_result(op: str, operands: Sequence[Origin], args: Sequence[Any], kwargs: dict[str, Any]) -> Origin:
+def origin_of_result(op: str, operands: Sequence[Origin], args: Args, kwargs: Kwargs) -> Origin:
     """`operands` are those of the tensors among `args` and `kwargs`, in order. There is at least one."""
     if FACTORIES.search(op):
         return Origin()
@@ -72,7 +73,7 @@ def _not_raw(operands: Sequence[Origin]) -> Sequence[Origin]:
     return [operand for operand in operands if operand.kind > Kind.ACTIVATION] or operands
 
 
-def _norm_bounds(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def _norm_bounds(args: Args, kwargs: Kwargs) -> Tensor | None:
     """Each norm takes its input, a shape or a number of groups, and then its weight and its bias, if any."""
     given = dict(zip(("weight", "bias"), args[2:])) | kwargs
     weight = given.get("weight")

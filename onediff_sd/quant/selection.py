@@ -1,7 +1,5 @@
 """Finds a pipeline's denoiser and its layers."""
 
-from typing import Any
-
 from torch import nn
 
 from onediff_sd.compiler.weights import acts_on_its_own
@@ -11,11 +9,11 @@ from onediff_sd.quant.weights.tensor import QuantizedWeight
 Layer = nn.Linear | nn.Conv2d
 
 
-def denoiser_of(pipe: Any) -> nn.Module:
+def denoiser_of(pipe: object) -> nn.Module:
     return getattr(pipe, denoiser_name(pipe))
 
 
-def denoiser_name(pipe: Any) -> str:
+def denoiser_name(pipe: object) -> str:
     for name in ("unet", "transformer"):
         if isinstance(getattr(pipe, name, None), nn.Module):
             return name

@@ -20,7 +20,7 @@ from onediff_sd.compiler.module import CompiledModule, Module
 from onediff_sd.errors import CaptureError, OneDiffError
 from onediff_sd.regional.repeated_blocks import Blocks, find_blocks
 
-Forward = Callable[..., Any]
+Forward = Callable[..., object]
 
 # What each of our wrappers wraps.
 _plain: weakref.WeakKeyDictionary[Forward, Forward] = weakref.WeakKeyDictionary()
@@ -34,7 +34,7 @@ def compile_blocks(
     swapping: bool = False,
     backend: str | Forward = "inductor",
     mode: str | None = None,
-    options: dict[str, Any] | None = None,
+    options: dict[str, object] | None = None,
     dynamic: bool | None = None,
     fullgraph: bool = False,
     cache_size_limit: int | None = None,
@@ -100,9 +100,9 @@ def _check_mark(block: nn.Module) -> None:
         )
 
 
-def _dynamo_settings(hierarchical: bool, cache_size_limit: int | None) -> dict[str, Any]:
+def _dynamo_settings(hierarchical: bool, cache_size_limit: int | None) -> dict[str, object]:
     """They hold only while our compiled code is called."""
-    settings: dict[str, Any] = {
+    settings: dict[str, object] = {
         # Otherwise each new shape of a tensor attribute compiles again.
         "force_nn_module_property_static_shapes": False,
         # Otherwise a layer's hooks would be those that it had in the block compiled first.
@@ -119,7 +119,7 @@ def _dynamo_settings(hierarchical: bool, cache_size_limit: int | None) -> dict[s
     return settings
 
 
-def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward], Forward]:
+def _compiler(settings: dict[str, object], **arguments: Any) -> Callable[[Forward], Forward]:
     try:
         compile = torch.compile(**arguments)
         compile(lambda: None)  # checks the arguments, before the model is touched
@@ -138,7 +138,7 @@ def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward],
     def compiler(forward: Forward) -> Forward:
         compiled = compile(forward)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             try:
                 with torch._dynamo.config.patch(settings), config.patch(dynamic_sources=sources):
                     result = compiled(*args, **kwargs)
@@ -159,7 +159,7 @@ def _compiler(settings: dict[str, Any], **arguments: Any) -> Callable[[Forward],
 def _marked(forward: Forward) -> Forward:
     unmarked = getattr(forward, "__marked_compile_region_fn__", forward)  # its author may have marked it too
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         # Inductor gets a region's gradients wrong, and complex tensors fail its backward pass.
         if torch.is_grad_enabled():
             return unmarked(*args, **kwargs)
@@ -169,7 +169,7 @@ def _marked(forward: Forward) -> Forward:
 
 
 @torch.compiler.nested_compile_region
-def _region(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _region(forward: Forward, /, *args: object, **kwargs: object) -> object:
     """A function among the arguments makes Dynamo read every block, and then merge equal bodies.
 
     Otherwise torch 2.13 skips the later blocks: it misses changes to them, and may give them the first one's weights.

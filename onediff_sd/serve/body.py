@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import re
 import secrets
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from onediff_sd.generation import fields
@@ -14,6 +13,7 @@ from onediff_sd.generation.request import FIELDS
 from onediff_sd.serve import lora_folder
 from onediff_sd.serve.config import Config, Limits
 from onediff_sd.serve.errors import ApiError
+from onediff_sd.utils.types import JsonObject, Kwargs
 
 # OpenAI's names, and the one that vLLM-Omni and SGLang share.
 ALIASES = {"n": "num_images", "images": "image", "num_inference_steps": "steps"}
@@ -39,13 +39,13 @@ SHORTEST_SIDE = 64
 class Body(NamedTuple):
     """A request that has passed every check that needs no model."""
 
-    fields: dict[str, Any]  # of `Request`, with a file's bytes for each image
+    fields: Kwargs  # of `Request`, with a file's bytes for each image
     output_format: str = "png"
     output_compression: int = 100
 
 
-def parse(payload: Mapping[str, Any], config: Config) -> Body:
-    given: dict[str, Any] = {}
+def parse(payload: JsonObject, config: Config) -> Body:
+    given: Kwargs = {}
     for param, value in payload.items():
         if value is None or param in IGNORED:
             continue
@@ -82,14 +82,14 @@ def unknown_model(config: Config) -> ApiError:
     return ApiError(f"This server's only model is {config.model_name}.", "model", 404, "model_not_found")
 
 
-def _defaults(given: Mapping[str, Any], config: Config) -> dict[str, Any]:
+def _defaults(given: Kwargs, config: Config) -> Kwargs:
     defaults = {**config.defaults, "seed": secrets.randbits(32)}  # JavaScript's numbers could not hold 64 bits
     if given.get("image") or given.get("control_image"):  # it brings its own size
         return {name: value for name, value in defaults.items() if name not in ("width", "height")}
     return defaults
 
 
-def _parse_param(param: str, value: Any, config: Config) -> dict[str, Any]:
+def _parse_param(param: str, value: Any, config: Config) -> Kwargs:
     """The fields and options that this value sets."""
     name = ALIASES.get(param, param)
     if name == "size":
@@ -105,7 +105,7 @@ def _parse_param(param: str, value: Any, config: Config) -> dict[str, Any]:
     return {}
 
 
-def _size(size: str) -> dict[str, Any]:
+def _size(size: str) -> Kwargs:
     if size == "auto":
         return {}
     sides = re.fullmatch(r"(\d+)x(\d+)", size)
@@ -114,7 +114,7 @@ def _size(size: str) -> dict[str, Any]:
     return {"width": FIELDS["width"].parse(sides[1]), "height": FIELDS["height"].parse(sides[2])}
 
 
-def _field_value(name: str, value: Any, config: Config) -> object:
+def _field_value(name: str, value: object, config: Config) -> object:
     field = _limited(name, config.limits)
     items = value if isinstance(value, list) else [value]
     most = config.limits.max_loras if field.kind == "lora" else 16
@@ -150,7 +150,7 @@ def _scale(value: float) -> float:
     return value
 
 
-def _lora(value: Any, config: Config) -> Lora:
+def _lora(value: object, config: Config) -> Lora:
     if not (isinstance(value, dict) and "name" in value and value.keys() <= {"name", "scale"}):
         raise FieldError('give a list such as [{"name": "ink", "scale": 0.8}]')
     path = lora_folder.find(config.lora_dir, fields.text(value["name"]))

@@ -5,19 +5,18 @@ import contextlib
 import dataclasses
 import io
 import struct
-from collections.abc import Mapping
-from typing import Any
 
 from PIL import Image, ImageOps
 
 from onediff_sd.generation import start_images
 from onediff_sd.generation.request import FIELDS, Request
 from onediff_sd.serve.errors import ApiError
+from onediff_sd.utils.types import Kwargs
 
 FORMATS = ("PNG", "JPEG", "WEBP")  # OpenAI's; every other decoder is kept away from strangers' files
 
 
-def decode_uploads(fields: Mapping[str, Any], max_pixels: int) -> dict[str, Any]:
+def decode_uploads(fields: Kwargs, max_pixels: int) -> Kwargs:
     """The fields of a `Body`, with an image in place of each file."""
     decoded = dict(fields)
     for name, value in fields.items():

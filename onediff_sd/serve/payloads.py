@@ -11,12 +11,13 @@ from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from onediff_sd.serve.errors import ApiError
+from onediff_sd.utils.types import JsonObject
 
 UPLOAD_SECONDS = 60  # a body that trickles in holds a place in the queue
 MAX_FORM_PARTS = 100
 
 
-async def read(http: HttpRequest, max_mb: int) -> dict[str, Any]:
+async def read(http: HttpRequest, max_mb: int) -> JsonObject:
     is_form = http.headers.get("content-type", "").lower().startswith("multipart/form-data")
     reader = _read_form if is_form else _read_json
     try:
@@ -37,7 +38,7 @@ async def _chunks(http: HttpRequest, max_mb: int) -> AsyncGenerator[bytes, None]
         yield chunk
 
 
-async def _read_json(http: HttpRequest, max_mb: int) -> dict[str, Any]:
+async def _read_json(http: HttpRequest, max_mb: int) -> JsonObject:
     contents = b"".join([chunk async for chunk in _chunks(http, max_mb)])
     payload = _parse_json(contents, "The body")
     if not isinstance(payload, dict):
@@ -53,7 +54,7 @@ def _parse_json(contents: str | bytes, name: str) -> Any:
         raise ApiError(f"{name} is not valid JSON{detail}.", code="invalid_json") from None
 
 
-async def _read_form(http: HttpRequest, max_mb: int) -> dict[str, Any]:
+async def _read_form(http: HttpRequest, max_mb: int) -> JsonObject:
     parser = MultiPartParser(
         http.headers,
         _chunks(http, max_mb),
@@ -71,7 +72,7 @@ async def _read_form(http: HttpRequest, max_mb: int) -> dict[str, Any]:
         await form.close()
 
 
-async def _form_fields(form: FormData) -> dict[str, Any]:
+async def _form_fields(form: FormData) -> JsonObject:
     parts = defaultdict(list)
     for name, value in form.multi_items():
         if value != "":
@@ -83,7 +84,7 @@ async def _form_fields(form: FormData) -> dict[str, Any]:
     if len(scales) != len(names):
         raise ApiError("In a form, give every LoRA a scale, or none.", "loras")
 
-    fields: dict[str, Any] = {name: values[0] if len(values) == 1 else values for name, values in parts.items()}
+    fields: JsonObject = {name: values[0] if len(values) == 1 else values for name, values in parts.items()}
     if names:
         fields["loras"] = [{"name": name, "scale": scale} for name, scale in zip(names, scales)]
     elif isinstance(fields.get("loras"), str):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from typing import Any
 
 from PIL import Image
 
@@ -13,6 +12,7 @@ from onediff_sd.generation.request import Request
 from onediff_sd.generation.sampling import native_size
 from onediff_sd.serve.body import check_size
 from onediff_sd.serve.config import Config
+from onediff_sd.utils.types import Kwargs
 
 STEPS = MIN_FULL_STEPS + 1  # enough for every path through the model, also where some steps skip a part of it
 
@@ -23,12 +23,12 @@ def warmup_requests(engine: Engine, config: Config) -> list[Request]:
     Each batch size has its own CUDA graph. The largest comes first, so that the others share its memory.
     """
     given = {name: value for name, value in config.defaults.items() if value is not None}
-    fields: dict[str, Any] = native_size(engine.pipe) | given
+    fields: Kwargs = native_size(engine.pipe) | given
     plain = Request("a photo", **fields)
     assert plain.width and plain.height
     check_size(plain.width, plain.height, config.limits)
     blank = Image.new("RGB", (plain.width, plain.height), "white")
-    jobs: list[dict[str, Any]] = [{}, {"image": blank, "strength": 1}, {"image": blank, "mask": blank}]
+    jobs: list[Kwargs] = [{}, {"image": blank, "strength": 1}, {"image": blank, "mask": blank}]
     if engine.options.controlnet:
         jobs.append({"control_image": [blank] * len(engine.options.controlnet)})
     if engine.options.ip_adapter:

@@ -1,1 +1,1 @@
-"""Files, logging, garbage collection and profiling."""
+"""Files, logging, garbage collection, profiling and shared types."""

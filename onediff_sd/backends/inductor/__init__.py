@@ -1,5 +1,6 @@
 """Compiles a graph ahead of time with PyTorch's Inductor, into packages that take the weights as arguments."""
 
+import os
 import shutil
 from collections.abc import Mapping
 from typing import Any
@@ -46,7 +47,9 @@ class Inductor(Backend):
     def to_json(self) -> list[list[str]]:
         return [package.to_json() for package in self.built]
 
-    def from_json(self, saved: list[list[str]], path: Any, device: torch.device) -> dict[Package, None]:
+    def from_json(
+        self, saved: list[list[str]], path: str | os.PathLike[str], device: torch.device
+    ) -> dict[Package, None]:
         packages = [Package.from_json(fields) for fields in saved]
         machines = {machine(device)}
         if torch.cuda.is_available():

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from onediff_sd.backends.inductor.package import Fixed, plain_tensors
 from onediff_sd.backends.inductor.pieces import Piece
 from onediff_sd.errors import OneDiffError
+from onediff_sd.utils.types import Args, Kwargs
 
 NEEDS = "\nIt needs a C++ compiler, and for a GPU the CUDA toolkit. The default backend needs neither."
 
@@ -31,7 +32,7 @@ def build(
     fixed: list[Fixed],
     inputs: list[Tensor],
     device: torch.device,
-    settings: Mapping[str, Any],
+    settings: Mapping[str, object],
 ) -> tuple[str, bytes]:
     """The guards on the integers in `fixed` and on the inputs' sizes, and the package's archive."""
     unknown = settings.keys() - torch._inductor.list_options()
@@ -95,7 +96,7 @@ class _Examples:
         return size
 
 
-def _compile(module: fx.GraphModule, examples: list[Tensor], options: dict[str, Any]) -> bytes:
+def _compile(module: fx.GraphModule, examples: list[Tensor], options: Kwargs) -> bytes:
     try:
         files: Any = aot_compile(module, tuple(examples), options=options)
     except (InductorError, InvalidCxxCompiler) as error:
@@ -109,7 +110,7 @@ def _compile(module: fx.GraphModule, examples: list[Tensor], options: dict[str, 
     return archive.getvalue()
 
 
-def _defaults(piece: Piece, sizes: list[int | SymInt]) -> dict[str, Any]:
+def _defaults(piece: Piece, sizes: list[int | SymInt]) -> dict[str, object]:
     return {
         # A timestep that skips its rounding to bfloat16 is another timestep.
         # In the blocks, rounding only costs time.
@@ -133,7 +134,7 @@ def _whole(like: Fixed, tensors: Iterator[Tensor]) -> Fixed:
 
 
 class _Interpreter(fx.Interpreter):
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call_function(self, target: Any, args: Args, kwargs: Kwargs) -> object:
         if target is torch.ops.aten.linear.default:
             target = F.linear  # the one that torchao's tensors override
         return target(*args, **kwargs)

@@ -32,7 +32,7 @@ class AheadOfTime(Executable):
         self._chosen: dict[Hashable, Package] = {}
         self._prepared: set[Hashable] = set()
 
-    def __call__(self, fixed: list[Fixed], inputs: list[Tensor]) -> list[Any]:
+    def __call__(self, fixed: list[Fixed], inputs: list[Tensor]) -> list[object]:
         values: dict[fx.Node, Any] = dict(zip(self._placeholders, [*fixed, *inputs]))
         with contextlib.ExitStack() as stack:
             # Room is made before the first build, if there is one, and kept until the last piece.

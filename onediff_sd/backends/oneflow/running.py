@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import oneflow as flow
 import torch
@@ -56,16 +56,16 @@ class OnOneFlow(Executable):
         self._backend = backend
         self._placeholders = graph.find_nodes(op="placeholder")
 
-    def __call__(self, fixed: list[Any], inputs: list[Tensor]) -> list[Any]:
+    def __call__(self, fixed: list[object], inputs: list[Tensor]) -> list[object]:
         arguments = dict(zip(self._placeholders, [*fixed, *inputs]))
         with _one_at_a_time:
             translation, function, _ = self._built(arguments)
             return translation.outputs(function(*translation.inputs(arguments)))
 
-    def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Hashable) -> None:
+    def prepare(self, fixed: list[object], inputs: list[Tensor], shapes: Hashable) -> None:
         """A call builds what it needs."""
 
-    def _built(self, arguments: dict[fx.Node, Any]) -> Built:
+    def _built(self, arguments: dict[fx.Node, object]) -> Built:
         graphs = self._backend.graphs
         options = self._backend.options
         lazy = options.use_graph and options.max_cached_graph_size > 0 and bool(self._varying)

@@ -15,7 +15,7 @@ from onediff_sd.ir.shapes import pair
 from onediff_sd.kernels.int8 import FP8
 
 Tensor: TypeAlias = flow.Tensor
-Op: TypeAlias = Callable[..., Any]
+Op: TypeAlias = Callable[..., flow.Tensor]
 
 
 class Indexed(NamedTuple):
@@ -25,7 +25,7 @@ class Indexed(NamedTuple):
     out_of_range: Tensor
 
 
-def _promoted(x: Tensor, y: Any, at_least: float = False) -> tuple[Tensor, Any]:
+def _promoted(x: Tensor, y: Any, at_least: float = False) -> tuple[Tensor, Tensor | float]:
     """A tensor, and a tensor or number, in the type that PyTorch would compute in. OneFlow's rules differ.
 
     `at_least` is a number of the lowest kind allowed: False for any, 0 for integers, 1.0 for floats.
@@ -50,7 +50,7 @@ def _unary(function: Op) -> Op:
 
 
 def _binary(function: Op, at_least: float = False) -> Op:
-    def translated(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
+    def translated(x: Tensor, y: Tensor | float, alpha: float = 1) -> Tensor:
         x, y = _promoted(x, y, at_least)
         if x.dtype != flow.bool:
             return function(x, y if alpha == 1 else y * alpha)
@@ -60,7 +60,7 @@ def _binary(function: Op, at_least: float = False) -> Op:
 
 
 def _compared(function: Op) -> Op:
-    def translated(x: Tensor, y: Any) -> Tensor:
+    def translated(x: Tensor, y: Tensor | float) -> Tensor:
         x, y = _promoted(x, y, at_least=0)
         if not flow.is_tensor(y):
             y = flow.tensor(y, dtype=x.dtype, device=x.device)
@@ -89,7 +89,7 @@ def _wide(x: Tensor) -> Tensor:
 def _along_axes(function: Op) -> Op:
     """PyTorch lets these name a scalar's axis, at which OneFlow ends the process."""
 
-    def translated(x: Tensor, *args: Any) -> Tensor:
+    def translated(x: Tensor, *args: object) -> Tensor:
         if x.ndim == 0:
             return function(x.reshape(1), *args).reshape(())
         return function(x, *args)

@@ -11,6 +11,7 @@ from onediff_sd.backends.oneflow.table import Indexed, translation_of
 from onediff_sd.backends.oneflow.tensors import can_share, check_not_empty, to_flow, to_torch
 from onediff_sd.errors import OneDiffError
 from onediff_sd.ir.graph import by_name, is_random
+from onediff_sd.utils.types import Args, Kwargs
 
 
 def varying_nodes(graph: fx.Graph) -> set[fx.Node]:
@@ -31,7 +32,7 @@ class Translation:
     """It reads weights in PyTorch's own memory. Any that OneFlow cannot share are fed at each call, with the inputs."""
 
     def __init__(
-        self, graph: fx.Graph, varying: set[fx.Node], arguments: dict[fx.Node, Any], device: torch.device
+        self, graph: fx.Graph, varying: set[fx.Node], arguments: dict[fx.Node, object], device: torch.device
     ) -> None:
         self.graph = graph
         self.device = device
@@ -55,7 +56,7 @@ class Translation:
     def inputs(self, arguments: dict[fx.Node, Any]) -> list[flow.Tensor]:
         return [to_flow(arguments[node], self.device) for node in self._fed]
 
-    def outputs(self, results: list[flow.Tensor]) -> list[Any]:
+    def outputs(self, results: list[flow.Tensor]) -> list[object]:
         tensors = [to_torch(result) for result in results]
         out_of_range = tensors[len(self._computed) :]
         if any(out_of_range):
@@ -87,7 +88,7 @@ class _Interpreter(fx.Interpreter):
         self.extra_traceback = False
         self.out_of_range: list[flow.Tensor] = []  # a count for each lookup
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call_function(self, target: Any, args: Args, kwargs: Kwargs) -> object:
         if target is operator.getitem:
             return target(*args)
         try:

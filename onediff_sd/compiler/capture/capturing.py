@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import FunctionType
@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from onediff_sd.compiler.capture.comparing import does_the_same
 from onediff_sd.compiler.capture.execution import Execution
-from onediff_sd.compiler.capture.structure import flatten
-from onediff_sd.compiler.guards.call import Call
+from onediff_sd.compiler.capture.structure import Structure, flatten
+from onediff_sd.compiler.guards.call import Call, Numbers
 from onediff_sd.compiler.guards.code import CodeGuards, Ran, cell_contents
 from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Guards, State
 from onediff_sd.compiler.hints import Obstacle, Size
-from onediff_sd.ir.expressions import Tree, function_of
+from onediff_sd.ir.expressions import Tree, Values, function_of
+from onediff_sd.utils.types import JsonObject, Kwargs
 
 ANY_FLOAT = "any float"
 NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), contextlib.__file__)
@@ -34,20 +35,20 @@ class Capture:
     call: Guards
     code: dict[str, str]
     ran: Ran
-    nodes: list[dict[str, Any]] = field(default_factory=list)
-    outputs: Any = None  # their structure
+    nodes: list[JsonObject] = field(default_factory=list)
+    outputs: Structure = None
     symbols: dict[str, list[Any]] = field(default_factory=dict)
     size_guards: list[Tree] = field(default_factory=list)  # on the sizes and floats that are inputs
     # The outputs that share an argument's memory: an index, and that argument's path or None for a view of it.
     aliases: list[list[Any]] = field(default_factory=list)
-    examples: list[dict[str, Any]] = field(default_factory=list)  # the shapes and floats of recent calls
+    examples: list[Numbers] = field(default_factory=list)  # the shapes and floats of recent calls
 
     def __post_init__(self) -> None:
         self.classes: dict[str, type] = {}  # of its outputs, if it was traced in this process
 
-    def values_for(self, module: Guards, call: dict[str, Any]) -> dict[str, Any] | None:
+    def values_for(self, module: Guards, call: Numbers) -> Values | None:
         """The symbols' values for a call's shapes and floats, if they pass the guards."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, (kind, path, *axis) in self.symbols.items():
             values[name] = call[path][axis[0]] if kind == "size" else (call if kind == "argument" else module)[path]
         try:
@@ -55,16 +56,16 @@ class Capture:
         except ArithmeticError:  # an earlier guard fails, such as one against zero
             return None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return {entry.name: getattr(self, entry.name) for entry in fields(Capture)} | {"ran": list(self.ran)}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Capture":
-        entries: dict[str, Any] = saved | {"ran": Ran(*saved["ran"])}
+    def from_json(cls, saved: JsonObject) -> "Capture":
+        entries: Kwargs = saved | {"ran": Ran(*saved["ran"])}
         return cls(**entries)
 
     @functools.cached_property
-    def _size_guards(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    def _size_guards(self) -> Callable[[Values], tuple[bool, ...]]:
         return function_of(self.size_guards)
 
 
@@ -131,12 +132,12 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     execution = Execution(hints)
     single = ones and all(tensor.shape[0] == 1 for tensor in call.state.tensors.values() if tensor.ndim)
 
-    def attribute(path: str, value: Any) -> Any:
+    def attribute(path: str, value: Tensor | float) -> object:
         if isinstance(value, Tensor):
             return tracer.source("weight", path, value.shape, value)
         return symbols.float("attribute", path, float(value)) if path in (varying or ()) else value
 
-    def argument(path: str, value: Any) -> Any:
+    def argument(path: str, value: Tensor | float) -> object:
         if isinstance(value, Tensor):
             sizes = [2, *value.shape[1:]] if single and value.ndim else value.shape
             shape = [symbols.size(path, axis, size, dynamic) for axis, size in enumerate(sizes)]
@@ -161,7 +162,7 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         try:
             with tracer, sizes_as_tensors, execution.watching():
                 result = call.apply(type(twin.copy).forward, twin.copy, arguments.copy)
-            leaves: list[Any] = []
+            leaves: list[object] = []
             outputs = flatten(result, leaves, classes)
             aliases = tracer.aliases(leaves)
             nodes = tracer.finish(leaves)
@@ -193,9 +194,9 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     return traced
 
 
-def _contents(twin: State, prefix: str = "") -> dict[str, Any]:
+def _contents(twin: State, prefix: str = "") -> dict[str, object]:
     """What each of the twin's objects and containers holds, by path."""
-    contents: dict[str, Any] = {}
+    contents: dict[str, object] = {}
     for path, part in twin.copies.items():
         if isinstance(part, Tensor):
             continue

@@ -3,9 +3,10 @@
 import struct
 from typing import Any
 
-from onediff_sd.ir.expressions import evaluate
+from onediff_sd.ir.expressions import Values, evaluate
+from onediff_sd.utils.types import JsonObject
 
-Graph = tuple[list[dict[str, Any]], Any]  # the nodes, and the symbols' values
+Graph = tuple[list[JsonObject], Any]  # the nodes, and the symbols' values
 
 # With numbers PyTorch skips some of these as doing nothing, and with symbols it cannot.
 OPTIONAL = {"slice", "slice_scatter", "alias", "reshape", "expand", "to"}
@@ -13,15 +14,16 @@ SAME = {"fill": "copy"}
 
 
 def does_the_same(general: Graph, special: Graph) -> bool:
-    more, fewer = _steps(*general), _steps(*special)
+    more = _steps(*general)
+    fewer = _steps(*special)
     return fewer <= more and all(name in OPTIONAL for name, _ in more - fewer)
 
 
-def _steps(nodes: list[dict[str, Any]], symbols: Any) -> set[tuple[str, str]]:
+def _steps(nodes: list[JsonObject], symbols: Values) -> set[tuple[str, str]]:
     """Each op with the numbers and names that it is given."""
-    numbers: dict[int, Any] = {}  # the nodes that stand for one
+    numbers: dict[int, object] = {}  # the nodes that stand for one
 
-    def known(value: Any) -> Any:
+    def known(value: object) -> Any:
         if isinstance(value, list):
             return [known(item) for item in value]
         if isinstance(value, dict):
@@ -30,7 +32,8 @@ def _steps(nodes: list[dict[str, Any]], symbols: Any) -> set[tuple[str, str]]:
 
     steps = set()
     for index, node in enumerate(nodes):
-        name, args = node["op"].split(".")[:2][-1], node["args"]
+        name = node["op"].split(".")[:2][-1]
+        args = node["args"]
         if name == "size":
             numbers[index] = known(evaluate(args[0], symbols))
         elif name == "floats":

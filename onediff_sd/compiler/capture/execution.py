@@ -22,14 +22,16 @@ MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault
 DRAWS = frozenset(random.__all__)  # NumPy's are reached through `random` too
 DEPTH = 3  # of the containers and objects under a global that are kept for comparing
 
+Contents = dict[object, object]  # what a container or an object holds, by key, index or name
+
 
 class Execution:
     def __init__(self, hints: Hints) -> None:
         self._hints = hints
         self._code: set[CodeType] = set()
-        self._before: dict[int, tuple[str, Any, dict[Any, Any]]] = {}  # a name, a container, and what it held
-        self._globals: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
-        self._cells: dict[tuple[CodeType, str], Any] = {}
+        self._before: dict[int, tuple[str, object, Contents]] = {}  # a name, a container, and what it held
+        self._globals: dict[tuple[int, str], tuple[dict[str, object], object]] = {}
+        self._cells: dict[tuple[CodeType, str], object] = {}
         self._generators: tuple[Any, Any] | None = None  # the states of Python's and NumPy's
 
     def watching(self) -> AbstractContextManager[None]:
@@ -61,7 +63,7 @@ class Execution:
             np.random.set_state(self._generators[1])
         return next(iter(changed), None)
 
-    def _filled(self, cached: Any) -> bool:
+    def _filled(self, cached: object) -> bool:
         code = getattr(cached, "__code__", None)
         return code in self._code and not usage_of(code).names.isdisjoint({"torch", "device", "dtype"})
 
@@ -105,7 +107,7 @@ class Execution:
         if "self" in variables:
             self._keep(type(variables["self"]).__name__, type(variables["self"]), DEPTH)
 
-    def _keep(self, name: str, value: Any, depth: int) -> None:
+    def _keep(self, name: str, value: object, depth: int) -> None:
         if not depth or id(value) in self._before or isinstance(value, ModuleType | FunctionType | Tensor):
             return
         home = (value if isinstance(value, type) else type(value)).__module__
@@ -128,7 +130,7 @@ def _assigned(code: CodeType, opname: str) -> set[str]:
     return {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == opname}
 
 
-def _contents(owner: Any) -> dict[Any, Any]:
+def _contents(owner: object) -> Contents:
     if isinstance(owner, list | set | deque):
         return dict(enumerate(owner))
     if isinstance(owner, dict):
@@ -136,7 +138,7 @@ def _contents(owner: Any) -> dict[Any, Any]:
     return {name: value for name, value in vars(owner).items() if not name.startswith("__")}
 
 
-def _is_written(owner: Any, then: dict[Any, Any]) -> bool:
+def _is_written(owner: object, then: Contents) -> bool:
     now = _contents(owner)
     if any(now.get(key, ABSENT) is not value for key, value in then.items()):
         return True
@@ -145,7 +147,7 @@ def _is_written(owner: Any, then: dict[Any, Any]) -> bool:
     return bool(added) and not fills_a_cache
 
 
-def _restore(owner: Any, then: dict[Any, Any]) -> None:
+def _restore(owner: object, then: Contents) -> None:
     if isinstance(owner, list | deque):
         owner.clear()
         owner.extend(then.values())
@@ -157,7 +159,7 @@ def _restore(owner: Any, then: dict[Any, Any]) -> None:
             _put(owner, key, value)
 
 
-def _put(owner: Any, key: Any, value: Any) -> None:
+def _put(owner: object, key: Any, value: object) -> None:
     if not isinstance(owner, type):
         namespace = owner if isinstance(owner, dict) else vars(owner)
         namespace[key] = value

@@ -8,10 +8,12 @@ from typing import Any
 
 from onediff_sd.compiler.guards.digests import name_of
 
+Structure = list[Any] | None
+
 _classes: dict[str, type] = {}  # for a loaded graph, since one defined in a function cannot be looked up
 
 
-def flatten(value: Any, leaves: list[Any], classes: dict[str, type]) -> Any:
+def flatten(value: object, leaves: list[object], classes: dict[str, type]) -> Structure:
     """The structure of `value`. Its leaves are added to `leaves`, and its containers' classes to `classes`."""
     if isinstance(value, dict):
         kind = "dict"
@@ -37,7 +39,7 @@ def flatten(value: Any, leaves: list[Any], classes: dict[str, type]) -> Any:
     ]
 
 
-def unflatten(structure: Any, leaves: Iterator[Any], classes: dict[str, type]) -> Any:
+def unflatten(structure: Structure, leaves: Iterator[object], classes: dict[str, type]) -> object:
     if structure is None:
         return next(leaves)
     kind, (module, name), keys, members = structure

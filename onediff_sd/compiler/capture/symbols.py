@@ -20,10 +20,10 @@ class Symbols:
         self.shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.ones_are_ordinary = ones_are_ordinary
         self.sources: dict[str, list[Any]] = {}  # ["size", path, axis], ["argument", path] or ["attribute", path]
-        self._examples: dict[Any, Any] = {}
+        self._examples: dict[sympy.Symbol, float] = {}
         self._guards: list[Tree] = []
 
-    def size(self, path: str, axis: int, example: int, dynamic: bool) -> Any:
+    def size(self, path: str, axis: int, example: int, dynamic: bool) -> int | torch.SymInt:
         """PyTorch reasons with sizes from 2 up, so a smaller one stays a number."""
         if example < 2 or not dynamic:
             name = f"n{len(self.sources)}"
@@ -32,25 +32,27 @@ class Symbols:
             return example
         source = ConstantSource(f"n{len(self.sources)}")
         symbol = self.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
-        self.sources[symbol.name], self._examples[symbol] = ["size", path, axis], example
+        self.sources[symbol.name] = ["size", path, axis]
+        self._examples[symbol] = example
         self._guards.append(["GreaterThan", symbol.name, 1 if self.ones_are_ordinary else 2])
         return self.shape_env.create_symintnode(symbol, hint=example)
 
-    def float(self, kind: str, path: str, example: float) -> Any:
+    def float(self, kind: str, path: str, example: float) -> torch.SymFloat:
         source = ConstantSource(f"n{len(self.sources)}")
         symbol = self.shape_env.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
-        self.sources[symbol.name], self._examples[symbol] = [kind, path], example
+        self.sources[symbol.name] = [kind, path]
+        self._examples[symbol] = example
         return _Float(self.shape_env.create_symfloatnode(symbol, hint=example).node)  # type: ignore[union-attr]
 
-    def varies_at_one_size(self, value: Any) -> bool:
+    def varies_at_one_size(self, value: object) -> bool:
         symbols = value.node.expr.free_symbols if isinstance(value, torch.SymFloat) else ()
         return any(self.sources[symbol.name][0] != "size" for symbol in symbols)
 
-    def tree(self, expression: Any) -> Tree:
+    def tree(self, expression: sympy.Expr) -> Tree:
         """Once tracing has ended, `expression` in its simplest known form."""
         return self._tree(self.shape_env.replace(expression))
 
-    def _tree(self, expression: Any) -> Tree:
+    def _tree(self, expression: sympy.Expr) -> Tree:
         try:
             return to_tree(expression)
         except KeyError:  # we cannot evaluate it, so the graph holds for these very values
@@ -65,7 +67,7 @@ class Symbols:
         trees = [self._tree(guard) for guard in dict.fromkeys(assumed) if not self._waived(guard)]
         return self._guards + trees
 
-    def _waived(self, guard: Any) -> bool:
+    def _waived(self, guard: sympy.Basic) -> bool:
         """Whether it only says that some size is more than one."""
         if not self.ones_are_ordinary or not all(self.sources[s.name][0] == "size" for s in guard.free_symbols):
             return False

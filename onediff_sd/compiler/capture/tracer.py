@@ -4,9 +4,11 @@ Under `inference_mode` a dispatch mode sees whole ops such as `linear` and `grou
 out once for each set of input shapes, so a repeated block costs little more than its Python.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
@@ -19,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from onediff_sd.compiler.capture.call_events import unobserved
 from onediff_sd.compiler.capture.symbols import Symbols
 from onediff_sd.ir import graph, shapes
+from onediff_sd.utils.types import Args, JsonObject, Kwargs
 
 aten = torch.ops.aten
 
@@ -35,8 +38,8 @@ class View(NamedTuple):
 
     base: "Traced"
     op: OpOverload
-    rest: list[Any]  # of the op's arguments
-    kwargs: dict[str, Any]
+    rest: list[object]  # of the op's arguments
+    kwargs: JsonObject
     output: int | None  # which, if it has several
 
 
@@ -59,9 +62,13 @@ class Traced:
 class SizesAsTensors(TorchFunctionMode):
     """`torch.tensor(size)` would read the size's value, and so tie the graph to it."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if function in (torch.tensor, torch.as_tensor) and len(args) == 1 and isinstance(args[0], torch.SymInt):
-            function, args, kwargs = torch.full, ((), args[0]), {"dtype": torch.int64} | (kwargs or {})
+            function = torch.full
+            args = ((), args[0])
+            kwargs = {"dtype": torch.int64} | (kwargs or {})
         return function(*args, **kwargs or {})
 
 
@@ -71,16 +78,16 @@ class Tracer(TorchDispatchMode):
         self.symbols = symbols
         self.device = device
         self.fake_mode = FakeTensorMode(shape_env=symbols.shape_env, allow_fallback_kernels=False)
-        self.nodes: list[dict[str, Any]] = []
-        self.last_op: Any = None  # the one under way, for an error's message
+        self.nodes: list[JsonObject] = []
+        self.last_op: OpOverload | None = None  # the one under way, for an error's message
         self._failure: Exception | None = None
         self._traced: dict[int, Traced] = {}
-        self._layouts: dict[Any, int] = {}
-        self._results: dict[Any, Any] = {}
+        self._layouts: dict[Hashable, int] = {}
+        self._results: dict[Hashable, Any] = {}
         self._emitted: dict[str, int] = {}
-        self._floats: list[Any] = []
+        self._floats: list[sympy.Expr] = []
 
-    def source(self, kind: str, name: Any, shape: Any, like: Tensor) -> Tensor:
+    def source(self, kind: str, name: Any, shape: Sequence[shapes.Size], like: Tensor) -> Tensor:
         """A fake tensor for an argument, a weight or a constant."""
         key = (kind, tuple(map(_expression, shape)), like.dtype, like.device)
         if key not in self._results:
@@ -91,18 +98,18 @@ class Tracer(TorchDispatchMode):
         self.nodes.append({"op": kind, "args": [name], "kwargs": {}, "like": fake})
         return self._track(Traced(len(self.nodes) - 1, fake, layout, owner=None if kind == "constant" else name))
 
-    def aliases(self, outputs: list[Any]) -> list[list[Any]]:
+    def aliases(self, outputs: list[object]) -> list[list[Any]]:
         """As in `Capture`."""
         inputs = {node["args"][0] for node in self.nodes if node["op"] == "input"}
         traced = {index: self._traced[id(x)] for index, x in enumerate(outputs) if id(x) in self._traced}
         return [[index, output.owner] for index, output in traced.items() if output.root.owner in inputs]
 
-    def finish(self, outputs: list[Any]) -> list[dict[str, Any]]:
+    def finish(self, outputs: list[object]) -> list[JsonObject]:
         """The graph as JSON."""
         if self._failure:  # the module's code caught it, and went a way that it would not go on real tensors
             raise self._failure
         self.nodes.append({"op": "output", "args": self._encode(outputs), "kwargs": {}})
-        described: dict[int, dict[str, Any]] = {}
+        described: dict[int, JsonObject] = {}
         for node in self.nodes:
             if node["op"] == "size":
                 node["args"] = [self.symbols.tree(node["args"][0])]
@@ -115,7 +122,9 @@ class Tracer(TorchDispatchMode):
         return self.nodes
 
     @unobserved()
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             return self._constant(args[0])
@@ -133,7 +142,7 @@ class Tracer(TorchDispatchMode):
         self.last_op = None
         return result
 
-    def _call(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if op is aten.view.default:  # our ops choose their own strides
             op = aten.reshape.default
         if op is aten.dropout.default and not (args[1] and args[2]):
@@ -153,7 +162,7 @@ class Tracer(TorchDispatchMode):
         outputs = [result and self._result(op, args, kwargs, result, index) for index, result in enumerate(results)]
         return outputs if len(op._schema.returns) == 1 else tuple(outputs)
 
-    def _infer(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _infer(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """For each output, its fake, its layout, and whether it is a view. None if the op returns its input."""
         key = (op, self._key(args), self._key(list(kwargs.items())))
         if key not in self._results:
@@ -178,7 +187,9 @@ class Tracer(TorchDispatchMode):
                 self._results[key] = out
         return self._results[key]
 
-    def _result(self, op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any, index: int | None) -> Tensor:
+    def _result(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, result: tuple[FakeTensor, int, bool], index: int | None
+    ) -> Tensor:
         fake, layout, is_view = result
         if op in SAME_VALUES:
             node = self._node(args[0])
@@ -198,7 +209,7 @@ class Tracer(TorchDispatchMode):
             traced.writes = base.writes
         return self._track(traced)
 
-    def _arithmetic(self, op: OpOverload, args: Any, kwargs: dict[str, Any], out: Tensor) -> int:
+    def _arithmetic(self, op: OpOverload, args: Args, kwargs: Kwargs, out: Tensor) -> int:
         """With the float in a tensor, so that a CUDA graph can be given another, but at a number's precision."""
         wide = graph.encode(torch.promote_types(out.dtype, torch.float32))
         x = {"node": self._emit(aten.to.dtype, [self._encode(args[0]), wide], {}, None)}
@@ -207,13 +218,13 @@ class Tracer(TorchDispatchMode):
         y = self._emit(getattr(op.overloadpacket, overload), [x, self._float(args[1])], self._encode(extra), None)
         return self._emit(aten.to.dtype, [{"node": y}, graph.encode(out.dtype)], {}, out)
 
-    def _float(self, value: Any) -> dict[str, int]:
+    def _float(self, value: torch.SymFloat) -> dict[str, int]:
         if value.node.expr not in self._floats:
             self._floats.append(value.node.expr)
         floats = {"node": self._emit("floats", [], {}, None)}
         return {"node": self._emit(aten.select.int, [floats, 0, self._floats.index(value.node.expr)], {}, None)}
 
-    def _write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _write(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
         """An in-place op becomes its plain form, and the tensor then stands for that result."""
         if op is aten.fill_.Scalar and self.symbols.varies_at_one_size(args[1]):  # or its value would be a guard
             like = {"dtype": args[0].dtype, "device": args[0].device}
@@ -270,10 +281,10 @@ class Tracer(TorchDispatchMode):
 
     def _emit(
         self,
-        op: Any,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        like: Any,
+        op: OpOverload | str,
+        args: Sequence[object],
+        kwargs: JsonObject,
+        like: Tensor | None,
         index: int | None = None,
         repeat: bool = False,
     ) -> int:
@@ -303,7 +314,7 @@ class Tracer(TorchDispatchMode):
             return {"node": self._emitted[expression]}
         return graph.encode(value)
 
-    def _key(self, value: Any) -> Any:
+    def _key(self, value: object) -> object:
         if isinstance(value, Tensor):
             self._node(value)
             return Tensor, self._traced[id(value)].layout
@@ -329,7 +340,7 @@ class Tracer(TorchDispatchMode):
             raise RuntimeError("it builds a large or complex constant; make that a buffer")
         return self.source("constant", value.tolist(), value.shape, value)
 
-    def _describe(self, fake: Tensor) -> dict[str, Any]:
+    def _describe(self, fake: Tensor) -> JsonObject:
         sizes = [
             size if isinstance(size, int) else self.symbols.shape_env.replace(size.node.expr) for size in fake.shape
         ]
@@ -337,5 +348,5 @@ class Tracer(TorchDispatchMode):
         return {"shape": shape, **graph.encode(fake.dtype), **graph.encode(fake.device)}
 
 
-def _expression(value: Any) -> Any:
+def _expression(value: object) -> Hashable:
     return value.node._expr if isinstance(value, SYMBOLIC) else value

@@ -10,10 +10,15 @@ from torch import nn
 
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.hints import Hints
+from onediff_sd.utils.types import Args, Kwargs
+
+Numbers = dict[str, Any]  # by an argument's path, a tensor's shape or a float's value
 
 
 class Call:
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any, hints: Hints, device: torch.device | None) -> None:
+    def __init__(
+        self, module: nn.Module, args: Args, kwargs: Kwargs, hints: Hints, device: torch.device | None
+    ) -> None:
         """`device` is where the module's weights are, if it has any."""
         names, self._defaults = _parameters(type(module).forward)
         self._positional = [names[index] if index < len(names) else f"*{index}" for index in range(len(args))]
@@ -30,17 +35,17 @@ class Call:
         if torch.is_autocast_enabled(self.device.type):
             self.state.guards["(autocast)"] = str(torch.get_autocast_dtype(self.device.type))
         floats = {path: guard for path, guard in self.state.guards.items() if isinstance(guard, float)}
-        self.numbers: dict[str, Any] = floats | {path: list(tensor.shape) for path, tensor in tensors.items()}
+        self.numbers: Numbers = floats | {path: list(tensor.shape) for path, tensor in tensors.items()}
         self.numbers |= {path: [size] for path, size in self.state.sizes.items()}
 
-    def apply(self, forward: Callable[..., Any], module: nn.Module, arguments: dict[str, Any]) -> Any:
+    def apply(self, forward: Callable[..., object], module: nn.Module, arguments: Kwargs) -> object:
         """Call `forward` as it was called, with other values for the arguments."""
         keywords = {name: arguments[name] for name in arguments if name in self._keywords}
         return forward(module, *(arguments[name] for name in self._positional), **keywords)
 
 
 @functools.lru_cache(1024)
-def _parameters(forward: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
+def _parameters(forward: Callable[..., object]) -> tuple[list[str], Kwargs]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return positional, {p.name: p.default for p in parameters if p.default is not p.empty}

@@ -28,9 +28,9 @@ from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest,
 from onediff_sd.compiler.guards.state import BY_REPR
 from onediff_sd.compiler.hints import Hints
 
-ABSENT: Any = object()
+ABSENT = object()
 # What the objects that wrap a function hold it by.
-WRAPPERS: dict[Any, tuple[str, ...]] = {
+WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -51,9 +51,9 @@ class Ran(NamedTuple):
 class CodeGuards:
     """`guards` has only what exists now: a library's lazy imports differ from one process to the next."""
 
-    def __init__(self, roots: Iterable[Any], ran: Ran, hints: Hints) -> None:
+    def __init__(self, roots: Iterable[object], ran: Ran, hints: Hints) -> None:
         self.guards: dict[str, str] = {}
-        self.reached: dict[int, Any] = {}  # every object, container, cell and namespace that was met, by id
+        self.reached: dict[int, object] = {}  # every object, container, cell and namespace that was met, by id
         self._ran = frozenset(ran.digests)
         self._names = frozenset(ran.names)
         self._hints = hints
@@ -75,10 +75,10 @@ class CodeGuards:
         changed = (path for path, guard in assumed.items() if self.guards.get(path, guard) != guard)
         return next((f"{path} changed" for path in changed), None)
 
-    def _guard(self, path: str, value: Any, registry: bool = False, names: Collection[str] | None = None) -> None:
+    def _guard(self, path: str, value: object, registry: bool = False, names: Collection[str] | None = None) -> None:
         self.guards[path] = self._describe(value, path, registry, names)
 
-    def _describe(self, value: Any, path: str, registry: bool = False, names: Collection[str] | None = None) -> str:
+    def _describe(self, value: object, path: str, registry: bool = False, names: Collection[str] | None = None) -> str:
         """Adds the guards of what `value` holds. Of a `registry`, only the functions that ran matter."""
         if value is ABSENT or isinstance(value, logging.Logger):
             return "absent" if value is ABSENT else "a logger"
@@ -95,7 +95,7 @@ class CodeGuards:
             self._described[id(value)] = self._composite(value, path, registry)
         return self._described[id(value)]
 
-    def _composite(self, value: Any, path: str, registry: bool) -> str:
+    def _composite(self, value: object, path: str, registry: bool) -> str:
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
@@ -160,7 +160,7 @@ class CodeGuards:
         path = f"{self._unique(home, namespace)}.{name}"
         self._named(path, value, self._hints.is_library(home), name in usage.caches, usage.names)
 
-    def _named(self, path: str, value: Any, registry: bool, is_cache: bool, names: Collection[str]) -> None:
+    def _named(self, path: str, value: object, registry: bool, is_cache: bool, names: Collection[str]) -> None:
         if is_cache and isinstance(value, dict):
             self.reached[id(value)] = value
             self._described.setdefault(id(value), "a cache")
@@ -188,7 +188,7 @@ class CodeGuards:
         self.guards[f"{path}: bases"] = ", ".join(bases)
         return path
 
-    def _object(self, value: Any, path: str, registry: bool) -> str:
+    def _object(self, value: object, path: str, registry: bool) -> str:
         kind = self._describe(type(value), "")
         namespace = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
         if not registry and _HiddenAttributes.are_in(value):
@@ -200,7 +200,7 @@ class CodeGuards:
             return name_of(value)
         return f"a {kind}"
 
-    def _attributes(self, namespace: Mapping[str, Any], path: str, registry: bool) -> None:
+    def _attributes(self, namespace: Mapping[str, object], path: str, registry: bool) -> None:
         """Those that the code mentions, and those that run without a mention, as `__call__` does."""
         self._snapshot.views.append(namespace)  # its keys, for one that is added
         chosen = []
@@ -232,24 +232,24 @@ class CodeGuards:
         return code_digest(function.__code__) in self._ran
 
 
-class _HiddenAttributes(Mapping[str, Any]):
+class _HiddenAttributes(Mapping[str, object]):
     """A live view of what an object keeps in slots, or apart for each thread or context."""
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: object) -> None:
         self._owner = owner
         self._slots = _slots_of(type(owner))
 
     @staticmethod
-    def are_in(owner: Any) -> bool:
+    def are_in(owner: object) -> bool:
         return isinstance(owner, ContextVar | threading.local) or bool(_slots_of(type(owner)))
 
-    def _present(self) -> dict[str, Any]:
+    def _present(self) -> dict[str, object]:
         if isinstance(self._owner, ContextVar):
             return {"get": self._owner.get(ABSENT)}
         slots = {name: getattr(self._owner, name, ABSENT) for name in self._slots}
         return getattr(self._owner, "__dict__", {}) | slots
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return self._present()[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -266,14 +266,14 @@ def _slots_of(kind: type) -> list[str]:
 
 class _Snapshot:
     def __init__(self) -> None:
-        self.views: list[Collection[Any]] = []
+        self.views: list[Collection[object]] = []
         self.cells: list[CellType] = []
         self.functions: list[FunctionType] = []
         self.arrays: list[np.ndarray] = []
         self.variables: list[str] = []  # of the environment
-        self._reads: dict[tuple[int, str], tuple[Callable[[str, Any], Any], str]] = {}
+        self._reads: dict[tuple[int, str], tuple[Callable[[str, object], object], str]] = {}
 
-    def read(self, namespace: Mapping[str, Any], name: str) -> Any:
+    def read(self, namespace: Mapping[str, object], name: str) -> object:
         self._reads[id(namespace), name] = (namespace.get, name)
         return namespace.get(name, ABSENT)
 
@@ -284,10 +284,10 @@ class _Snapshot:
     def holds(self) -> bool:
         return self._present_values() == self._values and all(map(is_, self._present_objects(), self._objects))
 
-    def _present_values(self) -> list[Any]:
+    def _present_values(self) -> list[object]:
         return [*map(len, self.views), *map(np.ndarray.tobytes, self.arrays), *map(os.environ.get, self.variables)]
 
-    def _present_objects(self) -> list[Any]:
+    def _present_objects(self) -> list[object]:
         objects = [get(name, ABSENT) for get, name in self._reads.values()]
         objects += chain.from_iterable(self.views)
         objects += map(cell_contents, self.cells)
@@ -343,7 +343,7 @@ def _is_filled(instructions: list[dis.Instruction], at: int) -> bool:
     return False
 
 
-def cell_contents(cell: CellType) -> Any:
+def cell_contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

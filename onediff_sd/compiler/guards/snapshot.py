@@ -20,6 +20,8 @@ BY_VALUE = (bool, int, float, str, set, frozenset, torch.Size, torch.device)
 # OrderedDict's order, and on Python 3.13.0 a store to an attribute.
 VERSIONED = () if sys.version_info[:3] == (3, 13, 0) else (dict,)
 
+Edit = tuple[int, object]  # a container's or an object's id, and a key
+
 
 class ObjectSnapshot:
     def __init__(self, state: State) -> None:
@@ -49,7 +51,7 @@ class ObjectSnapshot:
         written = compress(zip(self._dicts, self._dicts_then), map(ne, versions, self._versions))
         return all(starmap(_equal, written))
 
-    def _present_members(self) -> Iterable[Any]:
+    def _present_members(self) -> Iterable[object]:
         return chain(
             chain.from_iterable(self._views),
             map(attrgetter("cell_contents"), self._cells),
@@ -82,7 +84,7 @@ class MemorySnapshot:
     def holds(self) -> bool:
         return self._present_numbers() == self._numbers
 
-    def _present_numbers(self) -> list[Any]:
+    def _present_numbers(self) -> list[object]:
         places = chain(map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._tensors))
         versions = map(attrgetter("_version"), self._copied)
         return [*places, *map(Tensor.stride, self._matrices), *versions]
@@ -99,9 +101,8 @@ class Edits:
         self._copies = list(map(dict.copy, self._dicts))
         self._outline = self._present_outline()
 
-    def since_last(self) -> set[tuple[int, Any]]:
-        """Each is a container's or an object's id, and a key."""
-        edits: set[tuple[int, Any]] = set()
+    def since_last(self) -> set[Edit]:
+        edits: set[Edit] = set()
         versions = list(map(dict_version, self._dicts))
         for index in compress(range(len(versions)), map(ne, versions, self._versions)):
             now = self._dicts[index].copy()
@@ -116,5 +117,5 @@ class Edits:
         self._outline = outline
         return edits
 
-    def _present_outline(self) -> list[Any]:
+    def _present_outline(self) -> list[object]:
         return [*map(len, self._others), *map(type, self._objects)]

@@ -48,7 +48,7 @@ class Unreadable:
     def __init__(self, path: str, kind: type) -> None:
         self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow"
 
-    def refuse(self, *_: Any, **__: Any) -> Any:
+    def refuse(self, *_: object, **__: object) -> Any:
         raise CaptureError(self.message)
 
     __getattr__ = __call__ = __bool__ = __eq__ = __getitem__ = __len__ = __iter__ = __float__ = __array__ = refuse
@@ -67,7 +67,7 @@ class State:
         self,
         root: Any,
         hints: Hints,
-        stand_in: Callable[[str, Any], Any] | None = None,
+        stand_in: Callable[[str, Any], object] | None = None,
         stateful: Collection[str] = (),
     ) -> None:
         self.root = root
@@ -78,19 +78,19 @@ class State:
         self.sizes: dict[str, int] = {}
         self.adapters: dict[str, list[Change]] = {}  # by the path of the weight they add to
         self.containers: list[Any] = []  # the dicts, lists, sets and cells that a change would go through
-        self.keyed: list[dict[Any, Any]] = []  # those of the dicts that are values, not namespaces
-        self.objects: list[Any] = []
-        self.code: dict[Any, str] = {}  # the classes, functions and Python modules in it, with their guards
+        self.keyed: list[dict[object, object]] = []  # those of the dicts that are values, not namespaces
+        self.objects: list[object] = []
+        self.code: dict[object, str] = {}  # the classes, functions and Python modules in it, with their guards
         self.copies: dict[str, Any] = {}  # the twin's objects and containers
         self.obstacle: Obstacle | None = None
         self._stateful = stateful
         self._unique = UniqueNames()
-        self._seen: dict[int, tuple[str, Any]] = {}
+        self._seen: dict[int, tuple[str, object]] = {}
         self.copy = self._visit(root, "")
         if self.adapters and not self.obstacle and (reason := hints.cannot_merge(root, self.objects)):
             self.obstacle = Obstacle(reason)
 
-    def _code_guard(self, value: Any) -> str:
+    def _code_guard(self, value: object) -> str:
         """What the value itself refers to is for `code.py` to follow."""
         if value not in self.code:
             name = name_of(value)
@@ -132,7 +132,7 @@ class State:
             return self._visit_mutable(value, path)
         return value
 
-    def _visit_mutable(self, value: Any, path: str) -> Any:
+    def _visit_mutable(self, value: Any, path: str) -> object:
         if isinstance(value, Tensor):
             shape = list(value.shape) if isinstance(self.root, nn.Module) else f"[{value.ndim} axes]"
             self.guards[path] = f"{value.dtype}{shape} on {value.device.type}"
@@ -149,7 +149,7 @@ class State:
             return copy
         return self._dict(value, path) if isinstance(value, dict) else self._object(value, path)
 
-    def _dict(self, value: Any, path: str) -> Any:
+    def _dict(self, value: Any, path: str) -> object:
         self._keep(value, path, value)
         ignored = self.hints.ignored(value)
         entries = self._entries(value, path, ignored)
@@ -169,7 +169,7 @@ class State:
             vars(copy).update(attributes)
         return copy
 
-    def _object(self, value: Any, path: str) -> Any:
+    def _object(self, value: object, path: str) -> object:
         kind: Any = type(value)
         self.guards[path] = self._code_guard(kind)
         plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__) and hasattr(value, "__dict__")
@@ -182,12 +182,12 @@ class State:
             vars(copy).update(entries)
         return copy
 
-    def _keep(self, value: Any, path: str, copy: Any) -> Any:
+    def _keep(self, value: object, path: str, copy: object) -> Any:
         self._seen[id(value)] = (path, copy)
         self.copies[path] = copy
         return copy
 
-    def _items(self, values: Any, path: str) -> list[Any]:
+    def _items(self, values: Collection[object], path: str) -> list[Any]:
         # A module's settings are lists or tuples according to whether they came from a file.
         kind = "" if isinstance(self.root, nn.Module) else f" in a {type(values).__name__}"
         self.guards[path] = f"{len(values)} items{kind}"
@@ -201,7 +201,7 @@ class State:
         prefix = f"{path}." if path else ""
         return {k: self._visit(v, f"{prefix}{k}") for k, v in values.items() if k not in skipped}
 
-    def _function(self, function: Any, path: str) -> Any:
+    def _function(self, function: Any, path: str) -> object:
         if isinstance(function, functools.partial):
             func, args, keywords = self._items((function.func, function.args, function.keywords), path)
             return functools.partial(func, *args, **keywords)
@@ -219,7 +219,7 @@ class State:
         copy.__kwdefaults__ = self._visit(function.__kwdefaults__, f"{path}.keyword_defaults")
         return copy
 
-    def _module(self, module: nn.Module, path: str) -> Any:
+    def _module(self, module: nn.Module, path: str) -> object:
         if module is not self.root:
             self._watch(module, path)
             try:
@@ -250,7 +250,7 @@ class State:
         if not self.obstacle and has_hooks(module, self.hints):
             self.obstacle = Obstacle("has a forward hook", path)
 
-    def _wrapper(self, wrapper: nn.Module, unwrapped: Unwrapped, path: str) -> Any:
+    def _wrapper(self, wrapper: nn.Module, unwrapped: Unwrapped, path: str) -> object:
         self.containers += [vars(wrapper), wrapper._modules, *unwrapped.containers]
         for part in unwrapped.called:
             self._watch(part, path)

@@ -4,6 +4,7 @@ Leaves the op alone, doing that work too.
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -11,6 +12,7 @@ from torch import fx
 from onediff_sd.ir.graph import by_name
 from onediff_sd.ir.patterns import CASTS, matches
 from onediff_sd.ir.rewrite import (
+    Dim,
     aten,
     channel_halves,
     for_each_sample,
@@ -44,13 +46,13 @@ def fuse_epilogues(graph: fx.Graph) -> None:
             _join(node, min(node.users, key=lambda user: order.get(user, -1)))
 
 
-def _is_bare(node: Any, *ops: Any, but_for: str = "") -> bool:
+def _is_bare(node: fx.Node, *ops: object, but_for: str = "") -> bool:
     """Whether it is one of these ops with no epilogue yet, and has a single reader."""
     taken = {"residual", "shift", "gate", "geglu", "gelu", "silu"} - {but_for}
     return getattr(node, "target", None) in ops and only_user(node) and not taken & node.kwargs.keys()
 
 
-def _absorb(last: fx.Node, op: fx.Node, shape: Any, **epilogue: Any) -> fx.Node:
+def _absorb(last: fx.Node, op: fx.Node, shape: Sequence[Dim], **epilogue: object) -> fx.Node:
     """`op` with an epilogue, moved to where `last` is."""
     return insert(last, op.target, *op.args, shape=shape, **op.kwargs, **epilogue)
 

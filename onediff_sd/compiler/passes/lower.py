@@ -35,7 +35,7 @@ def _stored(weight: fx.Node) -> fx.Node:
     return slot(weight, names_of(weight), shape_of(weight)) if names_of(weight) else weight
 
 
-def _channels_last(node: fx.Node, op: Callable[..., object], x: fx.Node, **kwargs: Any) -> fx.Node:
+def _channels_last(node: fx.Node, op: Callable[..., object], x: fx.Node, **kwargs: object) -> fx.Node:
     batch, channels, *sides = shape_of(node)
     last = len(sides) + 1
     x = permuted(node, x, [0, *range(2, last + 1), 1])

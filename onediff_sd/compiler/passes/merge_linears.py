@@ -21,7 +21,7 @@ MAX_STACK = 1 << 29  # elements; stacking weights, or merging an adapter into a 
 
 def merge_linears(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     readers = Counter(name for node in graph.nodes for name in names_of(node) for _ in node.users)
-    groups: dict[tuple[Any, ...], list[list[fx.Node]]] = {}
+    groups: dict[tuple[object, ...], list[list[fx.Node]]] = {}
     for node in list(graph.nodes):
         if node.target is not linear or node.kwargs.keys() != {"weight", "bias"} or _is_faster_alone(node):
             continue

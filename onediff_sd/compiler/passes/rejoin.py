@@ -4,7 +4,6 @@ Leaves the tensor.
 """
 
 import sys
-from typing import Any
 
 from torch import fx
 
@@ -24,6 +23,6 @@ def rejoin(graph: fx.Graph) -> None:
                     node.replace_all_uses_with(whole)
 
 
-def _cut(node: Any) -> tuple[Any, ...]:
+def _cut(node: fx.Node) -> tuple[fx.Node, object, object, object, object]:
     whole, axis, start, end, step = by_name(node.target, node.args, node.kwargs).values()
     return whole, axis, start or 0, sys.maxsize if end is None else end, step

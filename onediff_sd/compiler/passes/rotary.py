@@ -15,19 +15,24 @@ from onediff_sd.ir.rewrite import aten, insert, is_like, shape_of, source
 from onediff_sd.kernels.jit.gpu import KERNEL_DTYPES
 from onediff_sd.kernels.layer_norm import MAX_CHANNELS, layer_norm
 from onediff_sd.kernels.norm_rotary import norm_rotary
+from onediff_sd.utils.types import Args, Kwargs
 
 MAX_HEAD = 256  # channels
 
 
-def _assigned(into: Any, start: int, value: Any) -> Any:
+def _assigned(into: object, start: int, value: object) -> tuple[object, ...]:
     """The pattern of `into[:, :, :, start::2] = value`."""
     return aten.slice_scatter.default, into, (aten.copy.default, ..., value), 3, start, sys.maxsize, 2
 
 
-ADD, SUB, MUL, FLATTEN = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.flatten.using_ints
+ADD = aten.add.Tensor
+SUB = aten.sub.Tensor
+MUL = aten.mul.Tensor
+FLATTEN = aten.flatten.using_ints
 REAL, IMAGINARY = ((operator.getitem, (aten.unbind.int, "pairs", -1), index) for index in (0, 1))
 TURNED = (FLATTEN, (aten.stack.default, [(aten.neg.default, IMAGINARY), REAL], -1), "axis")
-EVEN, ODD = (SUB, (MUL, REAL, "cos"), (MUL, IMAGINARY, "sin")), (ADD, (MUL, REAL, "sin"), (MUL, IMAGINARY, "cos"))
+EVEN = (SUB, (MUL, REAL, "cos"), (MUL, IMAGINARY, "sin"))
+ODD = (ADD, (MUL, REAL, "sin"), (MUL, IMAGINARY, "cos"))
 
 
 # As Flux and LTX-Video write it, as Wan does, and as Qwen-Image does.
@@ -37,7 +42,7 @@ COMPLEX = (FLATTEN, (aten.view_as_real.default, (MUL, (aten.view_as_complex.defa
 
 
 def fuse_rotary(graph: fx.Graph) -> None:
-    made: dict[Any, fx.Node] = {}  # tables, which all blocks share
+    made: dict[Args, fx.Node] = {}  # tables, which all blocks share
     for node in list(graph.nodes):
         for pattern in (BY_CHANNEL, BY_PAIR, COMPLEX):
             for found in matches(pattern, node):
@@ -77,7 +82,7 @@ def _has_tables(found: Names, x: fx.Node) -> bool:
     return tokens != 1 and row == [1] * len(heads) + [width if "x" in found else width // 2]
 
 
-def _tables(found: Names, node: fx.Node, made: dict[Any, fx.Node]) -> list[fx.Node]:
+def _tables(found: Names, node: fx.Node, made: dict[Args, fx.Node]) -> list[fx.Node]:
     """The cosines and the sines, as the op takes them."""
 
     def once(*call: Any) -> fx.Node:
@@ -103,7 +108,7 @@ def _rotated(node: fx.Node, x: fx.Node, cos: fx.Node, sin: fx.Node) -> fx.Node:
     return insert(node, norm_rotary, source(x) if norm else x, shape=shape_of(x), **norm, cos=cos, sin=sin)
 
 
-def _norm_of(x: fx.Node) -> dict[str, Any]:
+def _norm_of(x: fx.Node) -> Kwargs:
     """The op's arguments, if `x` is a norm that it can do."""
     if x.target is not layer_norm or x.kwargs["bias"] or (x.kwargs["weight"] and len(shape_of(x.kwargs["weight"])) > 1):
         return {}

@@ -3,20 +3,19 @@
 Leaves their input rounded as `quantize` would round it, but with no zero point, and scaled back.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import fx
 
 from onediff_sd.ir.graph import by_name
-from onediff_sd.ir.rewrite import aten, insert, names_of, placeholder, shape_of, source
+from onediff_sd.ir.rewrite import Dim, aten, insert, names_of, placeholder, shape_of, source
 from onediff_sd.ir.shapes import is_pointwise, square
 from onediff_sd.kernels.int8 import FP8, MIN_SCALE, Int8Weight
 
 
 def simulate_rounding(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
-    rounded: dict[Any, fx.Node] = {}  # Q, K and V round their input once
+    rounded: dict[Hashable, fx.Node] = {}  # Q, K and V round their input once
     for layer in list(graph.nodes):
         names = names_of(layer.args[1]) if layer.target in (aten.linear.default, aten.conv2d.default) else ()
         if names and (weight := int8.get(names[0])) and (axes := _range_axes(layer)):
@@ -40,7 +39,9 @@ def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.No
     x = source(layer)
     whole = shape_of(x)
 
-    def then(target: Any, *args: Any, shape: Any = whole, dtype: torch.dtype = torch.float32) -> fx.Node:
+    def then(
+        target: Callable[..., object], *args: object, shape: Sequence[Dim] = whole, dtype: torch.dtype = torch.float32
+    ) -> fx.Node:
         node = insert(layer, target, *args, shape=shape)
         node.meta["dtype"] = dtype
         return node

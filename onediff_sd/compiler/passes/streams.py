@@ -3,8 +3,6 @@
 Leaves one op, which writes each stream in its place as it normalizes and turns it.
 """
 
-from typing import Any
-
 from torch import fx
 
 from onediff_sd.compiler.passes.rotary import has_heads
@@ -19,7 +17,7 @@ def fuse_streams(graph: fx.Graph) -> None:
         parts = sources(node)
         if node.args[1:] == (1,) and len(parts) == 2 and all(_is_stream(part, node) for part in parts):
             x, second = (source(part) if part.target is norm_rotary else part for part in parts)
-            steps: list[Any] = [part.kwargs if part.target is norm_rotary else {} for part in parts]
+            steps = [part.kwargs if part.target is norm_rotary else {} for part in parts]
             node.replace_all_uses_with(insert(node, join_streams, x, second=second, steps=steps))
 
 

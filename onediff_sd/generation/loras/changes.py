@@ -15,6 +15,7 @@ from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.generation.embeddings import Embedding
 from onediff_sd.generation.loras.files import PEFT_PREFIX, Source
 from onediff_sd.generation.loras.names import Names, Target
+from onediff_sd.utils.types import JsonObject
 
 # SSD-1B, Vega and BK-SDM are the full UNet without some of these layers, and take its LoRAs.
 PRUNABLE = re.compile(r"[._]transformer_blocks[._]\d|mid_block[._](attentions|resnets)|middle_block[._]\d")
@@ -108,7 +109,7 @@ def _misfit(source: Source, detail: str) -> OneDiffError:
     return OneDiffError(f"The LoRA {source} does not fit this model; was it made for another architecture? {detail}.")
 
 
-def _alpha(name: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> float:
+def _alpha(name: str, tensors: Mapping[str, Tensor], settings: JsonObject) -> float:
     """The factor on a layer's update: its own alpha over its own rank."""
     downs = ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
     rank = next((len(tensors[role]) for role in downs if role in tensors), None)
@@ -121,7 +122,7 @@ def _alpha(name: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
     return factor
 
 
-def _peft_alpha(name: str, rank: int | None, settings: Mapping[str, Any]) -> float:
+def _peft_alpha(name: str, rank: int | None, settings: JsonObject) -> float:
     component, _, layer = name.partition(".")
     prefix = f"{component}."  # a pipeline's file has settings for each of its components
     if f"{prefix}r" not in settings:

@@ -20,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.utils.types import JsonObject
 
 # What follows a layer's name in a key, and the one name under which we know each.
 ROLES = {
@@ -69,7 +70,7 @@ PEFT_PREFIX = "base_model.model."
 class Contents:
     layers: dict[str, dict[str, Tensor]]  # by the file's name for the layer, then by role
     embeddings: dict[str, Any]  # a tensor for each name, or one for each of SDXL's text encoders
-    settings: dict[str, Any]  # PEFT's, where it keeps the strength outside the tensors
+    settings: JsonObject  # PEFT's, where it keeps the strength outside the tensors
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ def _read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
     return tensors
 
 
-def _contents(source: Source, tensors: dict[str, Tensor], settings: dict[str, Any]) -> Contents:
+def _contents(source: Source, tensors: dict[str, Tensor], settings: JsonObject) -> Contents:
     tensors = {key: tensor.half() if tensor.itemsize == 1 else tensor for key, tensor in tensors.items()}
     _check_finite(source, tensors)
     if any(map(XLABS_KEY.search, tensors)):
@@ -202,7 +203,7 @@ def _config_beside(path: Path) -> Path:
     return path.with_name("adapter_config.json")
 
 
-def _peft_settings(path: Path, keys: Collection[str], metadata: Mapping[str, str]) -> dict[str, Any]:
+def _peft_settings(path: Path, keys: Collection[str], metadata: Mapping[str, str]) -> JsonObject:
     # Flux trainers publish files with PEFT's prefix, the original block names and no config.
     from_peft = all(key.startswith(PEFT_PREFIX) for key in keys) and not any("double_blocks" in key for key in keys)
     in_header = metadata.get("lora_adapter_metadata")

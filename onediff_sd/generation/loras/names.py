@@ -6,10 +6,11 @@ go through diffusers' checkpoint converters: unlike its LoRA converters, they kn
 
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
+from diffusers import ModelMixin
 from diffusers.loaders import single_file_utils as converters
 from torch import Tensor, nn
 
@@ -92,7 +93,7 @@ def _layers_of(module: nn.Module, path: tuple[str, ...] = ()) -> dict[str, tuple
     return layers
 
 
-def _original_names(denoiser: Any, names: Collection[str]) -> dict[str, list[Piece]]:
+def _original_names(denoiser: ModelMixin, names: Collection[str]) -> dict[str, list[Piece]]:
     config = denoiser.config
     if hasattr(denoiser, "down_blocks"):
         return _ldm_names(names, config["layers_per_block"], len(denoiser.down_blocks))
@@ -103,7 +104,7 @@ def _original_names(denoiser: Any, names: Collection[str]) -> dict[str, list[Pie
     return {}
 
 
-def _ldm_names(names: Collection[str], layers_per_block: Any, levels: int) -> dict[str, list[Piece]]:
+def _ldm_names(names: Collection[str], layers_per_block: int | Sequence[int], levels: int) -> dict[str, list[Piece]]:
     if not isinstance(layers_per_block, int):  # no original UNet is like this
         return {}
     # The converter counts the blocks and expects SDXL's embedding, so these are there in any case.
@@ -148,7 +149,7 @@ class _Probe(dict[str, Tensor]):
         return torch.arange(start, start + PROBE_ROWS, dtype=torch.int32, device="cpu")
 
 
-def _traced(convert: Callable[[Any], dict[str, Tensor]], keys: Collection[str]) -> dict[str, list[Piece]]:
+def _traced(convert: Callable[[dict[str, Tensor]], dict[str, Tensor]], keys: Collection[str]) -> dict[str, list[Piece]]:
     """What `convert` makes of each layer. From `keys` it learns which blocks the model has."""
     probe = _Probe(keys)
     converted = {key: rows for key, rows in convert(probe).items() if key.endswith(".weight")}

@@ -18,7 +18,7 @@ from onediff_sd.generation.loras.switching import components_of, set_loras
 from onediff_sd.quant.selection import denoiser_name
 
 if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
+    from diffusers import DiffusionPipeline, ModelMixin
 
 DEFAULT_FILE = "pytorch_lora_weights.safetensors"
 
@@ -75,7 +75,7 @@ def delete_adapters(
 
 
 def _state(pipe: DiffusionPipeline) -> State:
-    denoiser: Any = components_of(pipe)[denoiser_name(pipe)]
+    denoiser: ModelMixin = components_of(pipe)[denoiser_name(pipe)]
     return State.of(denoiser)
 
 

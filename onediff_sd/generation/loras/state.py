@@ -39,7 +39,7 @@ class RecentAdapters(OrderedDict[Hashable, Adapter]):
             else:
                 del self[key]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RecentAdapters, ()  # a copy of the module starts with none
 
 

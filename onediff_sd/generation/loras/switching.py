@@ -79,11 +79,11 @@ def _unwrapped(module: Any) -> Any:
     return module.get_base_model() if type(module).__module__ == "peft.peft_model" else module
 
 
-def _moving_with_adapters(kind: Any) -> dict[str, Any]:
+def _moving_with_adapters(kind: type[DiffusionPipeline]) -> dict[str, object]:
     """A pipeline that leaves a GPU takes along the originals and factors, which are not its modules' weights."""
 
     @functools.wraps(kind.to)
-    def to(pipe: DiffusionPipeline, *args: Any, **kwargs: Any) -> DiffusionPipeline:
+    def to(pipe: DiffusionPipeline, *args: object, **kwargs: object) -> DiffusionPipeline:
         parts = [getattr(pipe, name, None) for name in (*DENOISERS, *TEXT_ENCODERS)]
         modules = [_unwrapped(part) for part in parts if part is not None]
         with _lock:

@@ -56,7 +56,7 @@ class Stamp:
         """For a stamp that no longer holds: whether the weight is still of the kind and in the place that it was."""
         return self._kind == _kind(parameter)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Stamp, ()  # a copy of the module has other memory
 
 
@@ -67,7 +67,7 @@ class Merged:
     changes: Changes
     stamp: Stamp
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Merged":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Merged":
         return replace(self, stamp=Stamp())  # originals and factors are never written, so copies can share them
 
 

@@ -20,6 +20,7 @@ from triton.runtime.cache import CacheManager, get_cache_manager
 from onediff_sd.kernels.jit.driver import Binary
 from onediff_sd.kernels.jit.main_loop import drop_barriers, overlap_steps
 from onediff_sd.kernels.jit.variant import Kernel, Variant, groups_of, parameters_of, toolchain
+from onediff_sd.utils.types import JsonObject
 
 CACHED = "binary.json"
 # These name our source files by their folder, which a graph file must not carry.
@@ -32,7 +33,7 @@ _front_end = threading.Lock()
 
 class Lowered(NamedTuple):
     outputs: dict[str, Any]  # of each of Triton's stages, such as "ptx"
-    metadata: dict[str, Any]
+    metadata: JsonObject
 
 
 def build(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Future[Binary]:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from onediff_sd.kernels.jit.language import TensorDescriptor
+from onediff_sd.utils.types import JsonObject
 
 MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType; a plain copy cares only for the size
@@ -35,11 +36,11 @@ class Binary:
     tensor_maps: dict[str, list[int]]  # descriptor's name -> CUtensorMapSwizzle, and the columns of one copy
     passed: bool | None = None  # the check against its reference, where one was made
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return vars(self) | {"cubin": base64.b64encode(self.cubin).decode()}
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Binary":
+    def from_json(cls, fields: JsonObject) -> "Binary":
         return replace(cls(**fields), cubin=base64.b64decode(fields["cubin"]))
 
 
@@ -48,7 +49,7 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _call(name: str, *args: Any) -> None:
+def _call(name: str, *args: object) -> None:
     if status := getattr(_library(), name)(*args):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))

@@ -5,7 +5,7 @@ references: kernels are then plain functions that nothing calls.
 """
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __all__ = ["HAS_TRITON", "INTERPRETED", "TensorDescriptor", "Value", "constexpr", "jit", "tl"]
 
@@ -22,12 +22,12 @@ if HAS_TRITON or TYPE_CHECKING:
 else:
     INTERPRETED = False
     tl = TensorDescriptor = None
-    Value = Any
+    Value = object
 
-    def jit(function: Any = None, **options: Any) -> Any:
+    def jit(function: object = None, **options: object) -> object:
         return function or jit
 
-    def constexpr(value: Any) -> Any:
+    def constexpr(value: object) -> object:
         return value
 
 

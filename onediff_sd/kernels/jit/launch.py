@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ def launch(
     warps: int = 4,
     stages: int = 1,
     registers: int | None = None,
-    **arguments: Any,
+    **arguments: object,
 ) -> None:
     """Run `kernel` on the device of its tensors."""
     if INTERPRETED:
@@ -81,7 +81,7 @@ def launch(
         record.launches.append(call)
 
 
-def _device_of(arguments: Iterable[Any]) -> torch.device:
+def _device_of(arguments: Iterable[object]) -> torch.device:
     tensors = (getattr(value, "base", value) for value in arguments)
     device, *others = {tensor.device for tensor in tensors if isinstance(tensor, Tensor)}
     if others:

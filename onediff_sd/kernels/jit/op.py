@@ -18,19 +18,19 @@ from onediff_sd.errors import notice_once
 from onediff_sd.kernels.jit import gpu, launch
 from onediff_sd.kernels.jit.variant import Kernel, Variant
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Rounding to 8 bits on either side of an edge stays well under these; a wrong kernel is far over.
 MAX_ERROR = 0.04  # of the reference's norm
 MAX_PEAK_ERROR = 0.15  # of its largest value
 
 
-def op(reference: Callable[..., Any]) -> Callable[[Function], Function]:
+def op(reference: Callable[..., object]) -> Callable[[Function], Function]:
     """Make the function below an op: it runs on a GPU, and `reference` runs elsewhere."""
 
     def decorate(on_gpu: Function) -> Function:
         @functools.wraps(on_gpu)
-        def run(x: Any, *args: Any, **kwargs: Any) -> Any:
+        def run(x: Any, *args: object, **kwargs: object) -> object:
             if not gpu.has_kernels(x.device) or x.dtype not in gpu.KERNEL_DTYPES or 0 in x.shape:
                 return reference(x, *args, **kwargs)
             if gpu.is_verified(x.device):
@@ -43,7 +43,7 @@ def op(reference: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _checked(on_gpu: Callable[[], Any], reference: Callable[[], Any], *, device: torch.device) -> Any:
+def _checked(on_gpu: Callable[[], object], reference: Callable[[], object], *, device: torch.device) -> object:
     try:
         with launch.recording() as record:
             result = on_gpu()
@@ -59,7 +59,7 @@ def _checked(on_gpu: Callable[[], Any], reference: Callable[[], Any], *, device:
 
 
 def _judge(
-    kernels: dict[Variant, Kernel], on_gpu: Callable[[], Any], reference: Callable[[], Any], device: torch.device
+    kernels: dict[Variant, Kernel], on_gpu: Callable[[], object], reference: Callable[[], object], device: torch.device
 ) -> None:
     """They stay unchecked, for a later call, if this one cannot tell."""
     try:
@@ -81,7 +81,7 @@ def _judge(
         builder.remember(variant, launch.binaries[variant])
 
 
-def _floats(result: Any) -> list[Tensor]:
+def _floats(result: object) -> list[Tensor]:
     """Copies of what an op returned: tensors or 8-bit operands, alone or in a tuple."""
     parts = result if isinstance(result, tuple) else (result,)
     return [part.to(torch.float32, copy=True) if isinstance(part, Tensor) else part.dequantize() for part in parts]

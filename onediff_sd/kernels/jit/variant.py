@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,8 +16,12 @@ from torch import Tensor
 from onediff_sd.kernels.jit.gpu import triton_version
 from onediff_sd.kernels.jit.language import TensorDescriptor
 from onediff_sd.utils.files import source_digest
+from onediff_sd.utils.types import Kwargs
 
-Kernel = Any  # a function under `triton.jit`
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+Kernel: TypeAlias = "JITFunction"
 
 ELEMENTS = {
     torch.float32: "fp32",
@@ -75,8 +79,8 @@ def parameters_of(kernel: Kernel) -> list[Parameter]:
     return parameters
 
 
-def flattened(kernel: Kernel, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    values: list[Any] = []
+def flattened(kernel: Kernel, arguments: Mapping[str, Any]) -> Kwargs:
+    values: list[object] = []
     for name in kernel.arg_names:
         values += arguments[name] if name in groups_of(kernel) else [arguments[name]]
     return {parameter.name: value for parameter, value in zip(parameters_of(kernel), values, strict=True)}

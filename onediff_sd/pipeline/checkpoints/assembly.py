@@ -2,7 +2,6 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
@@ -19,6 +18,7 @@ from onediff_sd.pipeline.checkpoints.unet import build_unet
 from onediff_sd.pipeline.checkpoints.vae import build_vae
 from onediff_sd.pipeline.components import load_vae, naming_missing_tensors
 from onediff_sd.pipeline.models import INDEX, config_folder, read_config
+from onediff_sd.utils.types import Kwargs
 
 SD2_V_IMAGE_SIZE = 768
 PIPELINE_SETTINGS = ("force_zeros_for_empty_prompt", "requires_aesthetics_score", "add_watermarker")
@@ -33,7 +33,7 @@ def open_checkpoint(
     config: str | None,
     vae: str | None,
     dtype: torch.dtype,
-    options: dict[str, Any],
+    options: Kwargs,
 ) -> DiffusionPipeline:
     """`options` are the arguments of diffusers' `from_single_file`, such as parts to use in place of the file's."""
     original = overrides.original_config(options)
@@ -91,7 +91,7 @@ def _usual_configs(checkpoint: Checkpoint, family: Family) -> dict[str, Config]:
     }
 
 
-def _given_configs(checkpoint: Checkpoint, family: Family, config: str, options: dict[str, Any]) -> dict[str, Config]:
+def _given_configs(checkpoint: Checkpoint, family: Family, config: str, options: Kwargs) -> dict[str, Config]:
     """By part, the configs of the folder or repository `config`."""
     files = {part: f"{part}/config.json" for part in ("unet", "vae", *family.text_encoders)}
     files |= {"scheduler": "scheduler/scheduler_config.json", "pipeline": INDEX}
@@ -119,7 +119,7 @@ def _compare_predictions(checkpoint: Checkpoint, config: str, configured: str) -
         )
 
 
-def _tokenizer(path: Path, name: str, kind: TextEncoder, config: str | None, options: dict[str, Any]) -> CLIPTokenizer:
+def _tokenizer(path: Path, name: str, kind: TextEncoder, config: str | None, options: Kwargs) -> CLIPTokenizer:
     if config:
         return CLIPTokenizer.from_pretrained(config_folder(config, name, **options))
     try:

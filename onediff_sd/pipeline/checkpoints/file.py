@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import accelerate
 import safetensors
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.utils.types import JsonObject
 
 Weights = dict[str, Tensor]
-Config = dict[str, Any]
+Config = JsonObject
 Model = TypeVar("Model", bound=nn.Module)
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")

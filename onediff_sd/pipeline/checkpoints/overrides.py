@@ -1,7 +1,6 @@
 """The arguments with which a caller of diffusers' `from_single_file` says more of a file than it says itself."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from diffusers.loaders import single_file_utils
@@ -9,6 +8,7 @@ from diffusers.loaders import single_file_utils
 from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.checkpoints.file import Checkpoint, Config
 from onediff_sd.pipeline.checkpoints.unet import PREFIX
+from onediff_sd.utils.types import Kwargs
 
 VAE_SCALE = 8  # pixels to a latent
 NAMES = (
@@ -32,7 +32,7 @@ SCHEDULER_TYPES = {
 }
 
 
-def original_config(options: dict[str, Any]) -> Config:
+def original_config(options: Kwargs) -> Config:
     """The trainer's YAML file, from a path or a URL. Empty if none is given."""
     source = options.get("original_config") or options.get("original_config_file")
     if not source:
@@ -45,7 +45,7 @@ def original_config(options: dict[str, Any]) -> Config:
     return config
 
 
-def checkpoint_with(checkpoint: Checkpoint, original: Config, options: dict[str, Any]) -> Checkpoint:
+def checkpoint_with(checkpoint: Checkpoint, original: Config, options: Kwargs) -> Checkpoint:
     """With the prediction type that the caller states, and the averaged weights if those are asked for."""
     prediction = options.get("prediction_type")
     if not prediction and original and original["model"]["params"].get("parameterization") == "v":
@@ -58,9 +58,7 @@ def checkpoint_with(checkpoint: Checkpoint, original: Config, options: dict[str,
     return dataclasses.replace(checkpoint, tensors=tensors, given_prediction=prediction)
 
 
-def update_configs(
-    configs: dict[str, Config], checkpoint: Checkpoint, original: Config, options: dict[str, Any]
-) -> None:
+def update_configs(configs: dict[str, Config], checkpoint: Checkpoint, original: Config, options: Kwargs) -> None:
     """From the trainer's config comes only what the tensors cannot tell."""
     if original:
         try:
@@ -82,7 +80,7 @@ def update_configs(
         configs["scheduler"]["_class_name"] = SCHEDULER_TYPES[kind]
 
 
-def safety_checker(dtype: torch.dtype, options: dict[str, Any]) -> dict[str, Any]:
+def safety_checker(dtype: torch.dtype, options: Kwargs) -> Kwargs:
     """It and its feature extractor, if they are asked for."""
     if not options.get("load_safety_checker"):
         return {}

@@ -5,18 +5,19 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from onediff_sd.quant.calibration.prompts import SHIPPED_PROMPTS, listed, read_prompts
 from onediff_sd.quant.selection import denoiser_name
+from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
-Arguments = dict[str, Any]  # of one call of a pipeline
+Arguments = Kwargs  # of one call of a pipeline
 
 STEPS = 20
 PROMPTS_A_CALL = 4  # with fewer, a GPU waits for Python; these still take less memory than decoding one image

@@ -5,7 +5,6 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +15,9 @@ from onediff_sd.kernels.jit.launch import precompile
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.layers import quantized_copy
 from onediff_sd.quant.selection import Layer, layers_of
+from onediff_sd.utils.types import Args, Kwargs
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # a module's args and kwargs
+Call = tuple[Args, Kwargs]  # a module's args and kwargs
 
 PROBE = 0.1  # of a layer's output; a smaller error is magnified to this, to stand out from float16's own noise
 AT_ONCE = 8  # layers, each in a sample of its own
@@ -80,7 +80,7 @@ class Comparison:
                 errors[name] = LayerError(own, _ratio(_norm(after - before), _norm(before)) / max(own, PROBE))
         return Ranking(errors, self._multiply_adds)
 
-    def _keep_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _keep_call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if self._call_count == 0:
             self._build_kernels(_with_tensors((args, kwargs), Tensor.detach))
         if self._call_count <= self._ranked_call:

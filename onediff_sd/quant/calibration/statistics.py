@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,13 @@ from onediff_sd.quant.calibration.runs import calls_for, twin_of
 from onediff_sd.quant.calibration.smoothquant import largest_along, smoothing
 from onediff_sd.quant.dataflow import trace
 from onediff_sd.quant.selection import Layer, channel_axis, denoiser_of, layers_of
+from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
 
-def calibrate(pipe: DiffusionPipeline, **call_kwargs: Any) -> Calibration:
+def calibrate(pipe: DiffusionPipeline, **call_kwargs: object) -> Calibration:
     """Call the pipeline with `call_kwargs` and measure it. The pipeline is left as it was.
 
     By default it takes 20 steps from seed 0, and a text pipeline gets the shipped prompts.
@@ -31,7 +32,7 @@ def calibrate(pipe: DiffusionPipeline, **call_kwargs: Any) -> Calibration:
     return calibrate_calls(pipe, calls_for(pipe, call_kwargs))
 
 
-def calibrate_calls(pipe: DiffusionPipeline, calls: list[dict[str, Any]]) -> Calibration:
+def calibrate_calls(pipe: DiffusionPipeline, calls: list[Kwargs]) -> Calibration:
     twin = twin_of(pipe)
 
     def run() -> None:

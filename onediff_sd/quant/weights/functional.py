@@ -1,18 +1,16 @@
 """`F.linear` and `F.conv2d` on an 8-bit weight, for a layer that runs outside any graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
-from onediff_sd.ir.shapes import is_pointwise, square
+from onediff_sd.ir.shapes import Pair, is_pointwise, square
 from onediff_sd.kernels.conv2d import conv2d
 from onediff_sd.kernels.int8 import Int8Weight, values_of
 from onediff_sd.kernels.jit.launch import dense
 from onediff_sd.kernels.jit.tape import taped
 from onediff_sd.kernels.linear import linear
 from onediff_sd.kernels.quantize import quantize
-
-Pair = int | Sequence[int]
 
 
 def int8_linear(x: Tensor, weight: Int8Weight, bias: Tensor | None = None) -> Tensor:

@@ -1,7 +1,8 @@
 """What `state_dict` gives for an 8-bit weight: real floats, so that they can be saved, which still write through."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from onediff_sd.kernels.int8 import Int8Weight, along, rounded
+from onediff_sd.utils.types import Args, Kwargs
 
 # For each float parameter that an entry was copied into, that entry's `Source`.
 SOURCES = WeakTensorKeyDictionary()
@@ -57,14 +59,16 @@ class StateEntry(Tensor):
     def plain(self) -> Tensor:
         return self.as_subclass(Tensor)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.plain().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.plain().clone()
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         entries = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls)]
 
         def linked(result: Tensor) -> Tensor:

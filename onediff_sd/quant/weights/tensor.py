@@ -5,11 +5,12 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from onediff_sd.kernels.int8 import Int8Weight
@@ -17,10 +18,11 @@ from onediff_sd.quant.weights.functional import int8_conv2d, int8_linear
 from onediff_sd.quant.weights.fused_deltas import TOLERANCE, FusedDeltas, is_nudge, nudge_tolerance
 from onediff_sd.quant.weights.rounding import round_weight
 from onediff_sd.quant.weights.state_entry import Source, StateEntry
+from onediff_sd.utils.types import Args, Kwargs
 
 aten = torch.ops.aten
 
-LAYERS: dict[Any, Callable[..., Tensor | None]] = {F.linear: int8_linear, F.conv2d: int8_conv2d}
+LAYERS: dict[object, Callable[..., Tensor | None]] = {F.linear: int8_linear, F.conv2d: int8_conv2d}
 SIGNS = {aten.add_.Tensor: 1, aten.sub_.Tensor: -1}
 
 
@@ -56,7 +58,8 @@ class QuantizedWeight(Tensor):
         _watch_assignments()
         with ordinary_tensors():
             weight = Tensor._make_wrapper_subclass(cls, int8.values.shape, dtype=dtype, device=int8.values.device)
-        weight.int8, weight.history = int8, history or History()
+        weight.int8 = int8
+        weight.history = history or History()
         return weight
 
     def floats(self) -> Tensor:
@@ -65,10 +68,12 @@ class QuantizedWeight(Tensor):
     def successor(self, floats: Tensor) -> "QuantizedWeight":
         """Other floats for the same layer, as a weight of their own."""
         with ordinary_tensors():
-            gain, static = self.int8.gain.to(floats.device), self.int8.static
+            gain = self.int8.gain.to(floats.device)
+            static = self.int8.static
             means = self.int8.input_means
             if floats.shape[1] != len(gain):  # the calibration says nothing of these inputs
-                gain, static = gain.new_ones(floats.shape[1]), False
+                gain = gain.new_ones(floats.shape[1])
+                static = False
                 means = None
             int8 = round_weight(_as_floats(floats), gain, static, self.int8.values.dtype, means)
             return self.holding(int8, floats.dtype)
@@ -81,22 +86,25 @@ class QuantizedWeight(Tensor):
     def data(self, value: Tensor) -> None:
         new = value if isinstance(value, QuantizedWeight) else self.successor(value)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
-        self.int8, self.history = new.int8, new.history
+        self.int8 = new.int8
+        self.history = new.history
 
     def __repr__(self) -> str:  # type: ignore[override]
         ranges = "static" if self.int8.static else "run-time"
         return f"QuantizedWeight({list(self.shape)}, {self.dtype}, {self.device}, {ranges} input range)"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return _rebuild, (self.int8, self.dtype, self.history, isinstance(self, nn.Parameter))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         with ordinary_tensors():
             copy = self._copy(self.dtype, self.device)
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if func in LAYERS and (result := _run_layer(LAYERS[func], *args, **kwargs)) is not None:
@@ -104,8 +112,11 @@ class QuantizedWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, weight = kwargs or {}, args[0]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        weight = args[0]
         if not isinstance(weight, cls):
             return _run_on_floats(func, args, kwargs)
         if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves `to` whole
@@ -127,7 +138,8 @@ class QuantizedWeight(Tensor):
         return self.holding(self.int8.clone(device), dtype, replace(self.history))
 
     def _assign(self, source: Tensor) -> "QuantizedWeight":
-        gain, dtype = self.int8.gain, self.int8.values.dtype
+        gain = self.int8.gain
+        dtype = self.int8.values.dtype
         if (
             isinstance(source, QuantizedWeight)
             and source.int8.values.dtype == dtype
@@ -165,7 +177,8 @@ class WeightView(Tensor):
         part = select_from(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         layout = part.shape, part.stride(), part.storage_offset()
         view = Tensor._make_wrapper_subclass(cls, *layout, dtype=part.dtype, device=weight.device)
-        view.weight, view.select_from = weight, select_from
+        view.weight = weight
+        view.select_from = select_from
         return view
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -177,7 +190,9 @@ class WeightView(Tensor):
         return self.clone().numpy(force=force)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if (parts := func.decompose(*args, **kwargs or {})) is not NotImplemented:
             return parts
         with ordinary_tensors():
@@ -190,7 +205,7 @@ def install(layer: nn.Module, weight: QuantizedWeight) -> None:
     layer.register_state_dict_post_hook(_give_floats)
 
 
-def _give_floats(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def _give_floats(layer: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
     weight = state.get(f"{prefix}weight")
     if isinstance(weight, QuantizedWeight) and weight is not layer.weight:  # `keep_vars` asks for the parameter itself
         with ordinary_tensors():
@@ -218,14 +233,19 @@ def _rebuild(int8: Int8Weight, dtype: torch.dtype, history: History, is_paramete
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
-def _as_floats(value: Any) -> Any:
+def _as_floats(value: object) -> Any:
     if isinstance(value, WeightView):
         return value.select_from(value.weight.floats())
     return value.floats() if isinstance(value, QuantizedWeight) else value
 
 
 def _run_layer(
-    layer: Callable[..., Tensor | None], input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
+    layer: Callable[..., Tensor | None],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor | None:
     """None where the layer has to run on floats."""
     needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (input, weight, bias) if x is not None)
@@ -239,7 +259,9 @@ def _run_layer(
         return layer(input, weight.int8, bias, *args, **kwargs)
 
 
-def _views(func: Any, source: QuantizedWeight | WeightView, *args: Any, **kwargs: Any) -> Any:
+def _views(
+    func: Callable[..., object], source: QuantizedWeight | WeightView, *args: object, **kwargs: object
+) -> object:
     """What a view op gives: one part of the weight, or a list of them."""
     weight = source.weight if isinstance(source, WeightView) else source
 
@@ -253,13 +275,13 @@ def _views(func: Any, source: QuantizedWeight | WeightView, *args: Any, **kwargs
     return WeightView.of(weight, select_from) if isinstance(parts, Tensor) else list(map(one_of, range(len(parts))))
 
 
-def _run_on_floats(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_on_floats(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     """Run any other op on floats, and quantize those that it wrote."""
     if func.is_view:
         return _views(func, *args, **kwargs)
     wholes: dict[Int8Weight, Tensor] = {}
 
-    def floats_of(x: Any) -> Any:
+    def floats_of(x: object) -> Any:
         if isinstance(x, WeightView):
             return x.select_from(floats_of(x.weight))
         return wholes.setdefault(x.int8, x.floats()) if isinstance(x, QuantizedWeight) else x
