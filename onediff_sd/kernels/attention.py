@@ -19,6 +19,7 @@ from onediff_sd.kernels.wide_attention import wide_attention
 MAX_KEYS = 256
 MAX_HEAD_SIZE = 128
 BLOCK_QUERIES = 64
+STEP_KEYS = 80
 WIDE_HEAD = 384
 MIN_WIDE_SCORES = 1 << 22  # for one head; fewer do not repay its launches
 
@@ -41,6 +42,11 @@ class Heads(NamedTuple):
         return cls(x, x.stride(0), x.stride(2), x.shape[2])
 
 
+def is_packed(x: Tensor) -> bool:
+    """Whether it can be given as `Heads`."""
+    return x.stride(3) == 1 and x.stride(1) == x.shape[3]
+
+
 @op(reference)
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     batch, heads, queries, head_size = query.shape
@@ -50,25 +56,24 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
     if alike and head_size >= WIDE_HEAD and queries * keys >= MIN_WIDE_SCORES:
         return wide_attention(query, key, value, factor)
     fits = keys <= MAX_KEYS and head_size <= MAX_HEAD_SIZE
-    packed = all(x.stride(3) == 1 and x.stride(1) == head_size for x in (query, key, value))
-    if not (alike and fits and packed):
+    if not (alike and fits and all(map(is_packed, (query, key, value)))):
         return reference(query, key, value, scale)
-    out = empty((batch, queries, heads, head_size), query.dtype, query.device)
+    out = empty((batch, queries, heads, head_size), query.dtype, query.device).transpose(1, 2)
     launch(
         attention_few_keys,
         (batch * cdiv(queries, BLOCK_QUERIES) * heads,),
         query=Heads.of(query),
         key=Heads.of(key),
         value=Heads.of(value),
-        out=out,
+        out=Heads.of(out),
         heads=heads,
         scale=factor * math.log2(math.e),
         D=head_size,
         BLOCK_D=max(16, next_power_of_2(head_size)),
         BLOCK_M=BLOCK_QUERIES,
-        ONE_STEP=keys <= 80,
+        ONE_STEP=keys <= STEP_KEYS,
     )
-    return out.transpose(1, 2)
+    return out
 
 
 @jit
@@ -80,30 +85,31 @@ def _load(x: Heads, sample: Value, head: Value, tokens: Value, D: tl.constexpr, 
     )
 
 
-@jit(do_not_specialize=["heads", "query.tokens", "key.tokens", "value.tokens"])
-def attention_few_keys(
-    query: Heads,
+@jit
+def locate(heads: Value, queries: Value, BLOCK_M: tl.constexpr) -> Value:
+    """This program's sample, head and first query. Neighbours share their queries' rows."""
+    tile = tl.program_id(0) // heads
+    tiles = tl.cdiv(queries, BLOCK_M)
+    return (tile // tiles).to(tl.int64), tl.program_id(0) % heads, tile % tiles * BLOCK_M
+
+
+@jit
+def attend(
+    q: Value,
     key: Heads,
     value: Heads,
-    out: Value,
-    heads: Value,
+    sample: Value,
+    head: Value,
     scale: Value,
     D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     ONE_STEP: tl.constexpr,
-) -> None:
-    """FlashAttention for BLOCK_M queries of one head. `scale` is for powers of two.
+) -> Value:
+    """FlashAttention for a block of one head's queries. `scale` is for powers of two.
 
     A step takes 64 keys and 16 extra ones, so that one step covers a prompt.
     """
-    head = tl.program_id(0) % heads
-    tile = tl.program_id(0) // heads
-    tiles = tl.cdiv(query.tokens, BLOCK_M)
-    sample = (tile // tiles).to(tl.int64)
-    rows = tile % tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    q = _load(query, sample, head, rows, D, BLOCK_D)
-
+    BLOCK_M: tl.constexpr = q.shape[0]
+    BLOCK_D: tl.constexpr = q.shape[1]
     peak = tl.full((BLOCK_M,), -1e38, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
@@ -129,6 +135,31 @@ def attention_few_keys(
         acc = tl.dot(p.to(q.dtype), v, acc)
         acc = tl.dot(extra_p.to(q.dtype), extra_v, acc)
 
-    d = tl.arange(0, BLOCK_D)[None, :]
-    offsets = ((sample * query.tokens + rows) * heads + head)[:, None] * D + d
-    tl.store(out + offsets, acc * (1 / total)[:, None], (rows < query.tokens)[:, None] & (d < D))
+    return acc * (1 / total)[:, None]
+
+
+@jit
+def store_head(y: Value, out: Heads, sample: Value, head: Value, tokens: Value, D: tl.constexpr) -> None:
+    d = tl.arange(0, y.shape[1])[None, :]
+    start = out.pointer + sample * out.sample_stride + head * D
+    tl.store(start + tokens.to(tl.int64)[:, None] * out.token_stride + d, y, (tokens < out.tokens)[:, None] & (d < D))
+
+
+@jit(do_not_specialize=["heads", "query.tokens", "key.tokens", "value.tokens", "out.tokens"])
+def attention_few_keys(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    out: Heads,
+    heads: Value,
+    scale: Value,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    ONE_STEP: tl.constexpr,
+) -> None:
+    """A program takes BLOCK_M queries of one head."""
+    sample, head, first = locate(heads, query.tokens, BLOCK_M)
+    tokens = first + tl.arange(0, BLOCK_M)
+    q = _load(query, sample, head, tokens, D, BLOCK_D)
+    store_head(attend(q, key, value, sample, head, scale, D, ONE_STEP), out, sample, head, tokens, D)

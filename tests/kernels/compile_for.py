@@ -7,7 +7,16 @@ from unittest import mock
 
 import torch
 
-from onediff_sd.kernels import attention, conv2d, group_norm, layer_norm, linear, tiles, upsampled_conv2d
+from onediff_sd.kernels import (
+    attention,
+    conv2d,
+    cross_attention,
+    group_norm,
+    layer_norm,
+    linear,
+    tiles,
+    upsampled_conv2d,
+)
 from onediff_sd.kernels.checksum import Checksum
 from onediff_sd.kernels.jit import build, launch
 from onediff_sd.kernels.jit import gpu as gpus
@@ -33,6 +42,9 @@ def calls(gpu):
     wide = operands((4096, 512), (4096, 512), "measured", runs=4096)
     linear.linear(*wide, randn(4096), geglu=True)
     attention.wide_attention(*randn(3, 1, 1, 16, 16), scale=1.0)
+    tokens_and_layer = operands((2, 64, 1280), (1280, 1280), "measured", runs=128)
+    prompt = randn(2, 77, 20, 64).transpose(1, 2)
+    cross_attention.cross_attention(*tokens_and_layer, None, prompt, prompt, None)
     if gpu.capability >= 89:
         linear.linear(*operands((8192, 640), (1280, 640), "fp8", runs=1), None, geglu=True, to=consumer(640, "fp8"))
     tokens = operands((2, 2048, 640), (1280, 640), "measured", runs=4096)
@@ -84,6 +96,7 @@ def main(gpu):
         mock.patch.object(build, "build", compile_only),
         mock.patch.object(gpus, "gpu_of", return_value=gpu),
         mock.patch.object(linear, "gpu_of", return_value=gpu),
+        mock.patch.object(cross_attention, "gpu_of", return_value=gpu),
         mock.patch.object(conv2d, "gpu_of", return_value=gpu),
         torch.no_grad(),
     ):

@@ -34,11 +34,13 @@ def test_a_unet_runs_on_fused_ops_from_its_first_convolution_on(config):
     found = Counter(ops[ops.index("conv2d") :])
     assert found.pop("silu") == 1  # of the time embedding, for all its projections
     assert {op.partition("+")[0] for op in found} == {
-        "conv2d", "upsampled_conv2d", "linear", "group_norm", "layer_norm", "attention", "quantize",
+        "conv2d", "upsampled_conv2d", "linear", "group_norm", "layer_norm", "attention", "cross_attention",
+        "quantize",
     }  # fmt: skip
     blocks = sum(name.endswith("transformer_blocks.0") for name, _ in unet.named_modules())
     assert found["layer_norm+to"] == 3 * blocks
     assert found["quantize+to"] == 2 * blocks  # the attentions' outputs
+    assert found["cross_attention"] == blocks
     assert found["linear+geglu+to"] == blocks
     assert found["group_norm+skip+silu+to"] == 4
     # In each block proj_in, Q/K/V and the second Q; one for all K and V, and one for the time.

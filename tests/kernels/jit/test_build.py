@@ -22,7 +22,7 @@ def test_every_kernel_compiles_for(capability):
 
     sources = "".join(path.read_text() for path in Path(onediff_sd.kernels.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"\blaunch(?:_gemm)?\(\s*(\w+),", sources)) - {"kernel"}
-    launched -= set() if capability == 90 else {"fold_taps"}
+    launched -= set() if capability == 90 else {"fold_taps", "project_and_attend"}
     launched -= set() if capability == 90 and triton_release() in GLUON_RELEASES else {"linear_persistent"}
     assert {kernel["kernel"] for kernel in compiled} == launched
     for kernel in compiled:
