@@ -12,9 +12,9 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
 
-def requirements(system="linux", machine="x86_64"):
-    """Those of the main job and of LoRA files, by name."""
-    listed = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["lora"])
+def requirements(system="linux", machine="x86_64", extra="lora"):
+    """Those of the main job and of one extra, by name."""
+    listed = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"][extra])
     environment = {"sys_platform": system, "platform_machine": machine}
     return {each.name: each for each in listed if not each.marker or each.marker.evaluate(environment)}
 
@@ -31,12 +31,13 @@ def minimum(requirement):
 
 
 def test_the_oldest_pins_are_the_minimums():
-    minimums = {name: minimum(requirement) for name, requirement in requirements().items()}
+    needed = requirements() | {"triton": requirements(extra="test")["triton"]}
+    minimums = {name: minimum(requirement) for name, requirement in needed.items()}
     assert pins("requirements-oldest.txt") == minimums
 
 
 def test_the_newest_pins_are_allowed():
-    allowed = requirements()
+    allowed = requirements(extra="test")
     newest = pins("requirements-newest.txt")
     assert newest.keys() >= {"diffusers", "torch", "transformers", "triton"}
     assert [name for name, version in newest.items() if version not in allowed[name].specifier] == []
@@ -45,11 +46,11 @@ def test_the_newest_pins_are_allowed():
 @pytest.mark.parametrize(
     ("system", "machine", "expected"),
     [
-        ("linux", "x86_64", ["triton"]),
+        ("linux", "x86_64", []),
         ("win32", "AMD64", ["triton-windows"]),
         ("win32", "ARM64", []),
         ("darwin", "arm64", []),
     ],
 )
-def test_triton_is_asked_for_only_where_it_has_wheels(system, machine, expected):
+def test_triton_is_asked_for_only_where_it_has_wheels_and_pytorch_brings_none(system, machine, expected):
     assert [name for name in requirements(system, machine) if "triton" in name] == expected
