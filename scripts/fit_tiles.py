@@ -35,41 +35,46 @@ def timings(gpu: Gpu) -> Iterator[Timing]:
         with mock.patch.object(tiles, "choose", wraps=tiles.choose) as choose:
             runs[0]()
         if choose.called:  # or else cuBLAS has it
-            product = choose.call_args.args[1]
-            candidates = [tile for tile, _ in tiles.candidates(gpu, product)]
+            gemm = choose.call_args.args[1]
+            candidates = [tile for tile, _ in tiles.candidates(gpu, gemm)]
             with precompile(), mock.patch.object(tiles, "choose", side_effect=candidates):
                 for _ in candidates:
                     runs[0]()
             for tile in candidates:
                 with mock.patch.object(tiles, "choose", return_value=tile):
-                    yield product, tile, microseconds(runs)
+                    yield gemm, tile, microseconds(runs)
 
 
 def fit(gpu: Gpu, measured: list[Timing]) -> tuple[list[tiles.Tile], np.ndarray]:
     """Least relative squares, in which a tile counts less where it is far from the best."""
     best: dict[tiles.Gemm, float] = defaultdict(lambda: math.inf)
-    for product, _, us in measured:
-        best[product] = min(best[product], us)
+    for gemm, _, us in measured:
+        best[gemm] = min(best[gemm], us)
     kinds = list(dict.fromkeys(tile._replace(splits=1) for _, tile, _ in measured))
-    system, weights = np.zeros((len(measured), 4 * len(kinds) + 2)), np.zeros(len(measured))
-    for row, (product, tile, us) in enumerate(measured):
-        start, terms = 4 * kinds.index(tile._replace(splits=1)), np.array(tiles.terms(gpu, product, tile)) / us
-        system[row, start : start + 4], system[row, -2:], weights[row] = terms[:4], terms[4:], best[product] / us
+    system = np.zeros((len(measured), 4 * len(kinds) + 2))
+    weights = np.zeros(len(measured))
+    for row, (gemm, tile, us) in enumerate(measured):
+        start = 4 * kinds.index(tile._replace(splits=1))
+        terms = np.array(tiles.terms(gpu, gemm, tile)) / us
+        system[row, start : start + 4] = terms[:4]
+        system[row, -2:] = terms[4:]
+        weights[row] = best[gemm] / us
     costs = np.linalg.lstsq(system * weights[:, None], weights)[0]
     costs[costs < 0.01] = 99  # never timed in that role
-    products = [[row for row, timing in enumerate(measured) if timing[0] == product] for product in best]
-    return kinds, refined(costs, system * np.array([[us] for *_, us in measured]), 1 / weights, products).round(3)
+    gemms = [[row for row, timing in enumerate(measured) if timing[0] == gemm] for gemm in best]
+    return kinds, refined(costs, system * np.array([[us] for *_, us in measured]), 1 / weights, gemms).round(3)
 
 
-def refined(costs: np.ndarray, system: np.ndarray, regrets: np.ndarray, products: list[list[int]]) -> np.ndarray:
+def refined(costs: np.ndarray, system: np.ndarray, regrets: np.ndarray, gemms: list[list[int]]) -> np.ndarray:
     """Nudges the costs while the tiles that they choose get faster."""
-    rows = np.array([np.resize(group, max(map(len, products))) for group in products])
+    rows = np.array([np.resize(group, max(map(len, gemms))) for group in gemms])
 
     def regret(factors: np.ndarray) -> float:
         chosen = rows[np.arange(len(rows)), (system @ (costs * factors))[rows].argmin(1)]
         return regrets[chosen].mean() + 0.02 * np.abs(np.log(factors)).mean()
 
-    random, factors = np.random.default_rng(0), np.ones_like(costs)
+    random = np.random.default_rng(0)
+    factors = np.ones_like(costs)
     for _ in range(20000):
         nudged = factors * np.exp(random.normal(0, 0.05, len(costs)) * (random.random(len(costs)) < 3 / len(costs)))
         factors = min(factors, nudged, key=regret)

@@ -57,11 +57,15 @@ class Scenes:
             return torch.rand(len(labels), 1, 1, device=self.device) * (high - low) + low
 
         colour = labels // (len(SHAPES) * len(GROUNDS))
-        shape, ground = labels // len(GROUNDS) % len(SHAPES), labels % len(GROUNDS)
+        shape = labels // len(GROUNDS) % len(SHAPES)
+        ground = labels % len(GROUNDS)
         axis = torch.linspace(-1, 1, SIZE, device=self.device)
-        y, x = axis[None, :, None], axis[None, None, :]
-        size, turn = uniform(0.35, 0.6), uniform(-0.5, 0.5)
-        u, v = (x - uniform(-0.35, 0.35)) / size, (y - uniform(-0.2, 0.35)) / size  # from the shape's centre
+        y = axis[None, :, None]
+        x = axis[None, None, :]
+        size = uniform(0.35, 0.6)
+        turn = uniform(-0.5, 0.5)
+        u = (x - uniform(-0.35, 0.35)) / size
+        v = (y - uniform(-0.2, 0.35)) / size  # from the shape's centre
         edges = edge_distances(torch.hypot(u, v), torch.atan2(u, -v) + turn)
         edge = edges.gather(0, shape[None, :, None, None].expand(1, -1, SIZE, SIZE))[0]
 
@@ -87,7 +91,8 @@ def edge_distances(radius: Tensor, angle: Tensor) -> Tensor:
 def make_tokenizer() -> Any:
     """CLIP's tokenizer, with one token for each word of the prompts."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens, merges = letters + [letter + "</w>" for letter in letters], []
+    tokens = letters + [letter + "</w>" for letter in letters]
+    merges = []
     for word in sorted({word for prompt in PROMPTS for word in prompt.split()}):
         head, *rest = [*word[:-1], word[-1] + "</w>"]
         for part in rest:
@@ -170,7 +175,8 @@ def as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
 def fit(model: nn.Module, batch_loss: Callable[[], Tensor], steps: int, device: torch.device) -> None:
     """AdamW with warm-up and cosine decay. On a GPU the whole step replays as one CUDA graph."""
     cuda = device.type == "cuda"
-    rate, last_loss = torch.tensor(1e-5, device=device), torch.zeros((), device=device)
+    rate = torch.tensor(1e-5, device=device)
+    last_loss = torch.zeros((), device=device)
     optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.99), capturable=cuda, fused=cuda)
 
     def step() -> None:
@@ -201,7 +207,8 @@ def train_vae(vae: Any, scenes: Scenes, steps: int, batch: int) -> None:
 
 
 def train_unet(pipe: Any, scenes: Scenes, steps: int, batch: int, xl: bool) -> None:
-    device, empty_prompt = scenes.device, len(PROMPTS)
+    device = scenes.device
+    empty_prompt = len(PROMPTS)
     with torch.no_grad():
         labels = scenes.random_labels(batch * min(steps, 200))
         latents = torch.cat([pipe.vae.encode(scenes.render(part)).latent_dist.sample() for part in labels.split(batch)])
@@ -217,7 +224,8 @@ def train_unet(pipe: Any, scenes: Scenes, steps: int, batch: int, xl: bool) -> N
         picked = torch.randint(len(labels), (batch,), device=device)
         label = labels[picked].masked_fill(torch.rand(batch, device=device) < 0.1, empty_prompt)  # for guidance
         timestep = torch.randint(len(signal), (batch,), device=device)
-        kept, noise = signal[timestep][:, None, None, None], torch.randn_like(latents[picked])
+        kept = signal[timestep][:, None, None, None]
+        noise = torch.randn_like(latents[picked])
         noisy = kept.sqrt() * latents[picked] + (1 - kept).sqrt() * noise
         added = {"text_embeds": text[2][label], "time_ids": time_ids} if xl else None
         return F.mse_loss(pipe.unet(noisy, timestep, text[0][label], added_cond_kwargs=added).sample.float(), noise)

@@ -27,7 +27,6 @@ def flag_type(parse: Callable[[str], Value]) -> Callable[[str], Value]:
 
 number = flag_type(fields.number)
 text = flag_type(fields.text)
-weighted_path = flag_type(fields.lora)
 pixels = flag_type(FIELDS["width"].parse)
 seed = flag_type(FIELDS["seed"].parse)
 

@@ -31,8 +31,8 @@ def reference(
     """`x` is [batch, height, width, channels], `weight` is shaped as Conv2d's, and `shift` is [batch, 1, 1, out]."""
     pixels = x.centered() if isinstance(x, Quantized) else x.float()
     planes = pixels.contiguous().movedim(-1, 1)
-    product = F.conv2d(planes, values_of(weight).float(), None, stride, _still_to_pad(x, padding))
-    y = rescaled(product.movedim(1, -1), x, weight, bias).to(x.dtype)
+    sums = F.conv2d(planes, values_of(weight).float(), None, stride, _still_to_pad(x, padding))
+    y = rescaled(sums.movedim(1, -1), x, weight, bias).to(x.dtype)
     y = y if shift is None else y + shift
     return y if residual is None else y + residual.reshape(y.shape)
 

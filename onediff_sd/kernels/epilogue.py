@@ -17,12 +17,12 @@ from onediff_sd.kernels.int8 import Activation, Int8Weight, Weight, scale_of, ti
 from onediff_sd.kernels.jit.language import Value, jit, tl
 
 
-def rescaled(product: Tensor, x: Activation, weight: Weight, bias: Tensor | None) -> Tensor:
-    """The reference: a float32 product of the operands' values, times their scales, plus the bias."""
+def rescaled(sums: Tensor, x: Activation, weight: Weight, bias: Tensor | None) -> Tensor:
+    """The reference: a GEMM's float32 sums of the operands' values, times their scales, plus the bias."""
     if isinstance(weight, Int8Weight):
-        product = product * weight.scale
-    product = times_runs(product, scale_of(x))
-    return product if bias is None else product + bias
+        sums = sums * weight.scale
+    sums = times_runs(sums, scale_of(x))
+    return sums if bias is None else sums + bias
 
 
 class Epilogue(NamedTuple):

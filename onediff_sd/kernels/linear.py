@@ -52,8 +52,8 @@ def reference(
     `to` is the layer that GEGLU's result is quantized for. `gelu` is the form with tanh. `gate` is a factor
     of [batch, 1, outputs], and its product is added unrounded.
     """
-    product = F.linear(values_of(x).float(), values_of(weight).flatten(1).float())
-    y = rescaled(product, x, weight, bias)
+    sums = F.linear(values_of(x).float(), values_of(weight).flatten(1).float())
+    y = rescaled(sums, x, weight, bias)
     if geglu:
         values, gates = y.chunk(2, -1)
         return written_for(values * F.gelu(gates), to, x.dtype)

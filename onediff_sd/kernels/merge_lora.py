@@ -22,7 +22,7 @@ def merge_lora(out: Weight, weight: Weight, up: Tensor, down: Tensor) -> None:
 
     Both weights are floats, or both are 8-bit. Those are rounded stochastically, with a fixed seed.
     """
-    add_product(up, down, weight, out)
+    add_low_rank(up, down, weight, out)
 
 
 def reference(up: Tensor, down: Tensor, weight: Weight, out: Weight) -> Weight:
@@ -47,7 +47,7 @@ class Factors(NamedTuple):
 
 
 @op(reference)
-def add_product(up: Tensor, down: Tensor, weight: Weight, out: Weight) -> Weight:
+def add_low_rank(up: Tensor, down: Tensor, weight: Weight, out: Weight) -> Weight:
     source = _channels_last(values_of(weight))
     target = _channels_last(values_of(out))
     suits = source.dtype == target.dtype and source.dtype in (torch.int8, torch.float16, torch.bfloat16)

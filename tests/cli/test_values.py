@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from onediff_sd.cli import values
+from onediff_sd.generation import fields
 
 
 def test_booleans_in_any_letter_case():
@@ -22,4 +23,4 @@ def test_booleans_in_any_letter_case():
     ],
 )
 def test_a_path_and_its_weight(given, path, weight):
-    assert values.weighted_path(given) == (Path(path), weight)
+    assert values.flag_type(fields.lora)(given) == (Path(path), weight)

@@ -11,7 +11,7 @@ LATE_AND_PRELOADED = [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 12
 
 @pytest.mark.parametrize("ranges", RANGES)
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 7, 5), (77, 320, 96), (131, 200, 1040)])
-def test_product(loads, ranges, rows, columns, depth):
+def test_gemm(loads, ranges, rows, columns, depth):
     x, weight = operands((2, rows, depth), (columns, depth), ranges, runs=2 * rows)
     bias, residual = randn(columns), randn(2 * rows, columns)
     assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual), ranges)
@@ -52,7 +52,7 @@ def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
 
 
 @pytest.mark.parametrize("tile", LATE_AND_PRELOADED, ids=str)
-def test_a_gated_product_past_float16_is_brought_back_by_its_residual(loads, monkeypatch, tile):
+def test_a_gated_gemm_past_float16_is_brought_back_by_its_residual(loads, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, gate = torch.full((2, 5, 160), 4e4, device=DEVICE).half(), torch.full((2, 1, 160), -2.0, device=DEVICE)
     for function in (linear, reference):
@@ -60,7 +60,7 @@ def test_a_gated_product_past_float16_is_brought_back_by_its_residual(loads, mon
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_largest_products_get_their_epilogue_after_cublas(monkeypatch, dtype):
+def test_the_largest_gemms_get_their_epilogue_after_cublas(monkeypatch, dtype):
     monkeypatch.setattr("onediff_sd.kernels.linear.CUBLAS_MULTIPLICATIONS", 0)
     monkeypatch.setattr("onediff_sd.kernels.linear.CUBLAS_DEPTH", 0)
     monkeypatch.delattr("onediff_sd.kernels.linear.launch_gemm")

@@ -62,11 +62,11 @@ def test_a_lone_request_gets_the_image_of_generate_bit_for_bit(client, folder):
 
 
 def test_the_warm_up_leaves_nothing_to_capture(client, server):
-    picture = ("a.png", file_of(Image.new("RGB", (128, 128), "white")))
+    image = ("a.png", file_of(Image.new("RGB", (128, 128), "white")))
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda count: client.images.generate(prompt=PROMPT, n=count), [1, 2, 1]))
-    client.images.edit(prompt=PROMPT, image=picture)
-    client.images.edit(prompt=PROMPT, image=picture, mask=picture)
+    client.images.edit(prompt=PROMPT, image=image)
+    client.images.edit(prompt=PROMPT, image=image, mask=image)
     assert server.metric("onediff_batch_size_count") >= 6
     assert server.metric("onediff_captures_total") == 0
     client.images.generate(prompt=PROMPT, extra_body={"clip_skip": 1})

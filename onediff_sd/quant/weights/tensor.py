@@ -90,7 +90,7 @@ class QuantizedWeight(Tensor):
         self.history = new.history
 
     def __repr__(self) -> str:  # type: ignore[override]
-        ranges = "static" if self.int8.static else "run-time"
+        ranges = "static" if self.int8.static else "dynamic"
         return f"QuantizedWeight({list(self.shape)}, {self.dtype}, {self.device}, {ranges} input range)"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:

@@ -178,12 +178,12 @@ def test_merged_weights_stay_the_modules_own(device):
     assert compiled.graph_stats().rebinds == 1
 
 
-@pytest.mark.parametrize(("rows", "outputs", "products"), [((1, 3), 1024, 1), ((1, 3), 1536, 2), ((3,), 1536, 1)])
-def test_wide_linears_of_tokens_stay_apart_where_pytorch_reads_them(rows, outputs, products):
+@pytest.mark.parametrize(("rows", "outputs", "gemms"), [((1, 3), 1024, 1), ((1, 3), 1536, 2), ((3,), 1536, 1)])
+def test_wide_linears_of_tokens_stay_apart_where_pytorch_reads_them(rows, outputs, gemms):
     module = Function(lambda m, x: F.silu(m.a(x)) * m.b(x), a=nn.Linear(1024, outputs), b=nn.Linear(1024, outputs))
     compiled, plain = pair(module)
     agree(compiled, plain, torch.randn(*rows, 1024))
-    assert ops_of(compiled).count("linear") == products
+    assert ops_of(compiled).count("linear") == gemms
 
 
 @torch.no_grad()

@@ -162,7 +162,7 @@ def test_a_formula_that_looks_alike_keeps_its_meaning(checked, name):
     checked(ALIKE[name])
 
 
-def test_a_product_is_computed_once_when_its_gated_sum_has_two_readers(checked):
+def test_a_gemm_is_computed_once_when_its_gated_sum_has_two_readers(checked):
     ops = ops_of(checked(lambda m, x, a, b, turns: read_twice(m, x, a[:, :1])))
     assert sum(op.startswith("linear") for op in ops) == 1
 
