@@ -1,11 +1,13 @@
 """What the compiler may assume of ComfyUI's models."""
 
+import functools
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from onediff_sd.comfyui.denoiser import Denoiser
 from onediff_sd.comfyui.options import for_block, for_model
@@ -41,6 +43,24 @@ def _class_name(module: object) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
+class Counting(TorchFunctionMode):
+    """Flux numbers its patches with `linspace`, which would tie a graph to one size. `arange` does not."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.linspace and len(args) == 2 and isinstance(kwargs.get("steps"), torch.SymInt):
+            first, last = args
+            if last - first == kwargs["steps"] - 1:
+                numbers = torch.arange(first, last + 1, device=kwargs.get("device"))
+                return numbers.to(kwargs.get("dtype") or torch.get_default_dtype())
+        return function(*args, **kwargs)
+
+
+def _counting(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with Counting():
+        return function(*args, **kwargs)
+
+
 class ComfyHints(Hints):
     def ignored(self, owner: object) -> frozenset[str]:
         if isinstance(owner, types.ModuleType):
@@ -68,6 +88,11 @@ class ComfyHints(Hints):
         elif _class_name(module) in BLOCKS and not any("forward" in vars(part) for part in module.modules()):
             arguments["transformer_options"] = for_block(options, calls_patches=_class_name(module) != CROSS_ATTENTION)
         return 1.0
+
+    def generalize(self, copy: Any) -> bool:
+        if family_of(copy) == "flux":
+            copy.process_img = functools.partial(_counting, copy.process_img)
+        return False
 
     def ones_are_ordinary(self, module: nn.Module, parts: Collection[object]) -> bool:
         others = [part for part in parts if part is not module]

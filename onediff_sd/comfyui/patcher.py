@@ -16,6 +16,7 @@ from onediff_sd.comfyui.weights import Weights, copy_sharing_weights
 from onediff_sd.compiler.guards.state import Guards, State
 from onediff_sd.compiler.module import release
 from onediff_sd.compiler.weights import acts_on_its_own
+from onediff_sd.kernels.jit.driver import trim_graph_memory
 
 # What the nodes before ours have asked for. A patcher's other attributes record what is loaded.
 SETTINGS = (
@@ -46,11 +47,14 @@ class Twin:
 
     weights: Weights
     guards: Guards  # of the model that it was copied from
+    device: torch.device
     compiled: list[Any] = field(default_factory=list)
 
     def release(self) -> None:
         for module in self.compiled:
             release(module)
+        if self.device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            trim_graph_memory(self.device)
 
     def unload(self) -> None:
         self.release()
@@ -155,7 +159,7 @@ def _guards(model: nn.Module) -> Guards:
 
 def _copied(model: nn.Module, guards: Guards, source: ModelPatcher) -> TwinPatcher:
     copy: Any = copy_sharing_weights(model)
-    copy.onediff_sd = Twin(Weights(copy), guards)
+    copy.onediff_sd = Twin(Weights(copy), guards, source.load_device)
     weakref.finalize(copy, copy.onediff_sd.unload).atexit = False  # or its memory would wait for the collector
     return TwinPatcher(copy, source.load_device, source.offload_device)
 

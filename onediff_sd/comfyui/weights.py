@@ -66,7 +66,7 @@ class Weights:
         """Rounds the layer's floats, with the LoRAs that are merged into them. One layer's are on the GPU at a time."""
         layer = self._layer(key)
         with ordinary_tensors():
-            gain = self.gains[key] = self.gains[key].to(device)
+            gain = self.gains[key].to(device)
             int8 = round_weight(layer.weight.to(device), gain, static=False, dtype=torch.int8)
             layer.weight = nn.Parameter(QuantizedWeight.holding(int8, self.dtype), requires_grad=False)
 

@@ -103,6 +103,13 @@ def loaded(binary: Binary, device: torch.device) -> c_void_p:
     return _function(binary.cubin, binary.name, binary.shared, device.index)
 
 
+def trim_graph_memory(device: torch.device) -> None:
+    """Under cudaMallocAsync, the driver keeps the working memory of CUDA graphs that are gone."""
+    torch.cuda.synchronize(device)
+    _call("cuCtxSetCurrent", _context(device.index))
+    _call("cuDeviceGraphMemTrim", device.index)
+
+
 class Launch:
     """One call of a kernel on the current device. It can be started again, on other memory."""
 

@@ -165,7 +165,7 @@ def test_a_wrapper_that_is_added_later_still_runs(server):
 
 @pytest.mark.parametrize("family", ["sdxl", "flux"])
 def test_other_families_at_16_bits(server, family):
-    for size in ((64, 64, 1), (96, 128, 2)):
+    for size in ((64, 64, 1), (96, 128, 2), (176, 80, 1)):
         fast = sample(server, ours(model(family)), size=size)
         assert error(fast, sample(server, model(family), size=size)) < ROUNDING
         assert (fast["captures"], fast["obstacle"]) == (["first call"], None)
@@ -248,7 +248,8 @@ def test_cancelling_and_unloading(server):
 
 def test_vae(server):
     def round_trip(vae, width, batch):
-        latent = sampler(server, model(), (width, 64, batch), steps=1)
+        sampled = sampler(server, model(), (width, 64, batch), steps=1)
+        latent = Node("LatentMultiply", samples=sampled, multiplier=0.05)  # a random model's are far too large
         decoded = Node("VAEDecode", samples=latent, vae=vae)
         encoded = Node("VAEEncode", pixels=Node("VAEDecode", samples=latent, vae=plain), vae=vae)
         return server.report(image=decoded, vae=vae), server.report(latent=encoded, vae=vae)
