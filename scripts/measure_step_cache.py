@@ -54,8 +54,9 @@ def prompts(model: str, count: int, seed: int) -> list[str]:
     if model != "demo":
         return list(itertools.islice(itertools.cycle(read_prompts(CHECK_PROMPTS)), count))
     choices = [sorted(set(words)) for words in zip(*map(str.split, read_prompts(DEMO_PROMPTS)))]
-    chooser = random.Random(seed)
-    return [" ".join(map(chooser.choice, choices)) for _ in range(count)]
+    every = [" ".join(words) for words in itertools.product(*choices)]
+    shuffled = random.Random(seed).sample(every, len(every))
+    return list(itertools.islice(itertools.cycle(shuffled), count))
 
 
 def psnrs(actual: Tensor, expected: Tensor) -> Tensor:
@@ -68,8 +69,8 @@ def mean(values: Tensor) -> str:
 
 
 def policy(text: str) -> Policy:
-    early, late, tail, damping = text.split(",")
-    return Policy(float(early), float(late), int(tail), float(damping))
+    early, late, moves, ridge = text.split(",")
+    return Policy(float(early), float(late), int(moves), float(ridge))
 
 
 def print_rows(subject: Subject, steps: int, intervals: list[int], policies: list[Policy]) -> None:
@@ -93,7 +94,7 @@ def main() -> None:
     add("model", help="demo, a folder or a hub id")
     add("--steps", type=int, nargs="+", default=[30])
     add("--intervals", type=int, nargs="+", default=[2, 3])
-    add("--policies", type=policy, nargs="+", default=[POLICY], metavar="EARLY,LATE,TAIL,DAMPING")
+    add("--policies", type=policy, nargs="+", default=[POLICY], metavar="EARLY,LATE,MOVES,RIDGE")
     add("--scheduler", choices=SCHEDULERS, help="default: the model's own")
     add("--bits", type=int, choices=(8, 16), default=16)
     add("--images", type=int, default=48, help="all in one batch")

@@ -77,5 +77,6 @@ class DenoiserWrapper:
         options = {name: value for name, value in options.items() if name not in FOR_THE_SAMPLER}
         if not self._is_running:
             self._start(options)
-        with self._steps.step(options) if self._steps else contextlib.nullcontext():
+        latents = arguments[next(iter(signature.parameters))]
+        with self._steps.step(options, latents) if self._steps else contextlib.nullcontext():
             return self.denoiser(arguments, options)

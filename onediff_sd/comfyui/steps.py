@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 
-from torch import nn
+from torch import Tensor, nn
 
 from onediff_sd.compiler.step_forecast import StepCache
 from onediff_sd.errors import notice_once
@@ -19,7 +19,7 @@ class CachedSteps:
         self._index = 0
         self._calls: Counter[Hashable] = Counter()  # in this step, by their prompts
 
-    def step(self, options: Kwargs) -> AbstractContextManager[object]:
+    def step(self, options: Kwargs, latents: Tensor) -> AbstractContextManager[object]:
         """Around one call of the denoiser, with these `transformer_options`."""
         if not {"sample_sigmas", "sigmas", "uuids"} <= options.keys():
             return nullcontext()
@@ -32,7 +32,7 @@ class CachedSteps:
         self._index = index
         prompts = tuple(options["uuids"])
         self._calls[prompts] += 1
-        return self._cache.step(self._denoiser, index, (prompts, self._calls[prompts]))
+        return self._cache.step(self._denoiser, index, (prompts, self._calls[prompts]), latents)
 
     def finish(self) -> None:
         if self._cache and not self._cache.can_gain:

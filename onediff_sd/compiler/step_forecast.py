@@ -3,51 +3,59 @@
 import bisect
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onediff_sd.compiler.step_caching import Feature, Step, caching
 
-MIN_FULL_STEPS = 6
+MIN_FULL_STEPS = 8  # with fewer, plain steps come closer
 CACHED_COST = 0.12  # of a full step, for comparing; in a full-size model it is less
+DAMPING = 0.8  # of the trend that a forecast follows where the latents tell nothing
 
 
 @dataclass(frozen=True)
 class Policy:
     """`scripts/measure_step_cache.py` compares these."""
 
-    early: float = 1.3  # above 1, full steps lie closer together at the start
-    late: float = 1.0  # and at the end
-    tail: int = 0  # the cached steps after the last full one
-    damping: float = 0.8  # 0 reuses the last feature, and 1 follows the line through the last two
+    early: float = 1.5  # above 1, full steps lie closer together at the start, where the layout is decided
+    late: float = 0.9  # above 1, they also do at the end
+    moves: int = 4  # how many of the last moves a forecast mixes
+    ridge: float = 1e-4  # how firmly it holds to the trend, against the latents' last move
 
 
 POLICY = Policy()
 
 
-class Known(NamedTuple):
+class State(NamedTuple):
+    """At a full step, or the move from one full step to the next."""
+
     step: int
-    feature: Feature
+    latents: Tensor  # [batch, elements], in float32
+    feature: Tensor
+
+
+class History(NamedTuple):
+    origin: Hashable  # of its features
+    last: State
+    moves: list[State]  # the oldest first
 
 
 def full_steps(steps: int, interval: int, policy: Policy = POLICY) -> list[int]:
-    """One in `interval` on average. The first two are among them, since a forecast needs two features."""
+    """One in `interval` on average. A forecast needs the first two, and the last changes the image least."""
     count = max(math.ceil(steps / interval), MIN_FULL_STEPS)
     if count >= steps:
         return list(range(steps))
-    last = steps - 1 - policy.tail
     chosen = [0]
     for rank in range(1, count):
         share = (rank - 1) / (count - 2)
         warped = 1 - (1 - share**policy.early) ** policy.late
         earliest = chosen[-1] + 1
-        latest = last - (count - 1 - rank)
-        chosen.append(min(max(round(1 + warped * (last - 1)), earliest), latest))
+        latest = steps - 1 - (count - rank)
+        chosen.append(min(max(round(1 + warped * (steps - 3)), earliest), latest))
     return chosen
 
 
@@ -55,6 +63,31 @@ def steps_of_the_same_cost(steps: int, interval: int) -> int:
     """How many plain steps could run instead."""
     full = len(full_steps(steps, interval))
     return round(full + CACHED_COST * (steps - full))
+
+
+def forecast(history: History, index: int, latents: Tensor, policy: Policy) -> Tensor:
+    """Finds the mix of earlier moves that best explains where the latents went, and moves the feature alike.
+
+    That is Anderson's multi-secant model. Extrapolating over the steps alone overshoots where guidance makes the
+    latents swing from step to step. Each sample has its own mix, and nothing here waits for the GPU.
+    """
+    last = history.last
+    moves = torch.stack([move.latents for move in history.moves], dim=1)  # [batch, moves, elements]
+    present = _flat(latents)
+    # As sums, since autocast and TF32 would round a GEMM.
+    gram = (moves[:, :, None] * moves[:, None]).sum(-1)
+    alignment = (moves * (present - last.latents)[:, None]).sum(-1)
+
+    rounding = (torch.finfo(latents.dtype).eps / 2) ** 2 * present.square().sum(-1)
+    ridge = policy.ridge * gram[:, -1, -1] + rounding + torch.finfo(torch.float32).eps  # [batch]
+    gram.diagonal(dim1=1, dim2=2).add_(ridge[:, None])
+    alignment[:, -1] += ridge * DAMPING * (index - last.step) / history.moves[-1].step
+    mix = torch.linalg.solve_ex(gram, alignment).result
+
+    values = last.feature.view(len(mix), -1)  # a video's feature may have a row for each frame
+    for share, move in zip(mix.to(values.dtype).split(1, dim=1), history.moves):
+        values = torch.addcmul(values, share, move.feature.view_as(values))
+    return values.view_as(last.feature)
 
 
 class StepCache:
@@ -69,7 +102,7 @@ class StepCache:
         self.skipped_calls = 0
         self.has_had_feature = False
         self._policy = policy
-        self._known: dict[Hashable, list[Known]] = defaultdict(list)  # by branch, the last two
+        self._histories: dict[Hashable, History] = {}  # by branch
 
     @property
     def can_gain(self) -> bool:
@@ -77,38 +110,52 @@ class StepCache:
 
     def will_skip(self, index: int, branch: Hashable = None) -> bool:
         """Unless the call or the module turns out to have changed."""
-        known = self._known[branch]
-        if len(known) < 2 or not known[-1].step < index < self.steps:
+        history = self._histories.get(branch)
+        if not (history and history.moves and history.last.step < index < self.steps):
             return False
         last_due = self.full_steps[bisect.bisect_right(self.full_steps, index) - 1]
-        return known[-1].step >= last_due
+        return history.last.step >= last_due
 
     @contextlib.contextmanager
-    def step(self, module: nn.Module, index: int, branch: Hashable = None) -> Iterator[Step]:
-        """Call `module` once inside. It runs in full if its shapes, settings or weights have changed."""
-        step = Step(forecast=self._forecast(index, branch) if self.will_skip(index, branch) else None)
-        with caching(module, step) if self.can_gain else contextlib.nullcontext():
+    def step(self, module: nn.Module, index: int, branch: Hashable, latents: Tensor) -> Iterator[Step]:
+        """Call `module` once inside, on these latents. It runs in full if its shapes, settings or weights changed."""
+        if not self.can_gain:
+            yield Step()
+            return
+        with caching(module, Step(forecast=self._forecast(index, branch, latents))) as step:
             yield step
         if step.skipped:
             self.skipped_calls += 1
+        elif step.feature:
+            self._remember(index, branch, latents, step.feature)
         else:
-            self._remember(index, branch, step.feature)
+            self._histories.pop(branch, None)
 
     def forget(self) -> None:
         """For a change that the module cannot see, such as another prompt. The next two steps run in full."""
-        self._known.clear()
+        self._histories.clear()
 
-    def _forecast(self, index: int, branch: Hashable) -> Feature:
-        older, newer = self._known[branch]
-        ahead = (index - newer.step) / (newer.step - older.step)
-        values = torch.lerp(older.feature.values, newer.feature.values, 1 + self._policy.damping * ahead)
-        return newer.feature._replace(values=values)
+    def _forecast(self, index: int, branch: Hashable, latents: Tensor) -> Feature | None:
+        if not self.will_skip(index, branch):
+            return None
+        history = self._histories[branch]
+        if history.last.latents.shape != (len(latents), latents[0].numel()):
+            return None
+        return Feature(forecast(history, index, latents, self._policy), history.origin)
 
-    def _remember(self, index: int, branch: Hashable, feature: Feature | None) -> None:
-        if feature is None:
-            self._known[branch] = []
-            return
+    def _remember(self, index: int, branch: Hashable, latents: Tensor, feature: Feature) -> None:
         self.has_had_feature = True
-        alike = [known for known in self._known[branch] if known.feature.origin == feature.origin]
-        earlier = [known for known in alike if known.step < index]
-        self._known[branch] = [*earlier[-1:], Known(index, feature)]
+        now = State(index, _flat(latents).clone(), feature.values)
+        history = self._histories.get(branch)
+        moves: list[State] = []
+        if history and history.origin == feature.origin and history.last.step <= index:
+            if history.last.step == index:  # a second call of one step, with no branch of its own
+                return
+            last = history.last
+            move = State(index - last.step, now.latents - last.latents, now.feature - last.feature)
+            moves = [*history.moves, move][-self._policy.moves :]
+        self._histories[branch] = History(feature.origin, now, moves)
+
+
+def _flat(latents: Tensor) -> Tensor:
+    return latents.flatten(1).float()

@@ -83,9 +83,11 @@ class CachedLoop:
             return
         self._call.close()  # if the pipeline went on after an error
         branch = Branch(module, self._calls[module])
-        self._forget_if_changed(branch, *inputs)
+        args, kwargs = inputs
+        latents = _latents(args, kwargs)
+        self._forget_if_changed(branch, latents, kwargs)
         if module in self._denoisers:
-            self._step = self._call.enter_context(self._cache.step(module, self._index, branch))
+            self._step = self._call.enter_context(self._cache.step(module, self._index, branch, latents))
         elif self._residuals.get(branch) and self._denoiser_will_skip():
             self._call.enter_context(caching(module, Step(dropped_outputs=tuple(self._residuals[branch]))))
 
@@ -117,10 +119,10 @@ class CachedLoop:
             self._residuals[branch] = {i: leaf.clone() for i, leaf in enumerate(leaves) if self._is_unread[i]}
         return output
 
-    def _forget_if_changed(self, branch: Branch, args: Args, kwargs: Kwargs) -> None:
+    def _forget_if_changed(self, branch: Branch, latents: Tensor, kwargs: Kwargs) -> None:
         """The compiler notices new weights and settings. These are changes in the arguments."""
         prompt = kwargs.get("encoder_hidden_states")
-        watched = [args[:1], kwargs.get("hidden_states"), kwargs.get("conditioning_scale")]
+        watched = [latents, kwargs.get("conditioning_scale")]
         sizes_and_scales = [x.shape if isinstance(x, Tensor) else x for x in tree_leaves(watched)]
         last = self._conditions.get(branch)
         same_prompt = last is not None and last.prompt is prompt
@@ -142,6 +144,12 @@ class CachedLoop:
         if not self._cache.has_had_feature:
             return "the denoiser does not run as one compiled graph, or has no deep part to leave out"
         return "the denoiser's weights, settings or inputs changed from step to step"
+
+
+def _latents(args: Args, kwargs: Kwargs) -> Tensor:
+    """Every denoiser takes them first, under one name or another."""
+    given = [*args[:1], kwargs.get("sample"), kwargs.get("hidden_states"), kwargs]
+    return next(leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor))
 
 
 def _residual_paths(kwargs: Kwargs) -> list[str]:
