@@ -1,8 +1,11 @@
 """Lowers a graph to PyTorch's core ops with symbolic sizes, and has AOTInductor package it."""
 
 import io
+import shlex
+import sysconfig
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from torch._dynamo.source import ConstantSource
 from torch._inductor import aot_compile
 from torch._inductor.exc import CppCompileError, InductorError, InvalidCxxCompiler
 from torch._inductor.package import package_aoti
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -23,6 +27,8 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.utils.types import Args, Kwargs
 
 NEEDS = "\nIt needs a C++ compiler, and for a GPU the CUDA toolkit. The default backend needs neither."
+
+CONTRACTION = "cpp.enable_floating_point_contract_flag"
 
 _building = threading.Lock()  # Inductor's settings are the whole process's
 
@@ -54,7 +60,7 @@ def build(
                 examples.add_input(tensor, node)
         lowered = make_fx(forward, tracing_mode="symbolic")(*examples.tensors)
         options = {**_defaults(piece, examples.sizes), **settings, "aot_inductor.package": True}
-        archive = _compile(lowered, examples.tensors, options)
+        archive = _compile(lowered, examples.tensors, _without_local_paths(options))
     return examples.guards(), archive
 
 
@@ -120,6 +126,18 @@ def _defaults(piece: Piece, sizes: list[int | SymInt]) -> dict[str, object]:
         # That code only launches kernels, and is slow to optimize.
         "aot_inductor.compile_wrapper_opt_level": "O0",
     }
+
+
+def _without_local_paths(options: Kwargs) -> Kwargs:
+    """The C++ compiler writes its sources' paths into error messages and line tables.
+
+    Not every PyTorch has an option for more flags, so these follow one that ends up in each command as it is.
+    A cache folder of the user's choice is left out: Inductor keeps 300 MB of precompiled headers for each set of flags.
+    """
+    folders = (Path(torch.__file__).parents[1], sysconfig.get_path("include"), default_cache_dir())
+    flags = shlex.join(f"-ffile-prefix-map={folder}=." for folder in folders)
+    contraction = options.get(CONTRACTION, torch._inductor.config.cpp.enable_floating_point_contract_flag)
+    return options | {CONTRACTION: f"{contraction} {flags}"}
 
 
 def _whole(like: Fixed, tensors: Iterator[Tensor]) -> Fixed:

@@ -4,6 +4,7 @@ import copy
 import io
 import shutil
 import zipfile
+from pathlib import Path
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from diffusers import UNet2DConditionModel
 from PIL import Image
 from torch import nn
 from torch._inductor.exc import InductorError, InvalidCxxCompiler
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 import onediff_sd as od
 from onediff_sd.backends.inductor import building
@@ -60,6 +62,10 @@ def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds
     contents = graph_file.read(tmp_path / "graph")
     archive = zipfile.ZipFile(io.BytesIO(Package.from_json(contents["built"][0]).archive))
     assert [name for name in archive.namelist() if name.endswith(".cpp")] == []
+    packaged = b"".join(map(archive.read, archive.namelist()))
+    if device.type == "cpu":  # for a GPU, Inductor itself writes the kernels' paths into the source
+        assert str(Path(torch.__file__).parent).encode() not in packaged
+        assert default_cache_dir().encode() not in packaged
     contents["built"][0][0] = "an older CPU"
     graph_file.write(tmp_path / "graph", contents)
     elsewhere = od.oneflow_compile(first, backend="inductor")
