@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.kernels.int8 import Int8Weight, along
+from onediff_sd.kernels.int8 import Int8Weight, Weight, along
 from onediff_sd.kernels.merge_lora import merge_lora
-
-Weight = Tensor | Int8Weight
 
 
 class Update:

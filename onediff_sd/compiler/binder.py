@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.adapters import Weight, merge
+from onediff_sd.compiler.adapters import merge
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.weights import int8_of, stacked, storage_of, watch
 from onediff_sd.ir.graph import Slot
-from onediff_sd.kernels.int8 import Int8Weight
+from onediff_sd.kernels.int8 import Int8Weight, Weight
 from onediff_sd.kernels.layout import memory_format_of
 
 

@@ -6,13 +6,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.adapters import Weight
 from onediff_sd.compiler.binder import Binder, addresses
 from onediff_sd.compiler.guards.snapshot import MemorySnapshot
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.program import Program
 from onediff_sd.compiler.weights import int8_of
 from onediff_sd.kernels.checksum import Checksum
+from onediff_sd.kernels.int8 import Weight
 
 
 class Bindings:

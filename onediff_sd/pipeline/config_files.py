@@ -7,13 +7,11 @@ from pathlib import Path
 
 from onediff_sd.utils.types import JsonObject
 
-Config = JsonObject
-
 PATH_KEY_ENDINGS = ("_path", "_file", "_dir")  # as `_name_or_path` and a tokenizer's `vocab_file`
 
 
 @contextlib.contextmanager
-def editing(path: Path) -> Iterator[Config]:
+def editing(path: Path) -> Iterator[JsonObject]:
     """The file's contents, which are written back when the block ends."""
     config = json.loads(path.read_bytes())
     yield config
@@ -27,7 +25,7 @@ def remove_local_paths(folder: Path) -> None:
             _remove_paths(config)
 
 
-def _remove_paths(config: Config) -> None:
+def _remove_paths(config: JsonObject) -> None:
     for key, value in list(config.items()):
         if isinstance(value, dict):
             _remove_paths(value)

@@ -12,11 +12,11 @@ import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-from onediff_sd.compiler.adapters import Change, Weight, floats_of, merge
+from onediff_sd.compiler.adapters import Change, floats_of, merge
 from onediff_sd.compiler.weights import acts_on_its_own, watch
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.generation.loras.changes import Place
-from onediff_sd.kernels.int8 import Int8Weight, values_of
+from onediff_sd.kernels.int8 import Int8Weight, Weight, values_of
 from onediff_sd.quant.selection import without_adapters
 from onediff_sd.quant.weights.fused_deltas import FusedDeltas
 from onediff_sd.quant.weights.tensor import QuantizedWeight
