@@ -130,3 +130,7 @@ def test_a_float_model_that_loads_an_8_bit_state_stays_float(unet):
     controlnet = diffusers.ControlNetModel.from_unet(unet)
     for model in (still, moving, controlnet):
         assert not weights_at_8_bits(od.oneflow_compile(model))
+
+
+def test_a_model_on_the_meta_device_has_a_state(unet):
+    assert all(tensor.is_meta for tensor in unet.to("meta").state_dict().values())

@@ -17,6 +17,7 @@ from tests.sweep.arithmetic import eager_flops
 IN_PARTS = {
     "AutoencoderKLQwenImage",
     "AutoencoderKLWan",
+    "GlmImageTransformer2DModel",
     "HiDreamImageTransformer2DModel",
     "HunyuanVideo15Transformer3DModel",
     "Lumina2Transformer2DModel",

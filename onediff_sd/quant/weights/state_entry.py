@@ -44,7 +44,7 @@ class StateEntry(Tensor):
 
     floats: Tensor
     layer: weakref.ref[nn.Module]  # a saved state must not keep the GPU's memory
-    source: Source | None  # None for a view
+    source: Source | None  # None for a view, and on the meta device
 
     @classmethod
     def of(

@@ -210,7 +210,7 @@ def _give_floats(layer: nn.Module, state: dict[str, Tensor], prefix: str, metada
     if isinstance(weight, QuantizedWeight) and weight is not layer.weight:  # `keep_vars` asks for the parameter itself
         with ordinary_tensors():
             floats = weight.floats()
-            source = Source(f"{prefix}weight", weight.int8)
+            source = None if weight.is_meta else Source(f"{prefix}weight", weight.int8)
             state[f"{prefix}weight"] = StateEntry.of(floats, floats, weakref.ref(layer), source)
 
 
