@@ -1,7 +1,5 @@
 """Each of diffusers' model classes against its plain self, in float and at 8 bits."""
 
-import copy
-
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -17,6 +15,7 @@ from tests.sweep.arithmetic import eager_flops
 IN_PARTS = {
     "AutoencoderKLQwenImage",
     "AutoencoderKLWan",
+    "AutoencoderOobleck",
     "GlmImageTransformer2DModel",
     "HiDreamImageTransformer2DModel",
     "HunyuanVideo15Transformer3DModel",
@@ -24,8 +23,10 @@ IN_PARTS = {
     "MochiTransformer3DModel",
     "OmniGenTransformer2DModel",
 }
+# The old `weight_norm` puts a hook on each of its convolutions, so all of those run in Python.
+HOOKED = "AutoencoderOobleck"
 # No Linear or Conv2d layer in these reads a norm, an activation or an attention.
-NO_8_BITS = {"AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo"}
+NO_8_BITS = {"AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo", "AutoencoderOobleck"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:In CPU autocast")
 
@@ -34,7 +35,7 @@ class Subject:
     def __init__(self, name):
         self.name = name
         self.plain = tiny.model(name)
-        self.model = copy.deepcopy(self.plain)
+        self.model = tiny.model(name)
         if name in tiny.AUTOENCODERS:
             self.model.encoder = od.oneflow_compile(self.model.encoder)
             self.model.decoder = od.oneflow_compile(self.model.decoder)
@@ -46,8 +47,12 @@ class Subject:
     @torch.no_grad()
     def run(self, model, seed):
         """All its outputs, in one row."""
-        outputs = pytree.tree_leaves(model(**tiny.arguments(self.name, seed)))
-        return torch.cat([x.flatten() for x in outputs if torch.is_tensor(x)])
+        arguments = tiny.arguments(self.name, seed)
+        if self.name == "VQModel":  # its codebook would make a jump of any rounding
+            outputs = model.decode(model.encode(arguments["sample"]).latents, force_not_quantize=True)
+        else:
+            outputs = model(**arguments)
+        return torch.cat([x.flatten() for x in pytree.tree_leaves(outputs) if torch.is_tensor(x)])
 
     def captures(self):
         return [reason for module in self.compiled for reason in module.graph_stats().captures]
@@ -77,7 +82,8 @@ def test_it_equals_its_plain_self(subject, record_property):
     record_property("captures", len(captures))
     assert subject.captures() == captures
     assert bool(subject.obstacle()) == (subject.name in IN_PARTS), subject.obstacle()
-    assert compiled > (0.5 if subject.name in IN_PARTS else 0.99)  # a VAE has two small layers outside its halves
+    if subject.name != HOOKED:
+        assert compiled > (0.5 if subject.name in IN_PARTS else 0.99)  # a VAE has two small layers outside its halves
 
 
 def test_at_8_bits(subject, record_property):

@@ -386,8 +386,9 @@ def _taken_by(function, values):
 def model(name):
     """Every weight is random: many classes start their last layers at zero, which would hide all before them."""
     kind = getattr(diffusers, name)
-    made = kind(**_taken_by(kind.__init__, SETTINGS | MODELS[name].settings))
     torch.manual_seed(0)
+    made = kind(**_taken_by(kind.__init__, SETTINGS | MODELS[name].settings))
+    torch.manual_seed(0)  # again, so that the weights do not depend on how a class starts its own
     for key, weight in made.requires_grad_(False).named_parameters():
         if weight.ndim > 1:
             weight.normal_(std=(2 * weight[0].numel()) ** -0.5)
