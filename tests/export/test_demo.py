@@ -35,7 +35,7 @@ def exported(command):
 
 @pytest.fixture(scope="module")
 def pipe():
-    return od.load_pipeline("demo", device="cpu")
+    return od.load_pipeline("demo", device="cpu", ignores=["vae"])  # the exported decoder is float
 
 
 def generate(folder, prompt, latents, steps=20, guidance=7.5):

@@ -13,9 +13,9 @@ from onediff_sd import OneDiffError
 from onediff_sd.cli import main
 from onediff_sd.export import folder
 from tests import models
-from tests.cli.test_single_file import original_layout
 from tests.export.common import session, write_module
 from tests.models import relative_error
+from tests.single_files import original_layout
 
 
 def test_large_weights_go_beside_the_graph_and_move_with_it(tmp_path, monkeypatch):

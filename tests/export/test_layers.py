@@ -15,9 +15,9 @@ from tests.models import relative_error
 
 
 def eight_bit(layer, gain, static, format="int8"):
-    install(
-        layer, QuantizedWeight.holding(round_weight(layer.weight, gain, static, FORMATS[format]), layer.weight.dtype)
-    )
+    int8 = round_weight(layer.weight, gain, static, FORMATS[format])
+    int8.sums = None  # so that ours takes no zero point either: TensorRT allows none
+    install(layer, QuantizedWeight.holding(int8, layer.weight.dtype))
     return layer
 
 
