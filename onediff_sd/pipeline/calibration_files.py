@@ -13,7 +13,7 @@ from torch import nn
 from onediff_sd.errors import CalibrationError, notice_once
 from onediff_sd.pipeline.models import OWN_CALIBRATION, file_names, is_on_hub, model_file
 from onediff_sd.quant.calibration.file import Calibration, is_part_file
-from onediff_sd.quant.calibration.fingerprint import changed_layer, made_for
+from onediff_sd.quant.calibration.fingerprint import changed_layer, has_same_shapes, made_for
 
 FOLDER = Path("calibration")  # in the working directory
 DIGEST_LENGTH = 12
@@ -59,7 +59,7 @@ class CalibrationSearch:
     def find(self, denoiser: nn.Module) -> Calibration:
         """The model's own file, else the one written for its path, else any that was written for these weights."""
         changed = self._expected and changed_layer(self._expected, denoiser)
-        if self._expected and not changed:
+        if self._expected and not changed and has_same_shapes(self._expected, denoiser):
             if self._own and self._written.is_file():
                 notice_once(
                     f"{self._model} has its own calibration, which wins over {self._written} "
@@ -78,6 +78,8 @@ class CalibrationSearch:
                 f"so {self._model} is another model now.\nMake a new one with {self._command()}. "
                 f"A fine-tune may share the old one, if it is named: --calibration {self._expected.path}"
             )
+        if self._expected:  # it is another architecture's, and applying it tells which layer does not fit
+            return self._expected
         raise self._missing()
 
     def _missing(self) -> CalibrationError:

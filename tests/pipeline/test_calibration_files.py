@@ -97,6 +97,14 @@ def test_a_file_is_found_by_the_weights_past_a_stale_one_and_foreign_ones():
         found("model")
 
 
+def test_a_model_that_was_moved_over_one_of_another_architecture_finds_its_file():
+    od.Calibration({"no.such.layer": next(iter(calibration().layers.values()))}).save(calibration_path("model"))
+    with pytest.raises(od.CalibrationError, match=r"no\.such\.layer is not a Linear"):
+        od.load_pipeline("model")
+    calibration().save(calibration_path("before the move"))
+    assert found("model") == calibration_path("before the move")
+
+
 def test_a_decoders_file_serves_only_its_own_vae(whole, caplog):
     whole.save(OWN)
     layers = set(whole.parts["vae_decoder"].layers)
