@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import onediff_sd as od
-from onediff_sd.batch import fingerprints
+from onediff_sd.generation import fingerprints
 from onediff_sd.pipeline.calibration_files import CalibrationSearch, calibration_path
 from onediff_sd.quant.calibration.fingerprint import made_for
 from onediff_sd.quant.calibration.statistics import measure
