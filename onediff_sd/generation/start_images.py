@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 import threading
 from collections.abc import Iterator
 
@@ -24,9 +25,25 @@ _lazy_decoding = threading.Lock()
 
 def upright_size(source: ImageSource) -> Size:
     with _opened(source) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
+        turned = _orientation(image) in QUARTER_TURNS
         swapped = turned and image.format != "TIFF"  # Pillow gives a TIFF's size upright
         return (image.height, image.width) if swapped else image.size
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """A copy without the metadata, which Pillow would write again and fail on where it is damaged."""
+    bare = image.copy()  # a TIFF turns itself as it loads
+    bare.info = {name: image.info[name] for name in ("icc_profile", "transparency") if name in image.info}
+    bare.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+    ImageOps.exif_transpose(bare, in_place=True)
+    return bare
+
+
+def _orientation(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, struct.error):  # viewers show such a file as it is stored
+        return None
 
 
 def read_image(source: ImageSource, size: Size | None = None) -> Image.Image:
@@ -90,7 +107,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
 
 def _read_rgba(source: ImageSource) -> Image.Image:
     with _opened(source) as opened:
-        image = _at_8_bits(ImageOps.exif_transpose(opened))
+        image = _at_8_bits(upright(opened))
         rgba = image.convert("RGBA")
         if profile := opened.info.get("icc_profile"):
             alpha = rgba.getchannel("A")

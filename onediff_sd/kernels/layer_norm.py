@@ -70,7 +70,7 @@ def layer_norm(
     launch(
         layer_norm_rows,
         (samples * cdiv(rows // samples, block_rows),),
-        warps=min(8, max(2, head // 512)),
+        warps=1 if head <= 1024 else min(8, head // 512),  # one warp sums a row with no barrier
         x=dense(x),
         gate=for_each_sample(gate),
         skip=dense(skip),

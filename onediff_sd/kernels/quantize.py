@@ -97,7 +97,7 @@ def quantize(
     launch(
         quantize_rows,
         (cdiv(rows, block_rows),),
-        warps=min(16, max(4, head // 1024)),
+        warps=min(16, max(1, head // 1024)),  # one warp finds a row's peak with no barrier
         x=joined,
         gain=to.gain,
         out=out,
@@ -158,11 +158,10 @@ def quantize_in_bounds(
     scale = empty((batch,), torch.float32, device)
     zero = empty((batch,), torch.int32, device) if asymmetric else None
     programs = batch * cdiv(x.C, BLOCK_CHANNELS)
-    chunk_pixels, chunks = chunked(math.prod(out.shape[1:-1]), programs, 1 << 15, device, per_sm=6)
+    chunk_pixels, chunks = chunked(math.prod(out.shape[1:-1]), programs, 1 << 15, device, per_sm=12)
     launch(
         quantize_samples,
         (programs, chunks),
-        stages=3,
         x=x,
         affine=affine,
         gain=to.gain,
@@ -275,6 +274,17 @@ def measure_samples(
     tl.store(own + 1, tl.max(high))
 
 
+@jit
+def _load_padded(
+    x: Joined, sample: Value, padded: Value, end: Value, channels: Value, height: Value, width: Value, padding: Value
+) -> Value:
+    """The pixels at these places of the padded image, and which of them are not padding."""
+    line = padded // (width + 2 * padding) - padding
+    column = padded % (width + 2 * padding) - padding
+    inside = (padded < end) & (line >= 0) & (line < height) & (column >= 0) & (column < width)
+    return load_joined(x, (sample * height + line) * width + column, inside, channels[None, :]), inside
+
+
 @jit(do_not_specialize=["bound_count", "height", "width", "padding"])
 def quantize_samples(
     x: Joined,
@@ -294,8 +304,17 @@ def quantize_samples(
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Each program writes one block of channels over one chunk of a sample's padded pixels."""
+    """Each program writes one block of channels over one chunk of a sample's padded pixels.
+
+    It loads one block of pixels ahead, so the first load runs while the range is found.
+    """
     sample, block, channels = sample_and_channels(x.C, BLOCK_C)
+    padded_pixels = (height + 2 * padding) * (width + 2 * padding)
+    first = tl.program_id(1) * chunk_pixels
+    end = tl.minimum(first + chunk_pixels, padded_pixels)
+    block_pixels = tl.arange(0, BLOCK_PIXELS)[:, None]
+    ahead, inside_ahead = _load_padded(x, sample, first + block_pixels, end, channels, height, width, padding)
+
     exists = channels < x.C
     gains = tl.load(gain + channels, exists, 0.0)
     if affine is not None:
@@ -318,15 +337,11 @@ def quantize_samples(
     tl.store(scale + sample, step, leads)
     gains = (gains / step)[None, :]
 
-    padded_width = width + 2 * padding
-    padded_pixels = (height + 2 * padding) * padded_width
-    first = tl.program_id(1) * chunk_pixels
-    for start in tl.range(first, tl.minimum(first + chunk_pixels, padded_pixels), BLOCK_PIXELS, num_stages=4):
-        padded = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
-        line = padded // padded_width - padding
-        column = padded % padded_width - padding
-        inside = (line >= 0) & (line < height) & (column >= 0) & (column < width)
-        y = load_joined(x, (sample * height + line) * width + column, inside, channels[None, :]).to(tl.float32)
+    for start in range(first, end, BLOCK_PIXELS):
+        padded = start + block_pixels
+        y = ahead.to(tl.float32)
+        inside = inside_ahead
+        ahead, inside_ahead = _load_padded(x, sample, padded + BLOCK_PIXELS, end, channels, height, width, padding)
         if affine is not None:
             y = (y - mean) * slope + offset
         if SILU:

@@ -1,10 +1,8 @@
 """Images on their way in and out. None of this runs on the GPU's thread."""
 
 import base64
-import contextlib
 import dataclasses
 import io
-import struct
 
 from PIL import Image, ImageOps
 
@@ -56,20 +54,11 @@ def _decode(name: str, contents: bytes, max_pixels: int) -> Image.Image:
         image = Image.open(io.BytesIO(contents), formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise too_large
-        image.load()
-        return _upright(image)
+        return start_images.upright(image)
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, SyntaxError, ValueError):  # Pillow's decoders raise all three
         raise ApiError(f"The {name} is not a whole PNG, JPEG or WebP file.", name) from None
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Without its metadata, which Pillow would write again and fail on where it is damaged."""
-    with contextlib.suppress(SyntaxError, struct.error):  # viewers show such a file as it is stored
-        image.getexif()  # the image keeps this, and so knows its orientation
-    image.info = {name: image.info[name] for name in ("icc_profile", "transparency") if name in image.info}
-    return ImageOps.exif_transpose(image)
 
 
 def _white_where_transparent(mask: Image.Image) -> Image.Image:

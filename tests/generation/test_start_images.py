@@ -129,3 +129,11 @@ def test_a_damaged_file_is_refused(tmp_path, contents, message):
     (tmp_path / "a.png").write_bytes(contents)
     with pytest.raises(OneDiffError, match=rf"a\.png.*{message}"):
         start_images.read_image(tmp_path / "a.png")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("exif", [b"Exif\0\0not a TIFF header", b"Exif\0\0MM\0*\0"])
+def test_damaged_exif_is_ignored(exif, tmp_path):
+    photo().save(tmp_path / "a.png", exif=exif)
+    assert start_images.upright_size(tmp_path / "a.png") == photo().size
+    assert start_images.read_image(tmp_path / "a.png").tobytes() == photo().tobytes()
