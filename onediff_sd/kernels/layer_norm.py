@@ -59,6 +59,7 @@ def layer_norm(
     channels = x.shape[-1]
     head, tail = row_blocks(channels)
     block_rows = max(1, 2048 // head)
+    fits_one_warp = head <= 1024 and 4 * tail <= head  # which sums a row with no barrier; more would spill
     out = empty(x.shape, to.values.dtype if to else x.dtype, x.device)
     scale = empty((rows,), torch.float32, x.device) if to and not to.static else None
     total = None if skip is None else empty(x.shape, x.dtype, x.device)
@@ -70,7 +71,7 @@ def layer_norm(
     launch(
         layer_norm_rows,
         (samples * cdiv(rows // samples, block_rows),),
-        warps=1 if head <= 1024 else min(8, head // 512),  # one warp sums a row with no barrier
+        warps=1 if fits_one_warp else min(8, max(2, head // 512)),
         x=dense(x),
         gate=for_each_sample(gate),
         skip=dense(skip),
