@@ -10,7 +10,7 @@ from onediff_sd.errors import notice_once
 from onediff_sd.kernels.jit.language import HAS_TRITON
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-VERIFIED = {(90, "3.6")}  # the GPU generations and Triton releases on which the op tests have passed
+VERIFIED = {(90, "3.6"), (90, "3.9")}  # GPU generations and Triton releases on which the op tests have passed
 
 
 class Gpu(NamedTuple):
