@@ -62,9 +62,7 @@ class ModelOptions:
 
     @property
     def parts_left_in_float(self) -> list[str]:
-        """The decoder's layers were chosen for the rounding of our kernels, and the other backends' is coarser."""
-        is_coarser = self.compile and self.backend != "fused"
-        return ["vae"] if self.vae_bits == 16 or is_coarser else []
+        return ["vae"] if self.vae_bits == 16 else []
 
     def check(self) -> None:
         """Find what is contradictory, missing or damaged before the model is loaded."""

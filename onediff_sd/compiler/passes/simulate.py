@@ -1,6 +1,6 @@
 """Finds ATen's linears and convolutions with 8-bit weights, for a backend that computes in floats.
 
-Leaves their input rounded as `quantize` would round it, but with no zero point, and scaled back.
+Leaves their input rounded as `quantize` would round it, and scaled back.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,7 +19,7 @@ def simulate_rounding(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     for layer in list(graph.nodes):
         names = names_of(layer.args[1]) if layer.target in (aten.linear.default, aten.conv2d.default) else ()
         if names and (weight := int8.get(names[0])) and (axes := _range_axes(layer)):
-            key = (source(layer), axes, weight.static, weight.values.dtype, *weight.gain.tolist())
+            key = (source(layer), axes, weight.static, weight.sums is None, weight.values.dtype, *weight.gain.tolist())
             if key not in rounded:
                 rounded[key] = _rounded(layer, weight, axes)
             layer.update_arg(0, rounded[key])
@@ -51,13 +51,23 @@ def _rounded(layer: fx.Node, weight: Int8Weight, axes: tuple[int, ...]) -> fx.No
     y = then(aten.mul.Tensor, then(aten.to.dtype, x, torch.float32), gain)
     if not weight.static:
         ranges = [1 if axis in axes else size for axis, size in enumerate(whole, -len(whole))]
-        largest = then(aten.amax.default, then(aten.abs.default, y), list(axes), True, shape=ranges)
-        scale = then(aten.div.Tensor, largest, 127, shape=ranges)
+
+        def reach(values: fx.Node) -> fx.Node:
+            largest = then(aten.amax.default, values, list(axes), True, shape=ranges)
+            return then(aten.clamp_min.default, largest, 0, shape=ranges)
+
+        if weight.sums is None:
+            scale = then(aten.div.Tensor, reach(then(aten.abs.default, y)), 127, shape=ranges)
+        else:
+            span = then(aten.add.Tensor, reach(y), reach(then(aten.neg.default, y)), shape=ranges)
+            scale = then(aten.div.Tensor, span, 255, shape=ranges)
         scale = then(aten.clamp_min.default, scale, MIN_SCALE, shape=ranges)
         y = then(aten.div.Tensor, y, scale)
     if weight.values.dtype == FP8:
         y = then(aten.to.dtype, then(aten.clamp.default, y, -448, 448), FP8, dtype=FP8)
         y = then(aten.to.dtype, y, torch.float32)
+    elif weight.sums is not None:  # the zero point is a whole number of steps, so it cancels
+        y = then(aten.round.default, y)
     else:
         y = then(aten.clamp.default, then(aten.round.default, y), -127, 127)
     if scale is not None:

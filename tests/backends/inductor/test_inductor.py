@@ -153,6 +153,16 @@ def test_a_unet_package_serves_other_sizes(device, builds):
     assert len(builds) == 1
 
 
+@torch.no_grad()
+def test_an_8_bit_decoder_rounds_as_on_our_kernels():
+    decoder = od.load_pipeline("demo", device="cpu").vae.decoder
+    floats = od.load_pipeline("demo", bits=16, device="cpu").vae.decoder
+    latents = torch.randn(2, 4, 8, 8)
+    own_error = relative_error(decoder(latents), floats(latents))
+    compiled = od.oneflow_compile(decoder, backend="inductor")
+    assert own_error / 2 < relative_error(compiled(latents), floats(latents)) < 1.15 * own_error
+
+
 def test_torchao_fp8_weights(device, builds):
     quantization = pytest.importorskip("torchao.quantization")
     skip_on_an_old_cpu_backend(device, "do not compile with FP8")

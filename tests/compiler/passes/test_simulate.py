@@ -46,7 +46,6 @@ def test_floats_give_what_the_8_bit_ops_give(kind, static, dtype):
     layer = quantized(LAYERS[kind](), static, dtype)
     x = torch.randn(3, 8, 7, 6) * torch.randn(3, 1, 7, 1).exp() * 3  # ranges differ, and some pass the static one
     x[0] = 0
-    layer.weight.int8.sums = None  # so that it takes no zero point: simulated ranges are symmetric
     torch.testing.assert_close(simulated(layer)(x), layer(x), rtol=1e-4, atol=1e-4)
 
 
