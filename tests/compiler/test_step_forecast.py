@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from onediff_sd.compiler.step_caching import Feature, step_for
-from onediff_sd.compiler.step_forecast import DAMPING, MIN_FULL_STEPS, StepCache, full_steps
+from onediff_sd.compiler.step_forecast import DAMPING, MIN_FULL_STEPS, Policy, StepCache, full_steps
 from tests.models import relative_error
 
 MODULE = torch.nn.Identity()
 STEPS = 30
+EXACT = Policy(ridge=1e-6)  # a ridge pulls the forecast towards the trend
 
 
 def call(cache, index, latents, feature, branch=None, origin="graph"):
@@ -41,7 +42,7 @@ def test_one_step_in_the_interval_runs_in_full(interval):
 
 
 def test_a_feature_that_is_linear_in_the_latents_is_forecast_in_each_branch(device):
-    cache = StepCache(STEPS, 2)
+    cache = StepCache(STEPS, 2, EXACT)
     layers = {branch: torch.randn(8, 5, device=device) for branch in ("prompt", "negative")}
     for index in range(STEPS):
         latents = swinging(index).to(device)
@@ -101,7 +102,7 @@ def test_a_branch_that_missed_a_full_step_makes_up_for_it():
 
 
 def test_a_repeated_index_is_no_move():
-    cache = StepCache(STEPS, 2)
+    cache = StepCache(STEPS, 2, EXACT)
     for index in (half // 2 for half in range(2 * STEPS)):
         forecast = call(cache, index, swinging(index), swinging(index))
         assert forecast is None or relative_error(forecast, swinging(index)) < 1e-3
