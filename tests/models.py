@@ -120,7 +120,8 @@ def ip_adapter(unet):
 
 def lora(module, targets, rank=4, size=0.3, part="unet", seed=0):
     """What `load_lora_weights` takes. It changes each layer whose name ends in a target by `size` of its weight."""
-    generator, weights = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
     for name, layer in module.named_modules():
         if name.endswith(targets):
             rows, *rest = layer.weight.shape
@@ -141,7 +142,8 @@ def fine_tuned(module, seed=0):
 
 def projection(actual, expected):
     """How much of `expected` is in `actual`. Noise hardly moves it."""
-    actual, expected = actual.double().flatten(), expected.double().flatten()
+    actual = actual.double().flatten()
+    expected = expected.double().flatten()
     return (actual @ expected / (expected @ expected)).item()
 
 

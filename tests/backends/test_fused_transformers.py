@@ -88,7 +88,8 @@ def test_a_flux_pipeline_with_a_lora_and_at_8_bits():
         small = {"height": 32, "width": 48, "max_sequence_length": 12, "num_inference_steps": 2, "output_type": "pt"}
         return 2 * pipe("a star", generator=torch.Generator().manual_seed(0), **small | call).images - 1
 
-    plain, pipe = pipelines.flux(), od.compile_pipe(pipelines.flux())
+    plain = pipelines.flux()
+    pipe = od.compile_pipe(pipelines.flux())
     assert relative_error(generate(pipe), before := generate(plain)) < 1e-4
     assert len(captures_of(pipe)) == 4  # both text encoders, the transformer and the decoder
     od.quantize(pipe, od.calibrate(plain, prompt="a ring", height=32, width=32, max_sequence_length=12))

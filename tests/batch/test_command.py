@@ -38,7 +38,8 @@ def batch(command, model):
 @pytest.fixture
 def calls(monkeypatch):
     """The seeds of each batch that is generated."""
-    seen, generate = [], sampling.generate
+    seen = []
+    generate = sampling.generate
     monkeypatch.setattr(
         sampling,
         "generate",
@@ -92,7 +93,8 @@ def test_the_demo_at_8_bits_generates_each_prompt_and_saves_graphs_for_the_next_
 def test_like_rows_are_generated_together_and_each_as_it_would_be_alone(batch, command, model, calls):
     save_lora("all.safetensors", seed=1)
     save_lora("a.safetensors")
-    hostile, lora = '../../x"; $(ls)\n雪', "a.safetensors:0.5"
+    hostile = '../../x"; $(ls)\n雪'
+    lora = "a.safetensors:0.5"
     write_rows(
         {"lora": lora}, {"size": "48x32"}, {"prompt": hostile}, {"lora": lora}, {"size": 32, "seed": 70}, {"steps": 3}
     )
@@ -115,7 +117,9 @@ def test_sdxl_rows_with_and_without_a_negative_prompt(batch, command):
 
 
 def test_a_batch_is_written_while_the_next_is_generated(batch, monkeypatch):
-    second_began, generate, encoded = threading.Event(), sampling.generate, image_files.encoded
+    second_began = threading.Event()
+    generate = sampling.generate
+    encoded = image_files.encoded
 
     def generating_marked(pipe, seeds, device, **rest):
         if seeds == [2]:

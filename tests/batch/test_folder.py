@@ -61,7 +61,8 @@ def test_killed_at_any_moment_it_finishes_the_rest():
     script = KILLED.replace("ROWS", repr(ROWS))
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
     finish()
-    whole, counts = {path.name: path.read_bytes() for path in Path("out").iterdir()}, set()
+    whole = {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    counts = set()
     for folder in Path("killed").iterdir():
         before = images(folder)
         counts.add(len(before))

@@ -24,7 +24,8 @@ from tests.regional.common import SIZES, Recorder, fresh_dynamo  # noqa: F401
 
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
-    tokenizer, folder = transformers.CLIPTokenizer.from_pretrained(DEMO / "tokenizer"), tmp_path_factory.mktemp("aura")
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(DEMO / "tokenizer")
+    folder = tmp_path_factory.mktemp("aura")
     text = transformers.UMT5Config(vocab_size=len(tokenizer), d_model=64, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     vae = diffusers.AutoencoderKL(
         block_out_channels=(8,) * 4,
@@ -40,8 +41,10 @@ def pipeline(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gguf_file(tmp_path_factory):
     """The tiny AuraFlow, quantized and written by GGUF's own library."""
-    model, path = transformer("auraflow", tiny=True), tmp_path_factory.mktemp("gguf") / "auraflow-Q8_0.gguf"
-    writer, q8_0 = gguf.GGUFWriter(path, "aura"), gguf.GGMLQuantizationType.Q8_0
+    model = transformer("auraflow", tiny=True)
+    path = tmp_path_factory.mktemp("gguf") / "auraflow-Q8_0.gguf"
+    writer = gguf.GGUFWriter(path, "aura")
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
     for key, weight in model.state_dict().items():
         if key in gguf_weights.quantized_keys(model):
             writer.add_tensor(key, gguf.quantize(weight.numpy(), q8_0), raw_dtype=q8_0)
@@ -158,8 +161,10 @@ def test_a_damaged_gguf_file_is_named(bench, pipeline, gguf_file, tmp_path):
 @pytest.mark.parametrize("strategy", ["eager", "full", "regional", "hierarchical"])
 @torch.no_grad()
 def test_auraflow_from_gguf(strategy, pipeline, gguf_file):
-    plain, recorder = transformer("auraflow", tiny=True), Recorder()
-    arguments, where = step_arguments("auraflow", plain, SIZES[0]), {"config": str(pipeline / "transformer")}
+    plain = transformer("auraflow", tiny=True)
+    recorder = Recorder()
+    arguments = step_arguments("auraflow", plain, SIZES[0])
+    where = {"config": str(pipeline / "transformer")}
     expected = gguf_weights.load(type(plain), str(gguf_file), torch.float32, **where)(**arguments)[0]
     model = gguf_weights.as_q8_0(plain)
     assert model.single_transformer_blocks[0].attn.to_q.weight.dtype == torch.uint8
@@ -181,7 +186,8 @@ def test_inductor_gives_plain_tensors_from_gguf_weights(hierarchical, device):
         layer.weight = GGUFParameter(gguf_weights._q8_0(layer.weight), quant_type=gguf.GGMLQuantizationType.Q8_0)
         return torch.nn.Sequential(layer)
 
-    model, x = torch.nn.Sequential(block(), block()).to(device), torch.randn(4, 32, device=device)
+    model = torch.nn.Sequential(block(), block()).to(device)
+    x = torch.randn(4, 32, device=device)
     expected = model(x)
     result = compile_blocks(model, hierarchical=hierarchical)(x)
     assert type(result) is torch.Tensor

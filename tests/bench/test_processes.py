@@ -67,7 +67,8 @@ def test_jobs_prepare_together_and_take_turns_whatever_happens_to_others(tmp_pat
     for finished, figures in processes.run(jobs, parallel=3, timeout=2):
         results[finished.variant] |= figures
 
-    a, b = results["a"], results["b"]
+    a = results["a"]
+    b = results["b"]
     moments = [max(a["prepared"], b["prepared"]), *a["turn"], *b["turn"]]
     assert all(earlier < later for earlier, later in itertools.pairwise(moments))
     assert "--prepare_timeout" in results["stuck"]["failed"]["job"]

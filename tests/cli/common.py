@@ -31,7 +31,8 @@ def assert_red_shape_on_snow(image):
     red, green, blue = np.moveaxis(image, 2, 0)
     shape = (red > 120) & (green < 70) & (blue < 70)
     assert 0.04 < shape.mean() < 0.3
-    ground, sky = np.percentile(image[-32:], 75, axis=(0, 1)), np.median(image[:8], axis=(0, 1))
+    ground = np.percentile(image[-32:], 75, axis=(0, 1))
+    sky = np.median(image[:8], axis=(0, 1))
     assert ground.min() > 200
     assert np.ptp(ground) < 25
     assert 120 < sky[0] < sky[1] < sky[2] < 210

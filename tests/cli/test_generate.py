@@ -55,7 +55,8 @@ def settings(path):
 
 def save_lora(path, layout, channels=64, layer=LAYER):
     generator = torch.Generator().manual_seed(0)
-    down, up = torch.randn(2, channels, generator=generator), torch.randn(channels, 2, generator=generator)
+    down = torch.randn(2, channels, generator=generator)
+    up = torch.randn(channels, 2, generator=generator)
     if layout == "kohya":
         name = f"lora_unet_{layer.replace('.', '_')}"
         tensors = {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up, f"{name}.alpha": torch.tensor(2.0)}
@@ -156,7 +157,9 @@ def test_each_scheduler_generates_the_prompt(generate, name):
 
 
 def test_the_profiler_sees_the_timed_run_alone(generate, monkeypatch):
-    events, sample, profiled = [], sampling.generate, profiling.profiled
+    events = []
+    sample = sampling.generate
+    profiled = profiling.profiled
     monkeypatch.setattr(
         sampling, "generate", lambda *args, **kwargs: events.append("generate") or sample(*args, **kwargs)
     )
@@ -195,7 +198,8 @@ def test_loras_in_both_layouts_are_weighted_and_add_up(generate):
         generate(*PLAIN, *(f"--lora={lora}" for lora in loras))
         return pixels("a.png")
 
-    whole, without = image("kohya.safetensors"), image()
+    whole = image("kohya.safetensors")
+    without = image()
     assert abs(whole - without).max() > 20
     assert abs(image("kohya.safetensors:0.25", "peft.safetensors:0.75") - whole).max() <= 1
     assert np.array_equal(image("peft.safetensors:0"), without)

@@ -150,7 +150,8 @@ def test_a_failed_gate_writes_only_its_report(command):
 def test_integers_keep_their_scales(command):
     # No row reaches 127, so scales computed afresh would differ.
     coarse = {name: LayerCalibration(0, 0, entry.weight_scales * 1.5) for name, entry in calibration().layers.items()}
-    pipe, own = models.sd_pipeline(), od.Calibration(coarse)
+    pipe = models.sd_pipeline()
+    own = od.Calibration(coarse)
     store_as_integers(pipe.unet, own.layers)
     pipe.save_pretrained("model")
     own.save(path := "model/calibrate_info.txt")

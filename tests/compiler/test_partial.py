@@ -23,7 +23,8 @@ from tests.scenarios.twins import Twins, generate, notices, step
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.linear = nn.LayerNorm(8), nn.Linear(8, 8)
+        self.norm = nn.LayerNorm(8)
+        self.linear = nn.Linear(8, 8)
         self.branches = self.counts = False
         self.calls = 0
 
@@ -42,7 +43,8 @@ def model():
 @pytest.fixture
 def traces(monkeypatch):
     """The class of each module that is traced."""
-    traced, capture = [], capturing.capture
+    traced = []
+    capture = capturing.capture
     monkeypatch.setattr(
         capturing, "capture", lambda state, *rest: traced.append(type(state.root)) or capture(state, *rest)
     )
@@ -59,7 +61,8 @@ def switch(name):
 
 def wrap(block):
     """As DeepCache does: it keeps its last output, and leaves the block's own forward there when it is done."""
-    forward, cache = block.forward, {}
+    forward = block.forward
+    cache = {}
 
     def cached(x):
         cache["last"] = forward(x) + cache.get("last", 0)
@@ -113,7 +116,8 @@ def test_a_wrapper_that_is_put_on_for_each_image_is_traced_once(traces):
 
 
 def test_the_plain_module_and_its_copies_stay_plain():
-    plain, x = model().requires_grad_(False), torch.randn(2, 8)
+    plain = model().requires_grad_(False)
+    x = torch.randn(2, 8)
     plain[0][1].branches = True
     compiled = od.oneflow_compile(plain)
     compiled(x)
@@ -168,7 +172,8 @@ def test_an_integer_that_changes_at_every_step_stops_being_captured(calls_a_step
 
 
 def test_a_forward_that_was_wrapped_before_compiling(device):
-    plain, x = model().to(device).requires_grad_(False), torch.randn(2, 8, device=device)
+    plain = model().to(device).requires_grad_(False)
+    x = torch.randn(2, 8, device=device)
     forward = plain.forward
     plain.forward = lambda x: forward(x) + 1
     compiled = od.oneflow_compile(plain)

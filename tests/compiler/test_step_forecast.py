@@ -54,7 +54,8 @@ def test_a_feature_that_is_linear_in_the_latents_is_forecast_in_each_branch(devi
 
 
 def test_a_sample_gets_the_forecast_that_it_would_get_alone():
-    together, alone = StepCache(STEPS, 2), StepCache(STEPS, 2)
+    together = StepCache(STEPS, 2)
+    alone = StepCache(STEPS, 2)
     for index in range(STEPS):
         latents = torch.cat([swinging(index, batch=1), torch.randn(1, 4, 8)])
         forecast = call(together, index, latents, latents.sin())

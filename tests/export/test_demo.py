@@ -71,7 +71,8 @@ def test_the_files_alone_generate_the_image(exported, pipe):
 def test_each_model_matches_ours(exported, pipe, batch, height, width):
     text_encoder, unet, vae_decoder = (session(exported / name) for name in PARTS)
     ids = pipe.tokenizer(["a blue ring on sand"] * batch, padding="max_length", return_tensors="pt").input_ids
-    text, actual = pipe.text_encoder(ids), text_encoder(input_ids=ids)
+    text = pipe.text_encoder(ids)
+    actual = text_encoder(input_ids=ids)
     assert list(actual) == ["last_hidden_state", "pooler_output"]
     assert max(relative_error(actual[name], text[name]) for name in actual) < 0.01
 

@@ -67,7 +67,9 @@ def test_sdxl(tmp_path):
             assert list(actual) == list(expected)
             assert max(relative_error(actual[output], expected[output]) for output in expected) < 0.01
 
-        x, step, text = torch.randn(batch, 4, height, width), torch.tensor(946.4), torch.randn(batch, length, 64)
+        x = torch.randn(batch, 4, height, width)
+        step = torch.tensor(946.4)
+        text = torch.randn(batch, length, 64)
         added = {"text_embeds": torch.randn(batch, 32), "time_ids": torch.randint(1024, (batch, 6)).float()}
         actual = runs["unet"](sample=x, timestep=step, encoder_hidden_states=text, **added)["out_sample"]
         assert relative_error(actual, pipe.unet(x, step, text, added_cond_kwargs=added).sample) < 0.01
@@ -94,7 +96,10 @@ def test_fp8_with_widened_attention_a_guidance_embedding_and_8_bit_keys(tmp_path
     assert readers == [1] * (len(calibration.layers) - 5) + [2, 3]
     assert [node.inputs[0].dtype for node in nodes(folder, "Softmax")] == [ir.DataType.FLOAT] * 2
     write_part("unet", parts_of(pipe)["unet"], tmp_path / "float32")
-    run, run_in_float32, errors, halves = session(folder), session(tmp_path / "float32"), [], []
+    run = session(folder)
+    run_in_float32 = session(tmp_path / "float32")
+    errors = []
+    halves = []
     for batch, height, width in ((1, 16, 16), (2, 9, 14)) * 5:
         inputs = {
             "sample": torch.randn(batch, 4, height, width),
@@ -126,7 +131,8 @@ def test_flux(tmp_path, bits, limit):
         assert_suits_tensorrt(tmp_path / name)
     assert bool(nodes(tmp_path / "transformer", "QuantizeLinear")) == (bits == 8)
 
-    transformer, t5 = session(tmp_path / "transformer"), session(tmp_path / "text_encoder_2")
+    transformer = session(tmp_path / "transformer")
+    t5 = session(tmp_path / "text_encoder_2")
     for batch, side, length in ((1, 8, 200), (3, 5, 9)):
         ids = tokens(batch, length)
         text = pipe.text_encoder_2(ids).last_hidden_state

@@ -95,7 +95,8 @@ class Code:
     ],
 )
 def test_a_bad_file_is_refused_and_none_is_loaded(pristine, tmp_path, state, message):
-    good, bad = tmp_path / "good.pt", tmp_path / "bad.pt"
+    good = tmp_path / "good.pt"
+    bad = tmp_path / "bad.pt"
     torch.save(torch.ones(32), good)
     bad.write_bytes(state) if isinstance(state, bytes) else torch.save(state, bad)
     with pytest.raises(OneDiffError, match=message):

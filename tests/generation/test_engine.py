@@ -335,7 +335,8 @@ def test_a_request_that_the_model_cannot_do_is_refused(engines, fields, message)
 
 def test_adapters_of_another_model_are_refused(files, tmp_path):
     save_image_encoder(tmp_path, projection_dim=24)
-    sd, sdxl = files(), files("StableDiffusionXL")
+    sd = files()
+    sdxl = files("StableDiffusionXL")
     for options, message in [
         ({"controlnet": sdxl / "net0"}, "does not fit the model"),
         ({"ip_adapter": sdxl / "ip.safetensors"}, "as an IP-Adapter for this model"),

@@ -25,14 +25,16 @@ def test_nans_in_float16_name_the_overflow():
 
 
 def test_generating_leaves_the_global_generator_alone():
-    pipe, state = models.sd_pipeline(), torch.get_rng_state()
+    pipe = models.sd_pipeline()
+    state = torch.get_rng_state()
     images = sampling.generate(pipe, [1, 2], prompt="a star", num_inference_steps=1)
     assert [image.size for image in images] == [(128, 128)] * 2
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_nvtx_ranges_follow_the_stages(monkeypatch):
-    marks, pipe = [], models.sd_pipeline()
+    marks = []
+    pipe = models.sd_pipeline()
     monkeypatch.setattr(torch.cuda.nvtx, "range_push", marks.append)
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: marks.append("/"))
     profiling.add_nvtx_ranges(pipe)
@@ -42,7 +44,8 @@ def test_nvtx_ranges_follow_the_stages(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_clock_waits_for_the_gpu():
-    device, done = torch.device("cuda"), torch.cuda.Event()
+    device = torch.device("cuda")
+    done = torch.cuda.Event()
     with profiling.timed(device) as timing:
         torch.cuda._sleep(200_000_000)  # cycles
         done.record()

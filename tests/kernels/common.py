@@ -31,7 +31,8 @@ def consumer(channels, ranges, taps=()):
 
 
 def operands(x_shape, weight_shape, ranges, runs, dtype=torch.float16):
-    x, weight = randn(*x_shape, dtype=dtype), randn(*weight_shape, dtype=dtype)
+    x = randn(*x_shape, dtype=dtype)
+    weight = randn(*weight_shape, dtype=dtype)
     weight /= weight[0].numel() ** 0.5
     if ranges is None:
         return x, weight

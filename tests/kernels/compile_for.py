@@ -60,7 +60,8 @@ def calls(gpu):
     upsampled_conv2d.upsample.upsample(randn(1, 8, 8, 128), None)
     attention.attention(*(randn(1, 154, 2, 128).transpose(1, 2) for _ in range(3)))
     for side, ranges in ((16, "static"), (64, "static"), (64, "measured")):
-        image, to = randn(1, side, side, 320), consumer(640, ranges, (3, 3))
+        image = randn(1, side, side, 320)
+        to = consumer(640, ranges, (3, 3))
         group_norm.group_norm(image, 32, randn(640), randn(640), 1e-5, True, to, image, 1)
     quantize(randn(1, 4, 4, 320), to, per_sample=True, beside=randn(1, 4, 4, 320), padding=1)
     to = consumer(640, "measured")

@@ -67,8 +67,10 @@ def test_split_along_k(loads, monkeypatch, ranges):
 )
 def test_an_input_with_a_zero_point_is_padded_with_true_zeros(loads, monkeypatch, stride, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
-    x, weight = F.silu(randn(3, 6, 5, 32) * 2), operands((32,), (176, 32, 3, 3), "measured", runs=1)[1]
-    quantized, bias = quantize(x, weight, True, padding=1), randn(176)
+    x = F.silu(randn(3, 6, 5, 32) * 2)
+    weight = operands((32,), (176, 32, 3, 3), "measured", runs=1)[1]
+    quantized = quantize(x, weight, True, padding=1)
+    bias = randn(176)
     assert (quantized.zero < -64).all()
     floats = (quantized.dequantize()[:, 1:-1, 1:-1] / weight.gain).movedim(-1, 1).double()
     expected = F.conv2d(floats, weight.dequantize().double(), bias.double(), stride, 1)

@@ -27,7 +27,8 @@ def test_awkward_shapes(ranges, shape, groups, silu):
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float32])
 @pytest.mark.parametrize(("first", "second"), [(128, 64), (10, 86)])
 def test_joins_a_skip_connection(dtype, first, second):
-    x, skip = randn(2, 5, 9, first, dtype=dtype), randn(2, 5, 9, second, dtype=dtype) * 2 + 1
+    x = randn(2, 5, 9, first, dtype=dtype)
+    skip = randn(2, 5, 9, second, dtype=dtype) * 2 + 1
     arguments = (x, 8, randn(first + second, dtype=dtype), randn(first + second, dtype=dtype), 1e-5, True, None, skip)
     y, joined = group_norm(*arguments)
     assert_matches(y, reference(*arguments)[0])
@@ -50,7 +51,9 @@ def test_a_large_image(monkeypatch):
 @pytest.mark.parametrize("silu", [True, False])
 @pytest.mark.parametrize(("shape", "groups"), [((2, 9, 7, 80), 16), ((1, 35, 2, 6), 3)])
 def test_quantized_with_a_zero_point_for_a_padded_convolution(shape, groups, silu):
-    x, skip, channels = randn(*shape) + randn(shape[-1]), randn(*shape), 2 * shape[-1]
+    x = randn(*shape) + randn(shape[-1])
+    skip = randn(*shape)
+    channels = 2 * shape[-1]
     arguments = (
         x,
         groups,

@@ -13,7 +13,8 @@ LATE_AND_PRELOADED = [tiles.Tile(128, 128, 32, 128, 3), tiles.Tile(64, 64, 0, 12
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 7, 5), (77, 320, 96), (131, 200, 1040)])
 def test_gemm(loads, ranges, rows, columns, depth):
     x, weight = operands((2, rows, depth), (columns, depth), ranges, runs=2 * rows)
-    bias, residual = randn(columns), randn(2 * rows, columns)
+    bias = randn(columns)
+    residual = randn(2 * rows, columns)
     assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual), ranges)
 
 
@@ -29,7 +30,8 @@ def test_pointwise_convolution_with_a_scale_per_sample(ranges, dtype):
 def test_split_along_k(monkeypatch, ranges, splits):
     monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(64, 128, 32, 64, 3, splits=splits))
     x, weight = operands((70, 720), (176, 720), ranges, runs=70)
-    bias, residual = randn(176), randn(70, 176)
+    bias = randn(176)
+    residual = randn(70, 176)
     assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual), ranges)
 
 
@@ -37,7 +39,8 @@ def test_split_along_k(monkeypatch, ranges, splits):
 @pytest.mark.parametrize("columns", [6, 144])
 def test_geglu(loads, ranges, onward, columns):
     x, weight = operands((133, 80), (2 * columns, 80), ranges, runs=133)
-    bias, to = randn(2 * columns), consumer(columns, onward)
+    bias = randn(2 * columns)
+    to = consumer(columns, onward)
     assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
 
 
@@ -46,7 +49,8 @@ def test_geglu(loads, ranges, onward, columns):
 def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((3, 45, 80), (176, 80), ranges, runs=135)
-    bias, gated = randn(176), {"gate": randn(3, 1, 352)[..., 176:], "residual": randn(3, 45, 176)}
+    bias = randn(176)
+    gated = {"gate": randn(3, 1, 352)[..., 176:], "residual": randn(3, 45, 176)}
     for options in ({"gelu": True}, gated):
         assert_matches(linear(x, weight, bias, **options), reference(x, weight, bias, **options), ranges)
 
@@ -54,7 +58,8 @@ def test_gelu_and_a_gate_for_each_sample(monkeypatch, ranges, tile):
 @pytest.mark.parametrize("tile", LATE_AND_PRELOADED, ids=str)
 def test_a_gated_gemm_past_float16_is_brought_back_by_its_residual(loads, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
-    x, gate = torch.full((2, 5, 160), 4e4, device=DEVICE).half(), torch.full((2, 1, 160), -2.0, device=DEVICE)
+    x = torch.full((2, 5, 160), 4e4, device=DEVICE).half()
+    gate = torch.full((2, 1, 160), -2.0, device=DEVICE)
     for function in (linear, reference):
         assert torch.equal(function(x, torch.eye(160).to(x), None, residual=x, gate=gate), -x)
 
@@ -65,7 +70,8 @@ def test_the_largest_gemms_get_their_epilogue_after_cublas(monkeypatch, dtype):
     monkeypatch.setattr("onediff_sd.kernels.linear.CUBLAS_DEPTH", 0)
     monkeypatch.delattr("onediff_sd.kernels.linear.launch_gemm")
     x, weight = operands((3, 45, 80), (176, 80), None, runs=135, dtype=dtype)
-    gate, residual = {"gate": randn(3, 1, 352, dtype=dtype)[..., 176:]}, {"residual": randn(135, 176, dtype=dtype)}
+    gate = {"gate": randn(3, 1, 352, dtype=dtype)[..., 176:]}
+    residual = {"residual": randn(135, 176, dtype=dtype)}
     for bias in (randn(176, dtype=dtype), None):
         for options in ({"gelu": True}, gate, residual, gate | residual):
             assert_matches(linear(x, weight, bias, **options), reference(x, weight, bias, **options))
@@ -76,7 +82,8 @@ def test_the_largest_gemms_get_their_epilogue_after_cublas(monkeypatch, dtype):
 def test_every_tile(loads, monkeypatch, ranges, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((130, 1168), (176, 1168), ranges, runs=1)
-    bias, residual = randn(176), randn(130, 176)
+    bias = randn(176)
+    residual = randn(130, 176)
     assert_matches(linear(x, weight, bias, residual), reference(x, weight, bias, residual))
 
 
@@ -84,7 +91,8 @@ def test_every_tile(loads, monkeypatch, ranges, tile):
 def test_every_geglu_tile(loads, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     x, weight = operands((130, 656), (160, 656), "static", runs=1)
-    bias, to = randn(160), consumer(80, "static")
+    bias = randn(160)
+    to = consumer(80, "static")
     assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
 
 
@@ -111,6 +119,7 @@ def test_gelu_is_exact_over_the_whole_range():
 
 
 def test_views_of_other_tensors():
-    x, weight = randn(9, 70)[:, 3:67], randn(64, 41).T[1:] / 8
+    x = randn(9, 70)[:, 3:67]
+    weight = randn(64, 41).T[1:] / 8
     bias = randn(41)[1:]
     assert_matches(linear(x, weight, bias), reference(x, weight, bias))

@@ -17,7 +17,8 @@ def without_the_reference(monkeypatch):
 
 def weight_and_factors(shape, rank, size, dtype=torch.float16):
     weight = randn(*shape, dtype=dtype).movedim(1, -1).contiguous().movedim(-1, 1)
-    up, down = randn(shape[0], rank, dtype=torch.float32) * size / rank**0.5, randn(rank, *shape[1:])
+    up = randn(shape[0], rank, dtype=torch.float32) * size / rank**0.5
+    down = randn(rank, *shape[1:])
     return weight, up, down, (up.double() @ down.flatten(1).double()).view(shape)
 
 

@@ -32,7 +32,8 @@ def test_awkward_shapes(rows, columns, depth, dtype):
 @pytest.mark.parametrize(("rows", "columns", "depth"), SHAPES)
 def test_geglu(rows, columns, depth, ranges, onward):
     x, weight = operands((rows, depth), (2 * columns, depth), ranges, runs=rows)
-    bias, to = randn(2 * columns), consumer(columns, onward)
+    bias = randn(2 * columns)
+    to = consumer(columns, onward)
     assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
 
 

@@ -9,14 +9,17 @@ from tests.kernels.common import RANGES, assert_matches, consumer, randn
 @pytest.mark.parametrize("ranges", RANGES[1:])
 @pytest.mark.parametrize("shape", [(2, 3, 5), (3, 7, 9, 320), (2, 2, 2500)])
 def test_awkward_shapes(shape, ranges, per_sample):
-    x, to = randn(*shape) * 2, consumer(shape[-1], ranges)
+    x = randn(*shape) * 2
+    to = consumer(shape[-1], ranges)
     assert_matches(quantize(x, to, per_sample), reference(x, to, per_sample))
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("ranges", RANGES[1:])
 def test_two_tensors_side_by_side(ranges, per_sample):
-    x, beside, to = randn(2, 7, 48), randn(2, 7, 144) * 3, consumer(192, ranges)
+    x = randn(2, 7, 48)
+    beside = randn(2, 7, 144) * 3
+    to = consumer(192, ranges)
     assert_matches(quantize(x, to, per_sample, beside), reference(x, to, per_sample, beside))
 
 
@@ -29,7 +32,8 @@ def test_zeros_stay_zeros():
 @pytest.mark.parametrize("padding", [0, 1, 2])
 @pytest.mark.parametrize("shape", [(1, 1, 1, 5), (3, 7, 9, 80), (2, 40, 3, 16)])
 def test_a_convolutions_input_takes_all_256_levels_and_carries_its_padding(shape, padding):
-    x, to = F.silu(randn(*shape) * 3), consumer(shape[-1], "measured", (3, 3))
+    x = F.silu(randn(*shape) * 3)
+    to = consumer(shape[-1], "measured", (3, 3))
     actual = quantize(x, to, True, padding=padding)
     assert_matches(actual, reference(x, to, True, padding=padding))
     exact = F.pad(x * to.gain, (0, 0, *[padding] * 4))

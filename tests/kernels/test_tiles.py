@@ -15,13 +15,15 @@ def test_tiles_cover_the_gemm_and_no_split_is_empty(capability, shape, columns, 
     block = tiles.block(tile.m, shape)
     rows = covered = 1
     for size, side in zip(shape, block):
-        rows, covered = rows * size, covered * side
+        rows = rows * size
+        covered = covered * side
     assert covered == tile.m
     assert tiles.programs(tile, gemm) * tile.m * (tile.n + tile.extra) >= rows * gemm.columns
     assert tile.splits <= (gemm.taps * -(-gemm.depth // tile.k) if splittable else 1)
 
 
 def test_a_small_feature_map_is_split_to_fill_the_gpu():
-    gpu, gemm = Gpu(90, 132), tiles.Gemm((2, 8, 8), 1280, 2560, taps=9)
+    gpu = Gpu(90, 132)
+    gemm = tiles.Gemm((2, 8, 8), 1280, 2560, taps=9)
     tile = tiles.choose(gpu, gemm)
     assert tiles.programs(tile, gemm) * tile.splits >= 0.9 * gpu.sms

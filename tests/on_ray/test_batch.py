@@ -43,7 +43,8 @@ def test_two_workers_share_one_compilation_outlive_a_kill_and_keep_to_loopback(s
     job = start(*STRACE, *BATCH, *JOB, "--output", "out", "--workers", 2, "--save_graph", log=log)
 
     wait_for(lambda: len(images()) >= 7, job)
-    family, before = psutil.Process(job.pid).children(recursive=True), images()
+    family = psutil.Process(job.pid).children(recursive=True)
+    before = images()
     victim = wait_for(lambda: busy(family), job)
     victim.kill()
     assert len(images()) < 41

@@ -12,7 +12,8 @@ EVERY_LEVEL = Image.fromarray(np.arange(16 * 24 * 3).astype(np.uint8).reshape(16
 
 
 def processors(**config):
-    plain, fast = VaeImageProcessor(**config), VaeImageProcessor(**config)
+    plain = VaeImageProcessor(**config)
+    fast = VaeImageProcessor(**config)
     override(fast, image_processor_members)
     return plain, fast
 

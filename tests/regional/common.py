@@ -18,7 +18,8 @@ class Recorder:
     """A backend that keeps each graph, and hands it to one of PyTorch's."""
 
     def __init__(self, backend="eager"):
-        self.graphs, self.backend = [], torch._dynamo.lookup_backend(backend)
+        self.graphs = []
+        self.backend = torch._dynamo.lookup_backend(backend)
 
     def __call__(self, graph, inputs):
         self.graphs.append(graph)
@@ -36,7 +37,9 @@ class Recorder:
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.norm = nn.LayerNorm(8)
+        self.up = nn.Linear(8, 16)
+        self.down = nn.Linear(16, 8)
 
     def forward(self, x):
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))))

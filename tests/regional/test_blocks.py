@@ -21,8 +21,10 @@ from tests.regional.common import SIZES, Block, Recorder, Stack, fresh_dynamo, g
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @torch.no_grad()
 def test_one_body_serves_all_blocks_of_a_kind(name):
-    model, recorder = transformer(name, tiny=True), Recorder()
-    arguments, keys = step_arguments(name, model, SIZES[0]), list(model.state_dict())
+    model = transformer(name, tiny=True)
+    recorder = Recorder()
+    arguments = step_arguments(name, model, SIZES[0])
+    keys = list(model.state_dict())
     expected = model(**arguments)
     assert compile_blocks(model, backend=recorder, fullgraph=True) is model
     assert_close(model(**arguments), expected)
@@ -91,7 +93,8 @@ def test_a_graph_break_under_fullgraph_names_its_line(one_graph, training):
 
 
 def test_compiled_blocks_calibrate_as_plain_ones_do():
-    model, recorder = transformer("wan", tiny=True, depth=2), Recorder()
+    model = transformer("wan", tiny=True, depth=2)
+    recorder = Recorder()
     x = step_arguments("wan", model, SIZES[0])
     expected = {name: line.input_scale for name, line in measure(model, lambda: model(**x)).layers.items()}
     compile_blocks(model, backend=recorder, fullgraph=True)(**x)
@@ -101,13 +104,15 @@ def test_compiled_blocks_calibrate_as_plain_ones_do():
 
 
 def test_inductor_gives_eagers_gradients(device):
-    model, x = Stack().to(device), torch.randn(5, 8, device=device)
+    model = Stack().to(device)
+    x = torch.randn(5, 8, device=device)
     expected = gradients(model, x)
     assert_close(gradients(compile_blocks(model), x), expected)
 
 
 def test_a_lora_trains_under_gradient_checkpointing():
-    model, recorder = transformer("auraflow", tiny=True).train(), Recorder("aot_eager")
+    model = transformer("auraflow", tiny=True).train()
+    recorder = Recorder("aot_eager")
     inject_adapter_in_model(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False), model)
     model.enable_gradient_checkpointing()
     arguments = step_arguments("auraflow", model, SIZES[0])
@@ -145,7 +150,9 @@ class Swapped(Stack):
 
 
 def test_swapped_blocks_train_with_their_linear_layers_uncompiled(device):
-    model, recorder, x = Swapped(depth=10).to(device), Recorder("aot_eager"), torch.randn(5, 8, device=device)
+    model = Swapped(depth=10).to(device)
+    recorder = Recorder("aot_eager")
+    x = torch.randn(5, 8, device=device)
     expected = {name: g for name, g in gradients(model, x).items() if not name.endswith(("up.weight", "down.weight"))}
     compile_blocks(model.share_memory_on(device), swapping=True, backend=recorder)
     for _ in range(3):
@@ -160,7 +167,8 @@ def test_deeper_swapped_models_compile_no_more():
     counts = []
     for depth in (1, 3):
         torch.compiler.reset()
-        model, recorder = transformer("wan", tiny=True, depth=depth), Recorder()
+        model = transformer("wan", tiny=True, depth=depth)
+        recorder = Recorder()
         arguments = step_arguments("wan", model, SIZES[0])
         expected = model(**arguments)
         assert_close(compile_blocks(model, swapping=True, backend=recorder)(**arguments), expected)
@@ -175,7 +183,8 @@ def test_a_trainers_own_lora_may_replace_a_layers_forward(swapping, first):
     class Lora(nn.Module):
         def __init__(self, layer):
             super().__init__()
-            self.delta, self.plain = nn.Parameter(torch.randn_like(layer.weight)), layer.forward
+            self.delta = nn.Parameter(torch.randn_like(layer.weight))
+            self.plain = layer.forward
             layer.forward = self.forward
 
         def forward(self, x):
@@ -186,7 +195,9 @@ def test_a_trainers_own_lora_may_replace_a_layers_forward(swapping, first):
         model.loras = nn.ModuleList(Lora(block.up) for block in model.blocks)
         return model
 
-    model, recorder, x = Stack(), Recorder(), torch.randn(5, 8)
+    model = Stack()
+    recorder = Recorder()
+    x = torch.randn(5, 8)
     expected = gradients(adapt(copy.deepcopy(model)), x)
     compile_blocks(adapt(model) if first else model, swapping=swapping, backend=recorder)
     assert_close(gradients(model if first else adapt(model), x), expected)
@@ -201,10 +212,12 @@ def test_a_tensor_attribute_may_change_its_size(held_as, dynamic, compiles):
         def forward(self, x):
             return super().forward(x * (self.positions[0] if held_as == "in a tuple" else self.positions))
 
-    plain, recorder = Stack(Positioned), Recorder()
+    plain = Stack(Positioned)
+    recorder = Recorder()
     model = compile_blocks(copy.deepcopy(plain), backend=recorder, dynamic=dynamic)
     for length in (3, 5, 6, 7, 9):
-        x, positions = torch.randn(length, 8), torch.randn(length, 8)
+        x = torch.randn(length, 8)
+        positions = torch.randn(length, 8)
         for block in (*model.blocks, *plain.blocks):
             if held_as == "buffer":
                 block.register_buffer("positions", positions, persistent=False)
@@ -217,7 +230,8 @@ def test_a_tensor_attribute_may_change_its_size(held_as, dynamic, compiles):
 
 @torch.no_grad()
 def test_the_cache_size_limit_is_this_models_own():
-    recorder, limit = Recorder(), torch._dynamo.config.recompile_limit
+    recorder = Recorder()
+    limit = torch._dynamo.config.recompile_limit
     model = compile_blocks(Stack(), backend=recorder, dynamic=False, cache_size_limit=limit + 2)
     for length in range(2, limit + 6):
         model(torch.ones(length, 8))
@@ -229,8 +243,11 @@ def test_the_cache_size_limit_is_this_models_own():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 @torch.no_grad()
 def test_a_copy_uses_its_own_weights(how, duplicate):
-    model, other, x = compile_blocks(Stack(), backend="eager", **how), Stack(), torch.randn(5, 8)
-    before, twin = model(x), duplicate(model)
+    model = compile_blocks(Stack(), backend="eager", **how)
+    other = Stack()
+    x = torch.randn(5, 8)
+    before = model(x)
+    twin = duplicate(model)
     twin.load_state_dict(other.state_dict())
     assert_close(twin(x), other(x))
     assert_close(model(x), before)
@@ -239,7 +256,9 @@ def test_a_copy_uses_its_own_weights(how, duplicate):
 
 @torch.no_grad()
 def test_a_second_call_replaces_the_first():
-    model, first, second = Stack(), Recorder(), Recorder()
+    model = Stack()
+    first = Recorder()
+    second = Recorder()
     compile_blocks(model, backend=first, hierarchical=True)
     compile_blocks(model, backend=first, swapping=True)
     compile_blocks(model, backend=second)(torch.ones(2, 8))
@@ -256,7 +275,8 @@ def test_offloading_may_come_before_or_after(library, first, device):
         else:
             model.enable_group_offload(device, offload_type="block_level", num_blocks_per_group=1)
 
-    model, recorder = transformer("ltx-video", device, tiny=True), Recorder()
+    model = transformer("ltx-video", device, tiny=True)
+    recorder = Recorder()
     arguments = step_arguments("ltx-video", model, SIZES[0])
     expected = model(**arguments)
     steps = [offload, lambda: compile_blocks(model, backend=recorder, hierarchical=library == "accelerate")]
@@ -270,7 +290,8 @@ def test_offloading_may_come_before_or_after(library, first, device):
 @pytest.mark.parametrize("hierarchical", [False, True])
 @torch.no_grad()
 def test_cuda_graphs_overwrite_no_result(hierarchical):
-    model, inputs = Stack().cuda(), torch.randn(4, 5, 8, device="cuda")
+    model = Stack().cuda()
+    inputs = torch.randn(4, 5, 8, device="cuda")
     expected = [model(x) for x in inputs]
     compile_blocks(model, mode="reduce-overhead", hierarchical=hierarchical)
     assert_close([model(x) for x in inputs], expected)

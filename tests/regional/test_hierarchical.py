@@ -14,7 +14,8 @@ from tests.regional.common import SIZES, Block, Recorder, Stack, fresh_dynamo, g
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @torch.no_grad()
 def test_one_graph_with_one_body_for_each_kind_of_block(name):
-    model, recorder = transformer(name, tiny=True), Recorder("aot_eager")
+    model = transformer(name, tiny=True)
+    recorder = Recorder("aot_eager")
     arguments = step_arguments(name, model, SIZES[0])
     expected = model(**arguments)
     assert_close(compile_blocks(model, hierarchical=True, backend=recorder)(**arguments), expected)
@@ -50,15 +51,18 @@ class Marked(Block):
 
 @pytest.mark.parametrize(("block", "hierarchical"), [(Block, True), (Marked, True), (Marked, False)])
 def test_inductors_gradients_are_eagers(device, block, hierarchical):
-    model, x = Stack(block).to(device), torch.randn(5, 8, device=device)
+    model = Stack(block).to(device)
+    x = torch.randn(5, 8, device=device)
     expected = gradients(model, x)
     assert_close(gradients(compile_blocks(model, hierarchical=hierarchical), x), expected)
 
 
 def test_inductor_runs_and_trains_wan():
-    model, recorder = transformer("wan", tiny=True, depth=2).requires_grad_(), Recorder("inductor")
+    model = transformer("wan", tiny=True, depth=2).requires_grad_()
+    recorder = Recorder("inductor")
     arguments = step_arguments("wan", model, SIZES[0])
-    result, expected = model(**arguments), gradients(model, **arguments)
+    result = model(**arguments)
+    expected = gradients(model, **arguments)
     compile_blocks(model, hierarchical=True, backend=recorder)
     assert_close(gradients(model, **arguments), expected)
     with torch.no_grad():
@@ -69,7 +73,8 @@ def test_inductor_runs_and_trains_wan():
 @pytest.mark.parametrize("hierarchical", [False, True])
 @torch.no_grad()
 def test_a_change_to_a_later_block_is_seen(hierarchical):
-    plain, x = Stack(), torch.randn(5, 8)
+    plain = Stack()
+    x = torch.randn(5, 8)
     model = compile_blocks(copy.deepcopy(plain), hierarchical=hierarchical, backend="eager")
     assert_close(model(x), plain(x))
     model.blocks[2].norm.eps = plain.blocks[2].norm.eps = 3.0
@@ -80,7 +85,8 @@ def test_a_change_to_a_later_block_is_seen(hierarchical):
 @pytest.mark.parametrize("called_first", [False, True])
 @torch.no_grad()
 def test_a_hook_in_a_later_block_runs(hierarchical, called_first):
-    plain, x = Stack(), torch.randn(5, 8)
+    plain = Stack()
+    x = torch.randn(5, 8)
     model = compile_blocks(copy.deepcopy(plain), hierarchical=hierarchical, backend="eager")
     if called_first:
         model(x)
@@ -101,7 +107,8 @@ def test_passing_the_limit_is_named():
 @torch.no_grad()
 def test_marking_twice_nests_nothing():
     for model in (Stack(), Stack(Marked)):
-        recorder, x = Recorder("aot_eager"), torch.randn(5, 8)
+        recorder = Recorder("aot_eager")
+        x = torch.randn(5, 8)
         expected = model(x)
         for _ in range(2):
             compile_blocks(model, [model.blocks, model.blocks[0]], hierarchical=True, backend=recorder)
@@ -125,7 +132,10 @@ def test_a_decorator_over_a_marked_forward_is_refused():
 @pytest.mark.parametrize("marked_first", [False, True])
 @torch.no_grad()
 def test_another_model_of_the_class_stays_unmarked(marked_first):
-    marked, other, recorder, x = Stack(), Stack(), Recorder("aot_eager"), torch.randn(5, 8)
+    marked = Stack()
+    other = Stack()
+    recorder = Recorder("aot_eager")
+    x = torch.randn(5, 8)
     expected = marked(x), other(x)
     compile_blocks(marked, hierarchical=True, backend=recorder)
     turns = [(marked, expected[0], 3), (torch.compile(other, backend=recorder, fullgraph=True), expected[1], 0)]
@@ -157,14 +167,17 @@ class Rotating(Stack):
 
 @torch.no_grad()
 def test_inductor_takes_complex_rotary_tensors(device):
-    model, recorder, x = Rotating().to(device), Recorder("inductor"), torch.randn(5, 8, device=device)
+    model = Rotating().to(device)
+    recorder = Recorder("inductor")
+    x = torch.randn(5, 8, device=device)
     expected = model(x)
     assert_close(compile_blocks(model, hierarchical=True, backend=recorder)(x), expected)
     assert recorder.regions() == ["subgraph_0"] * 3
 
 
 def test_gradients_pass_complex_rotary_tensors(device):
-    model, x = Rotating().to(device), torch.randn(5, 8, device=device)
+    model = Rotating().to(device)
+    x = torch.randn(5, 8, device=device)
     expected = gradients(model, x)
     assert_close(gradients(compile_blocks(model, hierarchical=True), x), expected)
 
@@ -179,6 +192,7 @@ class HoldsTurns(Rotary):
 
 
 def test_gradients_pass_complex_attributes():
-    model, x = Stack(HoldsTurns), torch.randn(5, 8)
+    model = Stack(HoldsTurns)
+    x = torch.randn(5, 8)
     expected = gradients(model, x)
     assert_close(gradients(compile_blocks(model, hierarchical=True, backend="aot_eager"), x), expected)

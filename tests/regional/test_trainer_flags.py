@@ -59,8 +59,10 @@ def test_flags_reach_torch_compile(word, dynamic, monkeypatch):
 
 
 def test_a_model_trains_as_before():
-    model, x = Stack(), torch.randn(5, 8)
-    expected, counts = gradients(model, x), torch._dynamo.utils.counters["stats"]
+    model = Stack()
+    x = torch.randn(5, 8)
+    expected = gradients(model, x)
+    counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
     apply_compile_arguments(parse("--compile --compile_backend aot_eager"), model, [model.blocks], swapping=True)
     assert_close(gradients(model, x), expected)

@@ -34,7 +34,8 @@ def test_threads_in_either_mode_get_their_own_results(twins):
 @pytest.mark.parametrize("threads", [1, 4])
 def test_streams_get_their_own_results(bits, threads):
     """No call waits for the GPU, and a call takes long enough for the next stream's to overlap it."""
-    twins, shape = Twins(GPU, bits).compile(), (8, 96, 96)
+    twins = Twins(GPU, bits).compile()
+    shape = (8, 96, 96)
     expected = [twins.check(step, shape=shape, seed=seed, fresh=False) for seed in range(4)]
     inputs = [unet_inputs(twins.tested.unet, shape, seed=seed) for seed in range(4)]
     streams = [torch.cuda.Stream() for _ in inputs]
@@ -51,9 +52,11 @@ def test_streams_get_their_own_results(bits, threads):
 
 
 def test_compiling_in_one_thread_while_another_generates(twins):
-    other, done = Twins(twins.device, twins.bits), threading.Event()
+    other = Twins(twins.device, twins.bits)
+    done = threading.Event()
     od.compile_pipe(other.tested)
-    compiled, plain = twins.check(), twins.last[1]
+    compiled = twins.check()
+    plain = twins.last[1]
 
     def keep_generating():
         images = []
@@ -96,7 +99,8 @@ def test_a_hook_inside_runs_on_every_call(twins):
     def add_hook(pipe):
         handles.append(pipe.unet.mid_block.register_forward_hook(lambda block, args, output: output.neg()))
 
-    handles, without = [], twins.check(step)
+    handles = []
+    without = twins.check(step)
     twins.follow(add_hook, run=step, slow="mid_block has a forward hook")
     twins.check(step, seed=1, slow="mid_block has a forward hook")
     for handle in handles:

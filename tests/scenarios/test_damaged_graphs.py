@@ -29,7 +29,9 @@ class Small(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.norm, self.conv, self.linear = nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 3, padding=1), nn.Linear(4, 2)
+        self.norm = nn.GroupNorm(2, 4)
+        self.conv = nn.Conv2d(4, 4, 3, padding=1)
+        self.linear = nn.Linear(4, 2)
 
     def forward(self, x, scale):
         y = self.conv(self.norm(x)) * scale + x
@@ -38,7 +40,8 @@ class Small(nn.Module):
 
 @pytest.fixture(scope="module")
 def good(tmp_path_factory):
-    path, module = tmp_path_factory.mktemp("graphs") / "good", od.oneflow_compile(Small())
+    path = tmp_path_factory.mktemp("graphs") / "good"
+    module = od.oneflow_compile(Small())
     with torch.no_grad():
         module(X, 0.5)
     module.save_graph(path)
@@ -109,7 +112,9 @@ def mutated(contents, place, value):
 @torch.no_grad()
 def test_a_right_checksum_over_mutated_contents(good, run_warmup, data, value):
     """Some mutations leave a sound file, which must run. Without a warm-up, the first call may be what finds one."""
-    contents, path, module = graph_file.read(good), good.with_name("mutated"), od.oneflow_compile(Small())
+    contents = graph_file.read(good)
+    path = good.with_name("mutated")
+    module = od.oneflow_compile(Small())
     everywhere = list(places(contents))
     depth = data.draw(
         st.sampled_from(sorted(set(map(len, everywhere))))
@@ -132,7 +137,8 @@ def test_a_right_checksum_over_mutated_contents(good, run_warmup, data, value):
     "op", ["aten.from_file.default", "aten.add_.Tensor", "os.system", "__class__.__init__.__call__"]
 )
 def test_an_op_that_no_graph_may_hold(good, op):
-    contents, path = graph_file.read(good), good.with_name("forbidden")
+    contents = graph_file.read(good)
+    path = good.with_name("forbidden")
     next(node for node in contents["captures"][0]["nodes"] if node["op"].startswith("aten."))["op"] = op
     graph_file.write(path, contents)
     assert_refused(path, path.read_bytes(), "damaged")
@@ -151,7 +157,8 @@ def test_a_huge_file_is_refused_quickly(good):
 
 
 def test_a_small_file_that_unpacks_past_the_limit(good, monkeypatch):
-    path, contents = good.with_name("large"), graph_file.read(good) | {"padding": " " * (2 << 20)}
+    path = good.with_name("large")
+    contents = graph_file.read(good) | {"padding": " " * (2 << 20)}
     graph_file.write(path, contents)
     monkeypatch.setattr(graph_file, "MAX_BYTES", 1 << 20)
     with pytest.raises(od.GraphFileError, match="would hold over 1 MB"):

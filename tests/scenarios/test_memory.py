@@ -51,14 +51,16 @@ def test_a_deleted_pipeline_is_collected(device, bits):
 
 @pytest.mark.gpu
 def test_memory_stays_flat_and_is_given_back(bits, assert_freed):
-    pipe, sizes = Twins(GPU, bits).compile().tested, itertools.cycle([64, 72, 128, 256, 512])
+    pipe = Twins(GPU, bits).compile().tested
+    sizes = itertools.cycle([64, 72, 128, 256, 512])
 
     def memory_after(images):
         for side in itertools.islice(sizes, images):
             generate(pipe, height=side, width=side, num_inference_steps=1)
         return gpu_memory()
 
-    early, late = memory_after(100), memory_after(900)
+    early = memory_after(100)
+    late = memory_after(900)
     assert late[0] <= early[0]
     assert late[1] <= early[1]
     generate(pipe, **LARGE)
@@ -70,8 +72,10 @@ def test_memory_stays_flat_and_is_given_back(bits, assert_freed):
 def test_the_call_after_running_out_of_memory_works(bits):
     """The limit rises in small steps, so that memory runs out at each stage of a new shape's first call."""
     twins = Twins(GPU, bits).compile()
-    unet, small = twins.tested.unet, twins.check(step)
-    inputs, failures = unet_inputs(unet, (32, 128, 128)), 0
+    unet = twins.tested.unet
+    small = twins.check(step)
+    inputs = unet_inputs(unet, (32, 128, 128))
+    failures = 0
     while failures < 40:
         limit = gpu_memory()[1] + (16 << 20) * 1.2**failures
         torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
@@ -96,7 +100,8 @@ def decode(pipe, side):
 
 @pytest.mark.parametrize("tiled", [False, True])
 def test_decoding_a_large_image(device, tiled):
-    twins, side = Twins(device, 16).compile(), 2048 if device.type == "cuda" else 256
+    twins = Twins(device, 16).compile()
+    side = 2048 if device.type == "cuda" else 256
     for vae in (twins.tested.vae, twins.plain.vae) if tiled else ():
         vae.enable_tiling()
         vae.tile_sample_min_size, vae.tile_latent_min_size = side // 4, side // 32
@@ -134,7 +139,8 @@ def offloaded(twins, when):
 
 @pytest.mark.parametrize("when", ["before compiling", "after compiling"])
 def test_model_offload_generates_the_same_image_compiled(twins, when):
-    image, other = twins.check(), offloaded(Twins(twins.device, twins.bits), when)
+    image = twins.check()
+    other = offloaded(Twins(twins.device, twins.bits), when)
     for _ in range(3):  # diffusers installs its hooks anew after each image
         assert torch.equal(other.check(fresh=False), image)
 
@@ -190,7 +196,9 @@ def test_a_model_that_becomes_garbage_does_not_spoil_a_recording(monkeypatch):
         del cycle
         return [[] for _ in range(100_000)]  # enough to start the collector
 
-    layer, x, begin = torch.nn.Linear(8, 8).cuda(), torch.randn(4, 8, device="cuda"), torch.cuda.CUDAGraph.capture_begin
+    layer = torch.nn.Linear(8, 8).cuda()
+    x = torch.randn(4, 8, device="cuda")
+    begin = torch.cuda.CUDAGraph.capture_begin
     first = od.oneflow_compile(copy.deepcopy(layer))
     first(x)
     old = [first._compiled.runtime.cuda_graphs.recordings.popitem()]

@@ -20,7 +20,8 @@ def test_bfloat16(device, bits):
 
 
 def test_from_pipe_shares_the_compiled_parts(twins):
-    text_to_image, image = twins.tested, generate(twins.tested)
+    text_to_image = twins.tested
+    image = generate(twins.tested)
     twins.become(diffusers.StableDiffusionImg2ImgPipeline)
     assert twins.tested.unet is text_to_image.unet
     twins.check(captures=1)  # of the VAE's encoder

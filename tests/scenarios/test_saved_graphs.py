@@ -17,7 +17,8 @@ from tests.cli.common import ROOT
 from tests.compiler.common import backend_of
 from tests.scenarios.twins import DTYPES, Twins, captures_of, generate, graphs, notices, pipeline, step
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
+CPU = torch.device("cpu")
+GPU = torch.device("cuda")
 
 
 def saved(device):
@@ -98,7 +99,8 @@ def test_sdxl_whose_vae_is_upcast_on_the_fly(device, bits, tmp_path):
 
 
 def test_loading_from_a_read_only_folder(device, bits, tmp_path):
-    folder, twins = shutil.copytree(saved(device), tmp_path / "graphs"), uncaptured(device, bits)
+    folder = shutil.copytree(saved(device), tmp_path / "graphs")
+    twins = uncaptured(device, bits)
     paths = [folder, *folder.iterdir()]
     for path in paths:
         path.chmod(0o555)
@@ -197,7 +199,8 @@ def test_foreign_kernels_are_rebuilt_and_the_graphs_kept(bits, edit, named, tmp_
 
 @pytest.mark.gpu
 def test_a_file_from_a_cpu_is_rebuilt(bits):
-    twins, path = uncaptured(GPU, bits), saved(CPU) / "unet"
+    twins = uncaptured(GPU, bits)
+    path = saved(CPU) / "unet"
     with notices() as given:
         twins.tested.unet.load_graph(path)
     assert "rebuilt" in "\n".join(given)

@@ -57,7 +57,9 @@ class Changes(RuleBasedStateMachine):
             self.twins.tested.unet.load_graph(path, run_warmup=False)
         self.patches = pytest.MonkeyPatch()
         self.original = models.unet().to(device, self.twins.dtype)
-        self.adapters, self.hooks, self.call = [], [], {}
+        self.adapters = []
+        self.hooks = []
+        self.call = {}
         self.fused = self.disabled = self.freeu = self.captures = False
 
     def teardown(self):
@@ -116,10 +118,13 @@ class Changes(RuleBasedStateMachine):
 
     def unload_adapters(self, _):
         self.twins.change(lambda pipe: pipe.unload_lora_weights())
-        self.adapters, self.fused, self.disabled = [], False, False
+        self.adapters = []
+        self.fused = False
+        self.disabled = False
 
     def switch_checkpoint(self, draw):
-        write, tuned = WRITES[draw(st.sampled_from(list(WRITES)))], models.fine_tuned(self.original, self.made.total())
+        write = WRITES[draw(st.sampled_from(list(WRITES)))]
+        tuned = models.fine_tuned(self.original, self.made.total())
         now = self.twins.plain.unet.state_dict()
         state = {name: tuned.get(name.replace(".base_layer", ""), value) for name, value in now.items()}
         self.twins.change(lambda pipe: write(pipe.unet, copy.deepcopy(state)))

@@ -65,6 +65,7 @@ def test_the_memory_of_large_shapes_goes_when_they_do(bits):
             step(pipe, (batch, side, side))
         return gpu_memory()[1]
 
-    small, large = memory_after(2, (10, 9, 8)), memory_after(16, range(64, 161, 32))
+    small = memory_after(2, (10, 9, 8))
+    large = memory_after(16, range(64, 161, 32))
     assert large > small + (128 << 20)
     assert memory_after(2, (12, 11, 10, 9, 8)) <= small + (32 << 20)

@@ -74,7 +74,8 @@ def step(pipe, shape=(2, 8, 8), tokens=77, seed=0, mode=torch.no_grad, **call):
 @contextlib.contextmanager
 def notices():
     """A list that, after the block, holds the notices given in it."""
-    handler, messages = logging.handlers.BufferingHandler(capacity=1000), []
+    handler = logging.handlers.BufferingHandler(capacity=1000)
+    messages = []
     handler.setLevel(logging.WARNING)
     notice_once.cache_clear()
     log.addHandler(handler)
@@ -119,7 +120,8 @@ def pipeline(build, device, bits=16, dtype=None):
 @functools.cache
 def graphs(build, device, dtype):
     """A folder with the graphs of one image, so that most tests need not capture."""
-    pipe, folder = od.compile_pipe(pipeline(build, device, dtype=dtype)), Path(tempfile.mkdtemp(dir=FOLDER.name))
+    pipe = od.compile_pipe(pipeline(build, device, dtype=dtype))
+    folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
     generate(pipe)
     od.save_pipe(pipe, folder)
     return folder
@@ -135,8 +137,12 @@ class Twins:
     """`tested` is to be compiled, and may have 8 bits. `plain` is a separate float pipeline that never is."""
 
     def __init__(self, device, bits, build=models.sd_pipeline, dtype=None):
-        self.device, self.bits, self.build, self.dtype = device, bits, build, dtype or DTYPES[device.type]
-        self.tested, self.plain = pipeline(build, device, bits, dtype), pipeline(build, device, 16, dtype)
+        self.device = device
+        self.bits = bits
+        self.build = build
+        self.dtype = dtype or DTYPES[device.type]
+        self.tested = pipeline(build, device, bits, dtype)
+        self.plain = pipeline(build, device, 16, dtype)
 
     @property
     def tolerance(self):
@@ -199,7 +205,8 @@ class Twins:
 
     def _with_fresh_unet(self):
         """At 8 bits the least difference grows as large as the rounding, so only this comparison is sharp."""
-        pipe, path = copy.copy(self.tested), Path(FOLDER.name) / "fresh"
+        pipe = copy.copy(self.tested)
+        path = Path(FOLDER.name) / "fresh"
         self.tested.unet.save_graph(path)
         pipe.unet = copy.deepcopy(self.tested.unet)
         pipe.unet.load_graph(path, run_warmup=False)

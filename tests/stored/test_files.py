@@ -40,7 +40,8 @@ def test_a_packed_model_has_the_weights_it_had():
 
 
 def test_a_packed_model_is_as_close_to_float_as_it_was():
-    pipe, floats = od.load_pipeline(FILES / "packed", device="cpu"), STEPS["packed_at_16_bits"]
+    pipe = od.load_pipeline(FILES / "packed", device="cpu")
+    floats = STEPS["packed_at_16_bits"]
     assert 0 < relative_error(step(pipe.unet), floats) < 1.1 * relative_error(STEPS["packed"], floats)
 
 

@@ -10,7 +10,8 @@ def test_the_last_pause_to_end_leaves_the_collector_as_it_was(collecting, reques
     request.addfinalizer(gc.enable)
     if not collecting:
         gc.disable()
-    first, second = collector_paused(), collector_paused()
+    first = collector_paused()
+    second = collector_paused()
     first.__enter__()
     with pytest.raises(ZeroDivisionError), second:
         first.__exit__(None, None, None)  # as another thread's may

@@ -31,7 +31,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs 
 
 @pytest.fixture
 def builds(monkeypatch):
-    made, build = [], building.build
+    made = []
+    build = building.build
     monkeypatch.setattr(building, "build", lambda *arguments: made.append(arguments) or build(*arguments))
     return made
 
@@ -44,7 +45,8 @@ def skip_on_an_old_cpu_backend(device, fault):
 def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds, tmp_path):
     skip_on_an_old_cpu_backend(device, "leave out the rounding to bfloat16")
     first, tuned = (transformer("flux", device, torch.bfloat16, depth=2, tiny=True, seed=seed) for seed in (0, 1))
-    compiled, tolerance = od.oneflow_compile(first, backend="inductor"), TOLERANCES["cuda"]
+    compiled = od.oneflow_compile(first, backend="inductor")
+    tolerance = TOLERANCES["cuda"]
     assert error(compiled, first, "flux", Size(128, 192, text=12)) < tolerance
     compiled.save_graph(tmp_path / "graph")
 
@@ -77,11 +79,13 @@ def test_a_flux_package_serves_other_lengths_weights_and_adapters(device, builds
 
 def test_qwen_image_edit_with_its_text_encoder_offloaded(builds, monkeypatch):
     def edit(pipe, prompt, width):
-        image, generator = Image.linear_gradient("L").convert("RGB"), torch.Generator().manual_seed(0)
+        image = Image.linear_gradient("L").convert("RGB")
+        generator = torch.Generator().manual_seed(0)
         small = {"height": 32, "width": width, "num_inference_steps": 2, "true_cfg_scale": 1, "output_type": "pt"}
         return 2 * pipe(image, prompt, generator=generator, **small).images - 1
 
-    plain, moves = pipelines.qwen_image_edit(), []
+    plain = pipelines.qwen_image_edit()
+    moves = []
     pipe = od.compile_pipe(pipelines.qwen_image_edit(), backend="inductor", offload_text_encoder=True)
     monkeypatch.setattr(pipe.text_encoder, "to", lambda device: moves.append((str(device), len(builds))))
     for prompt, width in (("make it red", 32), ("make it a great deal darker", 64)):
@@ -115,7 +119,8 @@ def test_a_package_built_with_max_autotune_serves_other_lengths():
 
 
 def test_the_text_encoder_is_put_back_when_building_fails(device, monkeypatch):
-    pipe, seen = pipelines.flux().to(device), []
+    pipe = pipelines.flux().to(device)
+    seen = []
     move = pipe.text_encoder_2.to
     monkeypatch.setattr(pipe.text_encoder_2, "to", lambda to: seen.append(torch.device(to).type) or move(to))
     others = ["text_encoder", "text_encoder_2", "vae"]
@@ -135,7 +140,8 @@ def test_a_size_outside_a_packages_guards_gets_its_own(builds):
     module = Function(forward, layer=nn.Linear(1, 1))
     compiled = od.oneflow_compile(module, backend="inductor")
     for length in (5, 9, 2):
-        actual, expected = compiled(x := torch.randn(3, length)), module(x)
+        actual = compiled(x := torch.randn(3, length))
+        expected = module(x)
         torch.testing.assert_close(actual[0], expected[0])
         assert repr(actual[1:]) == repr(expected[1:])
     assert len(builds) == 2
@@ -201,7 +207,8 @@ def test_a_failed_build_is_named_and_not_blamed_on_the_graph_file(monkeypatch, t
         given.append(options)
         raise InductorError(cause, None)
 
-    module, given = nn.Linear(2, 2), []
+    module = nn.Linear(2, 2)
+    given = []
     fused = od.oneflow_compile(module)
     fused(torch.ones(3, 2))
     fused.save_graph(tmp_path / "graph")

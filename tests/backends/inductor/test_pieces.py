@@ -25,7 +25,8 @@ from tests.scenarios.twins import notices
 @pytest.fixture(autouse=True)
 def packages(monkeypatch):
     """The pieces that were built, and how many earlier results were alive at each run of one."""
-    seen, results = SimpleNamespace(built=[], alive=[]), []
+    seen = SimpleNamespace(built=[], alive=[])
+    results = []
 
     def build(piece, fixed, *_):
         seen.built.append((piece, fixed))
@@ -50,7 +51,8 @@ class Step(nn.Module):
 
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.layer = kind, nn.Linear(8, 16)
+        self.kind = kind
+        self.layer = nn.Linear(8, 16)
 
     def forward(self, x, first, before):
         value, gate = self.layer(x).chunk(2, -1)
@@ -117,7 +119,8 @@ def test_blocks_stay_alike_when_a_float_of_each_varies(packages):
         def forward(self, x):
             return x + self.down(self.up(x)) * self.scale
 
-    model, x = Stack(Scaled, depth=8), torch.randn(5, 8)
+    model = Stack(Scaled, depth=8)
+    x = torch.randn(5, 8)
     compiled = od.oneflow_compile(model, backend="inductor")
     for scale in (0.9, 0.5, 0.2):
         for index, block in enumerate(model.blocks):
@@ -138,7 +141,8 @@ def test_room_is_made_once_for_all_builds(packages):
         yield
         events.append(len(packages.built))
 
-    compiled, events = od.oneflow_compile(Stack(depth=8), backend="inductor"), []
+    compiled = od.oneflow_compile(Stack(depth=8), backend="inductor")
+    events = []
     backend_of(compiled).making_room = making_room
     for length in (5, 6):
         compiled(torch.ones(length, 8))
@@ -150,7 +154,8 @@ def test_a_loader_need_not_repeat_the_options(packages, tmp_path):
         options = od.OneflowCompileOptions(inductor=dict(settings))
         return od.oneflow_compile(model, backend="inductor", options=options)
 
-    model, tuned = nn.Linear(2, 2), [("max_autotune", True), ("epilogue_fusion", False)]
+    model = nn.Linear(2, 2)
+    tuned = [("max_autotune", True), ("epilogue_fusion", False)]
     (first := compiled(*tuned))(torch.ones(3, 2))
     first.save_graph(tmp_path / "graph")
     with notices() as given:

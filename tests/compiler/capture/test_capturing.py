@@ -118,7 +118,8 @@ def test_constants_and_random_numbers(device):
 
     compiled, plain = pair(Function(run), device)
     for seed in range(3):
-        x, results = torch.ones(2, device=device), []
+        x = torch.ones(2, device=device)
+        results = []
         for module in (compiled, plain):
             torch.manual_seed(seed)
             results.append(module(x))
@@ -147,11 +148,10 @@ Pair = collections.namedtuple("Pair", "first rest")
 
 
 def test_results_keep_their_classes_through_a_file(tmp_path):
-    module, x = (
-        Function(lambda m, x: Result(x[: m.n], Pair(x + 1, {0: [None, x.shape[0]]})), n=np.int64(1)),
-        torch.ones(3),
-    )
-    first, second = od.oneflow_compile(module), od.oneflow_compile(module)
+    module = Function(lambda m, x: Result(x[: m.n], Pair(x + 1, {0: [None, x.shape[0]]})), n=np.int64(1))
+    x = torch.ones(3)
+    first = od.oneflow_compile(module)
+    second = od.oneflow_compile(module)
     first(x)
     first.save_graph(tmp_path / "graph")
     second.load_graph(tmp_path / "graph")
@@ -189,7 +189,8 @@ def test_what_cannot_be_captured_is_an_error_with_fullgraph_and_runs_in_python_w
     with pytest.raises(od.CaptureError, match=message):
         od.oneflow_compile(module, options=od.OneflowCompileOptions(fullgraph=True))(torch.ones(2, 3))
     notice_once.cache_clear()
-    compiled, plain = od.oneflow_compile(copy.deepcopy(module)), copy.deepcopy(module)
+    compiled = od.oneflow_compile(copy.deepcopy(module))
+    plain = copy.deepcopy(module)
     for x in torch.randn(4, 2, 3):
         torch.testing.assert_close(compiled(x.clone()), plain(x.clone()))
     assert re.search(message, caplog.text)

@@ -194,8 +194,10 @@ def test_classes_and_functions_of_one_name_are_told_apart():
 
         return Scaled
 
-    two, three = scaled(2.0), scaled(3.0)
-    plain, x = nn.Sequential(two(), two(), three(), Function(torch.relu)), torch.randn(5)
+    two = scaled(2.0)
+    three = scaled(3.0)
+    plain = nn.Sequential(two(), two(), three(), Function(torch.relu))
+    x = torch.randn(5)
     compiled = od.oneflow_compile(plain)
     for function in (lambda _, x: x.sin(), lambda _, x: x.cos()):
         plain[3].function = function
@@ -212,7 +214,10 @@ def test_a_function_among_the_arguments_has_its_globals_followed(model):
         agree(compiled, plain, torch.ones(2), model.width)
 
 
-CALLS, SEEN, LAST, TABLES = 0, [], types.SimpleNamespace(total=np.float32(0)), {}
+CALLS = 0
+SEEN = []
+LAST = types.SimpleNamespace(total=np.float32(0))
+TABLES = {}
 
 
 def counting(_, x):
@@ -272,8 +277,10 @@ def test_state_outside_the_module_advances_once_a_call(function):
     "alias", [lambda weight: weight.data, lambda weight: torch.from_numpy(weight.detach().numpy())]
 )
 def test_a_write_through_an_alias_reaches_a_copied_weight(alias):
-    plain, x = nn.Conv2d(2, 4, 3).requires_grad_(False), torch.randn(2, 2, 5, 5)
-    held, compiled = alias(plain.weight), od.oneflow_compile(plain)
+    plain = nn.Conv2d(2, 4, 3).requires_grad_(False)
+    x = torch.randn(2, 2, 5, 5)
+    held = alias(plain.weight)
+    compiled = od.oneflow_compile(plain)
     for _ in range(3):
         agree(compiled, plain, x)
         held.mul_(-2)
@@ -284,7 +291,9 @@ class Slotted:
     gain: float = 1.0
 
 
-SLOTTED, LOCAL, RECENT = Slotted(), threading.local(), collections.deque([1.0])
+SLOTTED = Slotted()
+LOCAL = threading.local()
+RECENT = collections.deque([1.0])
 VARIABLE = contextvars.ContextVar("gain", default=1.0)
 
 

@@ -126,7 +126,8 @@ def test_the_order_and_kind_of_containers_in_a_call():
 
 def test_the_plain_module_can_still_view_a_convolutions_output(device):
     plain = Function(lambda m, x: m.conv(x).view(len(x), -1), conv=nn.Conv2d(2, 4, 3)).to(device).requires_grad_(False)
-    compiled, x = od.oneflow_compile(plain), torch.randn(2, 2, 5, 5, device=device)
+    compiled = od.oneflow_compile(plain)
+    x = torch.randn(2, 2, 5, 5, device=device)
     for _ in range(2):
         torch.testing.assert_close(compiled(x), plain(x), rtol=5e-3, atol=5e-3)  # cuDNN may use TF32
         plain.conv.weight.data.neg_()
@@ -157,7 +158,8 @@ def test_a_graph_file_option_keeps_its_file_up_to_date(tmp_path):
 
 
 def test_a_closure_is_watched():
-    scale, x = 1, torch.ones(2)
+    scale = 1
+    x = torch.ones(2)
     compiled = od.oneflow_compile(Function(lambda _, x: x * scale))
     compiled(x)
     scale = 2
@@ -173,7 +175,8 @@ def test_a_float_that_has_changed_once_becomes_an_input(device):
 
 
 def test_the_wrapper_is_the_module():
-    plain, x = nn.Linear(4, 4).requires_grad_(False), torch.randn(2, 4)
+    plain = nn.Linear(4, 4).requires_grad_(False)
+    x = torch.randn(2, 4)
     compiled = od.oneflow_compile(plain)
     assert isinstance(compiled, nn.Linear)
     assert compiled.state_dict().keys() == plain.state_dict().keys()
@@ -186,19 +189,22 @@ def test_the_wrapper_is_the_module():
 
 
 def test_a_weight_cut_short_in_place():
-    compiled, x = od.oneflow_compile(nn.Linear(4, 8, bias=False).requires_grad_(False)), torch.randn(2, 4)
+    compiled = od.oneflow_compile(nn.Linear(4, 8, bias=False).requires_grad_(False))
+    x = torch.randn(2, 4)
     whole = compiled(x)
     compiled.weight.data = compiled.weight.data[:3]
     torch.testing.assert_close(compiled(x), whole[:, :3])
 
 
 def test_a_compiled_module_inside_another():
-    inner, x = od.oneflow_compile(nn.Linear(4, 4).requires_grad_(False)), torch.randn(2, 4)
+    inner = od.oneflow_compile(nn.Linear(4, 4).requires_grad_(False))
+    x = torch.randn(2, 4)
     torch.testing.assert_close(od.oneflow_compile(nn.Sequential(inner, nn.ReLU()))(x), inner(x).relu())
 
 
 def test_an_inner_module_compiled_twice_stays_right(device):
     (_, plain), x = pair(model(), device), torch.randn(3, 4, device=device)
-    first, second = od.oneflow_compile(plain), od.oneflow_compile(plain)
+    first = od.oneflow_compile(plain)
+    second = od.oneflow_compile(plain)
     for compiled in (first, second, first):
         agree(compiled, plain, x)

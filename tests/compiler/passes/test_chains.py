@@ -149,7 +149,8 @@ def test_any_chain_of_layers_computes_what_it_did(program, ranges, kept):
         return values[-1], values[-kept]
 
     torch.manual_seed(0)
-    plain, x = Function(run, **layers()).requires_grad_(False), torch.randn(2, 8, 5, 5)
+    plain = Function(run, **layers()).requires_grad_(False)
+    x = torch.randn(2, 8, 5, 5)
     module = copy.deepcopy(plain)
     if ranges is None:
         agree(od.oneflow_compile(module), plain, x)
@@ -191,7 +192,8 @@ def test_a_vae_that_is_upcast_for_range_computes_in_bfloat16(device, monkeypatch
     monkeypatch.setattr("onediff_sd.compiler.program.has_kernels", lambda _: True)
     plain = models.sd_pipeline().vae.decoder.to(device, torch.float16)
     plain.conv_in.weight *= 100
-    compiled, x = od.oneflow_compile(plain), torch.randn(1, 4, 5, 6, device=device) * 3000
+    compiled = od.oneflow_compile(plain)
+    x = torch.randn(1, 4, 5, 6, device=device) * 3000
     assert not plain(x.half()).isfinite().all()
     y = compiled.float()(x)
     assert y.dtype == torch.float32

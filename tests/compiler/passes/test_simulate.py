@@ -51,7 +51,8 @@ def test_floats_give_what_the_8_bit_ops_give(kind, static, dtype):
 
 @torch.no_grad()
 def test_a_half_precision_layer_stays_one():
-    layer, x = quantized(nn.Linear(32, 16).half()), torch.randn(4, 32).half() * 8
+    layer = quantized(nn.Linear(32, 16).half())
+    x = torch.randn(4, 32).half() * 8
     actual = simulated(layer)(x)
     assert actual.dtype == torch.float16
     assert models.relative_error(actual, layer(x)) < 2e-3
@@ -61,7 +62,8 @@ def test_a_half_precision_layer_stays_one():
 def test_layers_share_a_rounded_input_only_if_they_share_its_gain():
     gains = [torch.full([6], gain) for gain in (30.0, 30.0, 3.0)]
     layers = nn.ModuleList([*(quantized(nn.Linear(6, 5), gain=gain) for gain in gains), nn.Linear(6, 5)])
-    module, x = Function(lambda m, x: [layer(x) for layer in m.layers], layers=layers), torch.randn(4, 6)
+    module = Function(lambda m, x: [layer(x) for layer in m.layers], layers=layers)
+    x = torch.randn(4, 6)
     compiled = simulated(module)
     torch.testing.assert_close(compiled(x), module(x))
     assert ops_of(compiled).count("round") == 2

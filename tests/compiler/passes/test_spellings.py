@@ -138,7 +138,8 @@ def checked(request, device, monkeypatch):
         compiled, plain = pair(module.to(request.param), device)
         x, a, b = (torch.randn(2, 4, 32, device=device) + 0.5 for _ in range(3))
         arguments = x.to(request.param), a, b, torch.randn(4, 4, 4, dtype=torch.complex64, device=device)
-        results, expected = [compiled(*arguments)], plain(*arguments)
+        results = [compiled(*arguments)]
+        expected = plain(*arguments)
         if language.INTERPRETED:  # the references would take arguments that the kernels cannot
             monkeypatch.setattr(gpu, "has_kernels", lambda device: True)
             monkeypatch.delattr(OpByOp, "prepare")

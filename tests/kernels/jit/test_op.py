@@ -38,7 +38,8 @@ def broken(device, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "is_verified", lambda device: False)
     monkeypatch.setattr(launch, "binaries", {})
     notice_once.cache_clear()
-    real_lower, real_launch = build.lower, driver.Launch
+    real_lower = build.lower
+    real_launch = driver.Launch
 
     def is_wrong(rewrite):
         return faults.rewritten if rewrite else faults.plain

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.gpu
 def test_a_tape_serves_other_inputs_and_other_layers(monkeypatch, ranges):
     cases = []
     for _ in range(3):
-        x, bias = randn(2, 9, 8, 320), randn(176)
+        x = randn(2, 9, 8, 320)
+        bias = randn(176)
         matrix = operands((320,), (176, 320), ranges, runs=1)[1]
         filters = laid_out(operands((320,), (176, 320, 3, 3), ranges, runs=1)[1])
         convolved = conv2d(quantize(x, filters, True, padding=1), filters, bias, 1, 1)

@@ -48,7 +48,8 @@ def spoiled(pipe, *names):
 
 
 def test_a_layer_far_worse_than_the_rest_returns_to_16_bits(pipe):
-    calibration, steps = spoiled(pipe, CONV), []
+    calibration = spoiled(pipe, CONV)
+    steps = []
     before = {name: x.clone() for name, x in pipe.unet.state_dict().items()}
     counting = pipe.unet.register_forward_pre_hook(lambda *_: steps.append(None))
     verdict = gate(pipe, calibration, CHECKS, seed=1)
@@ -66,7 +67,8 @@ def test_a_layer_far_worse_than_the_rest_returns_to_16_bits(pipe):
 
 @pytest.mark.parametrize("name", [CONV, "up_blocks.1.resnets.1.conv1"])
 def test_sensitivity_predicts_the_error_of_a_step(pipe, name):
-    call, outputs = CHECKS[0] | {"num_inference_steps": 1}, []
+    call = CHECKS[0] | {"num_inference_steps": 1}
+    outputs = []
     alone = od.Calibration({name: spoiled(pipe, CONV).layers[name]})
     error = gate(pipe, alone, [call], seed=1).errors[name]
     pipe.unet.register_forward_hook(lambda _, args, output: outputs.append(output[0]))
@@ -198,7 +200,8 @@ def test_retreats_halve_the_squared_error_and_stop_at_half():
 
 
 def test_a_failure_says_how_close_it_came_and_shows_it(pipe, tmp_path):
-    report, prompt = tmp_path / "report.html", '<script>alert("&")</script>'
+    report = tmp_path / "report.html"
+    prompt = '<script>alert("&")</script>'
     with pytest.raises(od.CalibrationError, match=r"no closer .* than \d+\.\d dB.*asks for 200"):
         od.calibrate_and_check(pipe, prompt="a star", check_prompts=[prompt], min_psnr=200, report=report, **QUICK)
     page = report.read_text(encoding="utf-8")

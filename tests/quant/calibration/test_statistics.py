@@ -38,11 +38,13 @@ def test_q_k_and_v_share_their_gain():
 
 
 def test_smoothing_tames_large_channels_and_keeps_the_input_scale(device):
-    floats, x = one_layer(64).to(device), torch.rand(3, 50, 64, device=device)
+    floats = one_layer(64).to(device)
+    x = torch.rand(3, 50, 64, device=device)
     x[..., :2] *= 100
     x[..., 2] = 0
     floats[1].weight[:, :2] /= 100
-    measured, errors = measure(floats, lambda: [floats(part) for part in x]), []
+    measured = measure(floats, lambda: [floats(part) for part in x])
+    errors = []
     entry = measured.layers["1"]
     assert x.abs().max().item() == pytest.approx(127 * entry.input_scale)
     assert (x.cpu() / torch.tensor(entry.smoothing)).abs().max().item() == pytest.approx(127 * entry.input_scale)
@@ -94,7 +96,8 @@ def test_adapters_do_not_rename_layers():
 
 @pytest.mark.parametrize("build", [models.sd_pipeline, models.sdxl_pipeline])
 def test_is_seeded_and_sees_every_step_of_both_branches(build, device):
-    pipe, batches = build().to(device), []
+    pipe = build().to(device)
+    batches = []
     pipe.unet.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
     first = od.calibrate(pipe, prompt=["a star", "a ring"], **QUICK)
     assert batches == [4] * 2
@@ -103,10 +106,13 @@ def test_is_seeded_and_sees_every_step_of_both_branches(build, device):
 
 
 def test_runs_the_shipped_prompts_and_leaves_the_pipeline_as_it_was(capsys):
-    pipe, runs = models.sd_pipeline(), []
+    pipe = models.sd_pipeline()
+    runs = []
     pipe.safety_checker = nn.Module()  # fails if it is called
     pipe.unet.register_forward_pre_hook(lambda _, args: runs.append(len(args[0]) // 2))
-    before, timesteps, random = dict(vars(pipe)), pipe.scheduler.timesteps, torch.get_rng_state()
+    before = dict(vars(pipe))
+    timesteps = pipe.scheduler.timesteps
+    random = torch.get_rng_state()
     od.calibrate(pipe, **QUICK | {"num_inference_steps": 1, "output_type": "np"})
     assert (sum(runs), max(runs)) == (len(read_prompts(SHIPPED_PROMPTS)), 4)
     assert vars(pipe) == before
@@ -118,7 +124,8 @@ def test_runs_the_shipped_prompts_and_leaves_the_pipeline_as_it_was(capsys):
 
 
 def test_prompts_run_alone_beside_an_argument_that_may_fit_only_one():
-    pipe, prompts = models.sd_pipeline(), ["a star", "a ring", "a square"]
+    pipe = models.sd_pipeline()
+    prompts = ["a star", "a ring", "a square"]
     together = od.calibrate(pipe, prompt=prompts, **QUICK).layers[CONV]
     alone = od.calibrate(pipe, prompt=prompts, negative_prompt="", **QUICK).layers[CONV]
     assert together.input_scale == pytest.approx(alone.input_scale, rel=1e-3)

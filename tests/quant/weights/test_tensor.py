@@ -112,7 +112,8 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_new_floats_are_quantized_and_a_compiled_layer_follows(write, mode, device):
     layer, floats, x = prepared(device=device)
-    compiled, gain = od.oneflow_compile(layer), layer.weight.int8.gain
+    compiled = od.oneflow_compile(layer)
+    gain = layer.weight.int8.gain
     compiled(x)
     floats.reset_parameters()
     layer.bias.copy_(floats.bias)
@@ -127,7 +128,8 @@ def test_new_floats_are_quantized_and_a_compiled_layer_follows(write, mode, devi
 
 def test_a_view_reads_and_writes_the_weight(device):
     layer, *_ = prepared(device=device)
-    row, expected = layer.weight[0], layer.weight.floats()
+    row = layer.weight[0]
+    expected = layer.weight.floats()
     layer.weight.data[:, :4].zero_()
     layer.weight.data[1] *= 2
     expected[:, :4] = 0
@@ -138,7 +140,8 @@ def test_a_view_reads_and_writes_the_weight(device):
 
 def test_data_that_was_set_aside_can_be_put_back():
     layer, *_ = prepared()
-    before, kept = contents(layer), layer.weight.data
+    before = contents(layer)
+    kept = layer.weight.data
     assert kept.int8 is layer.weight.detach().int8 is layer.weight.int8
     layer.weight.data = torch.randn(24, 32, 3, 3)
     layer.weight.data = kept
@@ -148,7 +151,8 @@ def test_data_that_was_set_aside_can_be_put_back():
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_deltas_come_out_in_any_order(order, device):
     layer, *_ = prepared(device=device)
-    before, deltas = contents(layer), torch.randn(3, 24, 32, 3, 3, device=device) * 0.01
+    before = contents(layer)
+    deltas = torch.randn(3, 24, 32, 3, 3, device=device) * 0.01
     for delta in deltas:
         layer.weight.data += delta
     assert contents(layer) != before
@@ -160,7 +164,8 @@ def test_deltas_come_out_in_any_order(order, device):
 
 def test_deltas_that_are_never_subtracted_take_bounded_memory():
     layer, *_ = prepared()
-    before, deltas = layer.weight.floats(), torch.randn(3 * MAX_DELTAS, 24, 32, 3, 3) * 0.003
+    before = layer.weight.floats()
+    deltas = torch.randn(3 * MAX_DELTAS, 24, 32, 3, 3) * 0.003
     for delta in deltas:
         layer.weight.data += delta
     assert len(layer.weight.history.fused.deltas) == MAX_DELTAS
@@ -173,14 +178,16 @@ def test_deltas_that_are_never_subtracted_take_bounded_memory():
 def test_a_small_delta_is_not_rounded_away(device):
     torch.manual_seed(1)  # seed 0 would generate the weights from the same numbers as the rounding noise
     layer, floats, _ = prepared(device=device)
-    before, delta = layer.weight.floats(), torch.randn_like(floats.weight) * floats.weight.std() * 0.003
+    before = layer.weight.floats()
+    delta = torch.randn_like(floats.weight) * floats.weight.std() * 0.003
     layer.weight.data += delta
     assert (((layer.weight - before) * delta).sum() / delta.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
 def test_a_compiled_layer_follows_fusing_and_moving(device):
     layer, floats, x = prepared(device=device)
-    compiled, delta = od.oneflow_compile(layer), torch.randn_like(floats.weight) * 0.01
+    compiled = od.oneflow_compile(layer)
+    delta = torch.randn_like(floats.weight) * 0.01
     first = compiled(x)
     layer.weight.data += delta
     assert relative_error(compiled(x), first) > 0.1
@@ -193,7 +200,8 @@ def test_a_compiled_layer_follows_fusing_and_moving(device):
 
 def test_moving_keeps_the_integers(device):
     layer, *_ = prepared()
-    before, weight = contents(layer), layer.weight
+    before = contents(layer)
+    weight = layer.weight
     layer.to(device, torch.bfloat16).to(memory_format=torch.channels_last)
     assert layer.weight is weight
     assert weight.dtype == torch.bfloat16
@@ -211,7 +219,8 @@ def pickled(layer):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 def test_a_copy_is_equal_and_separate(duplicate):
     layer, _, x = prepared()
-    twin, before = duplicate(layer), layer(x)
+    twin = duplicate(layer)
+    before = layer(x)
     layer.weight.zero_()
     assert isinstance(twin.weight, QuantizedWeight)
     assert isinstance(twin.weight, nn.Parameter)
@@ -221,7 +230,8 @@ def test_a_copy_is_equal_and_separate(duplicate):
 
 def test_copies_of_a_state_are_plain_and_separate():
     layer, floats, _ = prepared()
-    state, before = layer.state_dict(), contents(layer)
+    state = layer.state_dict()
+    before = contents(layer)
     torch.save(state, file := io.BytesIO())
     floats.load_state_dict(state, assign=True)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -243,7 +253,8 @@ def test_a_saved_model_is_a_float_model(tmp_path):
 
 def test_model_offload(device):
     unet = int8_unet(device)
-    expected, layers = step(unet), int8_layers(unet)
+    expected = step(unet)
+    layers = int8_layers(unet)
     _, hook = accelerate.cpu_offload_with_hook(unet, device)
     for _ in range(2):
         assert torch.equal(step(unet), expected)
@@ -272,7 +283,8 @@ def projection(actual, expected):
 
 @pytest.mark.parametrize("safe", [False, True])
 def test_lora_loads_fuses_unfuses_and_unloads(safe, device):
-    unet, layers = int8_unet(device), int8_layers(int8_unet())
+    unet = int8_unet(device)
+    layers = int8_layers(int8_unet())
     effect = (step(with_lora(models.unet())) - step(models.unet())).to(device)
     plain = step(unet)
     adapted = step(with_lora(unet.cpu()).to(device))
@@ -297,7 +309,8 @@ def test_safe_fusing_refuses_nan():
 
 
 def test_dora_fuses():
-    unet, expected = with_lora(int8_unet(), use_dora=True), step(with_lora(models.unet(), use_dora=True))
+    unet = with_lora(int8_unet(), use_dora=True)
+    expected = step(with_lora(models.unet(), use_dora=True))
     assert relative_error(step(unet), expected) < 0.05
     unet.fuse_lora()
     assert relative_error(step(unet), expected) < 0.05

@@ -10,5 +10,6 @@ def runs_as_long_as_a_model(monkeypatch):
 
     It goes among the counts of indices out of range, as one more zero.
     """
-    build, zeros = Graph.build, oneflow.zeros(1024, 1024)
+    build = Graph.build
+    zeros = oneflow.zeros(1024, 1024)
     monkeypatch.setattr(Graph, "build", lambda graph, *fed: [*build(graph, *fed), (zeros @ zeros).sum()])

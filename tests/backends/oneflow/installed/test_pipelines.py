@@ -20,12 +20,14 @@ def generate(pipe, **arguments):
 
 def test_the_script_generates_the_demo_as_eager_does_and_again_from_saved_graphs(tmp_path):
     def script(name, *flags):
-        path, fixed = tmp_path / name, ("--model", "demo", "--device", "cpu", "--bits", 16, "--steps", 8, "--warmup", 0)
+        path = tmp_path / name
+        fixed = ("--model", "demo", "--device", "cpu", "--bits", 16, "--steps", 8, "--warmup", 0)
         python(SCRIPT, *fixed, "--prompt", PROMPT, "--saved_image", path, "--graph_dir", tmp_path, *flags)
         return pixels(path)
 
     flags = ("--backend", "oneflow", "--compile_text_encoder", "true")
-    eager, first = script("eager.png", "--compile", "false"), script("first.png", *flags, "--save_graph")
+    eager = script("eager.png", "--compile", "false")
+    first = script("first.png", *flags, "--save_graph")
     assert_red_shape_on_snow(first)
     assert ((first - eager) ** 2).mean() < 255**2 / 1e5  # 50 dB
     assert (script("second.png", *flags, "--load_graph") == first).all()
@@ -58,7 +60,8 @@ def test_a_controlnet_and_the_encoder_run():
 
 @torch.no_grad()
 def test_a_lora_comes_changes_and_goes():
-    plain, tested = models.sd_pipeline(), models.sd_pipeline()
+    plain = models.sd_pipeline()
+    tested = models.sd_pipeline()
     tested.unet = on_oneflow(tested.unet)
     weights = models.lora(plain.unet, ("to_q", "to_v", "conv1"))
     changes = [
@@ -76,7 +79,8 @@ def test_a_lora_comes_changes_and_goes():
 
 @torch.no_grad()
 def test_a_loaded_graph_is_not_captured_again(tmp_path):
-    first, second = on_oneflow(models.unet()), on_oneflow(models.unet())
+    first = on_oneflow(models.unet())
+    second = on_oneflow(models.unet())
     expected = step(first)
     first.save_graph(tmp_path / "unet")
     second.load_graph(tmp_path / "unet")

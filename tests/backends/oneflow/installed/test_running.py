@@ -124,7 +124,8 @@ def test_threads_build_and_run_side_by_side():
 def test_a_graphs_threads_cannot_preempt_the_one_that_starts_a_run():
     compiled, _ = pair(small())
     compiled(image(5))
-    before, policy = set(Path("/proc/self/task").iterdir()), os.sched_getscheduler(0)
+    before = set(Path("/proc/self/task").iterdir())
+    policy = os.sched_getscheduler(0)
     compiled(image(6))
     started = set(Path("/proc/self/task").iterdir()) - before
     assert {os.sched_getscheduler(int(thread.name)) for thread in started} == {os.SCHED_BATCH}
