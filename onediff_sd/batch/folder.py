@@ -82,7 +82,7 @@ class Folder:
                 manifest.write(self._line(number))
 
     def write_manifest(self) -> None:
-        """In the order of the rows. `add` appends in the order of generating."""
+        """In the order of the rows. `add` appends in the order in which images finish."""
         lines = map(self._line, sorted(self.finished | self.errors.keys()))
         with _reporting(self.path):
             write_atomically(self.path / MANIFEST, b"".join(lines))

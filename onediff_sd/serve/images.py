@@ -28,7 +28,7 @@ def decode_uploads(fields: Kwargs, max_pixels: int) -> Kwargs:
 
 
 def fitted(request: Request) -> Request:
-    """A resolved request with its images at the size that it generates, which is how they wait in the queue."""
+    """A resolved request with its input images at the output's size, which is how they wait in the queue."""
     assert request.width and request.height
     if not request.images:
         return request

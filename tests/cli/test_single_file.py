@@ -31,7 +31,7 @@ def test_it_generates_the_folders_image_at_8_bits(offline, command):
     assert (pixels("file.png") == pixels("folder.png")).all()
 
 
-def test_offline_it_is_quantized_and_generated_with_a_config(offline, command):
+def test_offline_it_is_quantized_and_run_with_a_config(offline, command):
     model = ("--model", "one.safetensors", "--config", "configs")
     Path("prompts.txt").write_text("a red star on snow")
     prompts = ("--prompts", "prompts.txt")

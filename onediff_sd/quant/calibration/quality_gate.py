@@ -44,7 +44,7 @@ class QualityGate:
         self._seed = seed
         self._format = format
         self._calibrations = {denoiser_name(pipe): replace(calibration, parts={}), **calibration.parts}
-        # A copy of a compiled module would be compiled anew, to generate once.
+        # A copy of a compiled module would be compiled anew, for a single run.
         modules = {denoiser_name(pipe): uncompiled(denoiser_of(pipe)), **float_parts(pipe)}
         self._floats = {name: modules[name] for name in self._calibrations}
         self.float_images, self._rankings = self._generate_in_float()

@@ -339,7 +339,7 @@ def test_results_keep_their_own_class_among_those_of_one_name():
 
 
 @pytest.mark.parametrize("generator", [random, np.random])
-def test_a_draw_from_pythons_generators_is_made_once_a_call(generator):
+def test_pythons_random_generators_are_sampled_once_a_call(generator):
     compiled = od.oneflow_compile(Function(lambda _, x: x * generator.random()))
     generator.seed(0)
     expected = [generator.random() for _ in range(3)]

@@ -33,7 +33,7 @@ def test_the_script_generates_the_demo_as_eager_does_and_again_from_saved_graphs
     assert (script("second.png", *flags, "--load_graph") == first).all()
 
 
-def test_the_calibrated_demo_is_generated_in_oneflow_graphs():
+def test_the_calibrated_demo_runs_in_oneflow_graphs():
     pipe = od.compile_pipe(od.load_pipeline("demo", device="cpu"), backend="oneflow")
     image = generate(pipe, num_inference_steps=8, height=128, width=128, output_type="np")[0]
     assert_red_shape_on_snow(image * 255)
