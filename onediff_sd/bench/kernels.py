@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-KINDS = {
-    "linear": ("linear", "gemm", "nvjet"),
+KINDS = {  # the first that matches
     "convolution": ("conv2d", "fold_taps"),
-    "attention": ("attention", "sdpa", "flash", "fmha"),
+    "attention": ("attention", "attend", "sdpa", "flash", "fmha"),
+    "linear": ("linear", "gemm", "nvjet"),
     "norms": ("_norm_",),
+    "quantizing": ("quantize", "measure_samples"),
 }
 
 
