@@ -98,6 +98,8 @@ class TwinPatcher(ModelPatcher):
             # Nodes that merge models look here for a weight as it was.
             self.backup.setdefault(key, SimpleNamespace(weight=weights.source(key), inplace_update=False))
             weights.round(key, device_to)
+        else:
+            weights.separate(key, device_to)
         return result
 
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: object, **kwargs: object) -> int:

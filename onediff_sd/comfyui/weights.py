@@ -70,6 +70,16 @@ class Weights:
             int8 = round_weight(layer.weight.to(device), gain, static=False, dtype=torch.int8)
             layer.weight = nn.Parameter(QuantizedWeight.holding(int8, self.dtype), requires_grad=False)
 
+    def separate(self, key: str, device: torch.device | None) -> None:
+        """Copies a weight that is loaded where its source lies, since ComfyUI's hooks write to loaded weights."""
+        source = self._sources.get(key)
+        if source is None or source.device != device:
+            return
+        path, _, name = key.rpartition(".")
+        weight = getattr(self._modules[path], name)
+        if not isinstance(weight, QuantizedWeight) and weight.is_set_to(source):
+            setattr(self._modules[path], name, nn.Parameter(source.clone(), requires_grad=False))
+
     def source(self, key: str) -> Tensor:
         return self._sources[key]
 

@@ -43,6 +43,14 @@ def test_the_copy_is_rounded_counted_and_restored_while_its_source_stays(device)
         assert restored is not weight and restored.data_ptr() == weight.data_ptr()
 
 
+def test_a_write_to_a_loaded_weight_does_not_reach_its_source(device):
+    source = nn.ModuleDict({"model": Model()}).to(device)
+    copy = copy_sharing_weights(source)
+    Weights(copy).separate("model.first.weight", source.model.first.weight.device)
+    copy.model.first.weight.zero_()
+    assert source.model.first.weight.all()
+
+
 def test_nothing_holds_the_8_bit_weights_once_they_are_unloaded(device):
     copy = copy_sharing_weights(nn.ModuleDict({"model": Model()}))
     weights = Weights(copy)

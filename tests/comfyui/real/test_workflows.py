@@ -10,6 +10,7 @@ from tests.comfyui.real.server import NODE_FOLDER, Node, prepare_folder, serving
 
 ROUNDING = 1e-3  # in float32, over two guided steps
 ONE_STEP_AT_8_BITS = 0.06
+WHOLE_IMAGE = {"strength": 1.0, "set_cond_area": "default"}
 LORA_LAYERS = {  # each with its weight's shape
     "input_blocks.1.1.transformer_blocks.0.attn1.to_q": (64, 64),
     "output_blocks.3.1.transformer_blocks.0.ff.net.2": (64, 256),
@@ -52,10 +53,12 @@ def lora(model, strength=1.0):
     return Node("LoraLoaderModelOnly", model=model, lora_name="ink.safetensors", strength_model=strength)
 
 
-def sampler(server, model, size=(64, 64, 1), tokens=77, control=False, **settings):
+def sampler(server, model, size=(64, 64, 1), tokens=77, control=False, hooks=None, **settings):
     width, height, batch = size
     positive = Node("random_prompt", seed=1, tokens=tokens)
     negative = Node("random_prompt", seed=2, tokens=tokens)
+    if hooks:
+        positive = Node("ConditioningSetProperties", cond_NEW=positive, hooks=hooks, **WHOLE_IMAGE)
     if control:
         both = Node(
             "ControlNetApplyAdvanced",
@@ -192,6 +195,32 @@ def test_8_bits_with_and_without_a_lora(server, family):
 
     assert sample(server, ours(plain, 8), steps=1)["values"] == first["values"]
     assert sample(server, plain, steps=1)["values"] == expected["values"]  # the other branch is as it was
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(16, ROUNDING), (8, ONE_STEP_AT_8_BITS)])
+def test_a_lora_for_one_prompt_is_written_in_place_and_taken_out_again(server, bits, limit):
+    hooks = Node("CreateHookLoraModelOnly", lora_name="ink.safetensors", strength_model=1.0)
+    settings = {"steps": 1, "cfg": 1.0}
+    plain = sample(server, model(), **settings)
+    before = sample(server, ours(model(), bits), **settings)
+    hooked = sample(server, ours(model(), bits), hooks=hooks, **settings)
+    assert sample(server, ours(model(), bits), **settings)["values"] == before["values"]
+    assert sample(server, model(), **settings)["values"] == plain["values"]
+    expected = sample(server, model(), hooks=hooks, **settings)
+    assert error(expected, plain, "prediction") > 2 * ONE_STEP_AT_8_BITS
+    assert error(hooked, expected, "prediction") < limit
+
+
+def test_a_node_that_edits_the_loaded_model_is_followed(server):
+    def padded(mode):
+        return Node("set_padding", model=model("sdxl"), mode=mode)
+
+    circular = sample(server, ours(padded("circular")))
+    expected = sample(server, padded("circular"))
+    assert error(circular, expected) < ROUNDING
+    zeros = sample(server, ours(padded("zeros")))
+    assert error(zeros, expected) > 10 * ROUNDING
+    assert error(zeros, sample(server, model("sdxl"))) < ROUNDING
 
 
 def test_8_bits_from_fp8_storage(server):

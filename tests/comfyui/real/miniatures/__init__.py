@@ -143,6 +143,15 @@ def record_predictions(model, run):
     return model
 
 
+@node("MODEL", model="MODEL", mode="STRING")
+def set_padding(model, mode):
+    """In place, as the nodes for seamless tiles do."""
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.padding_mode = mode
+    return model.clone()
+
+
 @node("MODEL", model="MODEL", free="INT")
 def short_of_memory(model, free):
     """Loads it as ComfyUI does when only so many bytes are free, which never happens on a CPU."""
