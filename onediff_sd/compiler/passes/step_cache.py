@@ -14,11 +14,13 @@ from collections import defaultdict
 from torch import Tensor, fx
 
 from onediff_sd.ir.graph import by_name
-from onediff_sd.ir.rewrite import aten, insert, is_like, names_of, permuted, placeholder, shape_of, sources
+from onediff_sd.ir.rewrite import aten, insert, is_like, names_of, permuted, placeholder, shape_of, source, sources
 
 FEATURE = "(cached feature)"  # its name among a cached step's inputs
 BLOCK = re.compile(r"((?:.*?\.)?)(\d+)\.")  # a weight's name, as far as its first index
 MIN_BLOCK_WEIGHTS = 4  # an index with fewer is a layer of some small network
+NORMS = (aten.layer_norm.default, aten.rms_norm.default)
+CASTS = (aten.to.dtype, aten.type_as.default, aten._to_copy.default)
 
 
 def cut_point(x: Tensor, base: Tensor | None) -> Tensor:
@@ -87,15 +89,28 @@ def _after_the_blocks(graph: fx.Graph, reads: dict[fx.Node, int]) -> tuple[fx.No
     first = blocks[0]
     deep = sum(blocks[1:])
     shallow = [node for node in graph.nodes if reads[node] & first and not reads[node] & deep]
-    bases = [node for node in shallow if not names_of(node) and any(reads[user] & deep for user in node.users)]
+    handed_on = [node for node in shallow if not names_of(node) and any(reads[user] & deep for user in node.users)]
+    # The second block's norm reads none of its weights, and so seems shallow too.
+    bases = [base for base in map(_before_widening, handed_on) if not _is_normalized(base)]
     exits = _sole_carriers(graph, reads, deep)
     for node in exits:
-        if reads[node] != reads[exits[0]] or node.target in (aten.layer_norm.default, aten.rms_norm.default):
+        if reads[node] != reads[exits[0]] or node.target in NORMS:
             break  # the model's head has begun
         for base in bases:
-            if is_like(base, node) and node.target in (aten.add.Tensor, aten.slice.Tensor, aten.to.dtype):
+            if is_like(base, node) and node.target in (aten.add.Tensor, aten.slice.Tensor, *CASTS):
                 return node, base
     return (exits[0], None) if exits else None
+
+
+def _before_widening(node: fx.Node) -> fx.Node:
+    """Wan's blocks widen their input, and a feature in float32 would take twice the memory."""
+    while node.target in CASTS and source(node).meta["dtype"].itemsize <= node.meta["dtype"].itemsize:
+        node = source(node)
+    return node
+
+
+def _is_normalized(node: fx.Node) -> bool:
+    return _is_normalized(source(node)) if node.target in CASTS else node.target in NORMS
 
 
 def _repeated_blocks(graph: fx.Graph, reads: dict[fx.Node, int]) -> list[int]:
@@ -136,9 +151,9 @@ def _mark(x: fx.Node, base: fx.Node | None) -> fx.Node:
     readers = list(x.users)
     reader = next(node for node in x.graph.nodes if node in x.users)
     is_image = len(shape_of(x)) == 4 and base is None
-    source = permuted(reader, x, [0, 2, 3, 1]) if is_image else x
-    mark = insert(reader, cut_point, source, base)
-    mark.meta = {key: source.meta[key] for key in ("shape", "dtype", "device")}
+    marked = permuted(reader, x, [0, 2, 3, 1]) if is_image else x
+    mark = insert(reader, cut_point, marked, base)
+    mark.meta = {key: marked.meta[key] for key in ("shape", "dtype", "device")}
     result = permuted(reader, mark, [0, 3, 1, 2]) if is_image else mark
     for node in readers:
         node.replace_input_with(x, result)

@@ -135,6 +135,13 @@ def test_a_cached_step_with_the_true_feature_is_the_full_step_without_the_deep_l
     assert len(compiled.graph_stats().captures) == 1
 
 
+def test_a_model_that_widens_its_tokens_has_the_same_feature_in_its_own_type():
+    plain, arguments = MODELS["wan"](torch.device("cpu"), torch.bfloat16)
+    feature = run(od.oneflow_compile(plain), arguments)[1].feature.values
+    assert feature.dtype == torch.bfloat16
+    assert relative_error(feature, true_feature(plain, arguments)) < 0.06
+
+
 @pytest.mark.parametrize("name", ["unconditional", "wan"])
 def test_a_graph_file_holds_both_steps(device, name, tmp_path):
     plain, arguments = MODELS[name](device, dtype_for(device))
