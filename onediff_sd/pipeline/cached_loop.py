@@ -139,8 +139,6 @@ class CachedLoop:
         self._step = Step()
 
     def _why_nothing_was_skipped(self) -> str:
-        if not self._denoisers:
-            return "the denoiser is not compiled"
         if not self._cache.has_had_feature:
             return "the denoiser does not run as one compiled graph, or has no deep part to leave out"
         return "the denoiser's weights, settings or inputs changed from step to step"

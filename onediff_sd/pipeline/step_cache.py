@@ -29,7 +29,7 @@ SETTINGS = "_step_cache"  # the pipeline's attribute for its interval and policy
 def enable_step_cache(pipe: DiffusionPipeline, interval: int = 2) -> None:
     """Run one step in `interval` in full, and forecast the denoiser's deep part in the others. Images change a little.
 
-    The pipeline must be compiled. An interval of 1 turns caching off.
+    The denoiser must be compiled, before or after this. An interval of 1 turns caching off.
     """
     if isinstance(interval, bool) or not isinstance(interval, int) or interval < 1:
         raise OneDiffError(f"A step cache's interval is a whole number from 1 up, such as 2 or 3, not {interval!r}.")
@@ -45,14 +45,13 @@ def disable_step_cache(pipe: DiffusionPipeline) -> None:
 
 
 def enable_with_policy(pipe: DiffusionPipeline, interval: int, policy: Policy) -> None:
-    check_cacheable(pipe)
+    if not hasattr(pipe, "progress_bar"):
+        raise OneDiffError(f"Step caching needs a diffusers pipeline, and this is a {type(pipe).__name__}.")
     override(pipe, _pipeline_members)
     vars(pipe)[SETTINGS] = (interval, policy)
 
 
 def check_cacheable(pipe: DiffusionPipeline) -> None:
-    if not hasattr(pipe, "progress_bar"):
-        raise OneDiffError(f"Step caching needs a diffusers pipeline, and this is a {type(pipe).__name__}.")
     if not compiled_parts(pipe).keys() & DENOISERS:
         raise OneDiffError(
             "Step caching cuts the denoiser's compiled graph, and this denoiser is not compiled. "
@@ -64,13 +63,14 @@ def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
     def progress_bar(
         pipe: DiffusionPipeline, iterable: Iterable[object] | None = None, total: int | None = None
     ) -> object:
-        bar = kind.progress_bar(pipe, iterable, total)
         steps = len(iterable) if isinstance(iterable, Sized) else total
         settings = vars(pipe).get(SETTINGS)
         if settings is None or not steps:
-            return bar
+            return kind.progress_bar(pipe, iterable, total)
+        check_cacheable(pipe)
         parts = cast(dict[str, nn.Module], compiled_parts(pipe))  # each is mixed into a module's class
-        return _FollowedBar(bar, CachedLoop(parts, StepCache(steps, *settings)))
+        loop = CachedLoop(parts, StepCache(steps, *settings))
+        return _FollowedBar(kind.progress_bar(pipe, iterable, total), loop)
 
     return {"progress_bar": progress_bar}
 

@@ -1,6 +1,7 @@
 """Step caching through pipelines' own calls."""
 
 import copy
+import dataclasses
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +84,9 @@ def test_a_seed_repeats_and_disabling_restores_the_image(device):
     assert torch.equal(generate(pipe), cached)
     od.disable_step_cache(pipe)
     assert torch.equal(generate(pipe), uncached)
-    assert pipe.unet.graph_stats() == before
+    after = pipe.unet.graph_stats()
+    assert sorted(after.shapes) == sorted(before.shapes)  # they are listed by their last use
+    assert dataclasses.replace(after, shapes=before.shapes) == before
     assert len(before.captures) == 1
     assert not pipe.unet._forward_hooks and not pipe.unet._forward_pre_hooks
 
@@ -225,6 +228,10 @@ def test_a_bad_interval_is_refused(pipe, interval):
         od.enable_step_cache(pipe, interval)
 
 
-def test_an_uncompiled_pipeline_is_refused():
+def test_the_denoiser_may_be_compiled_later_but_before_the_call(compiled_pipe):
+    pipe = models.sd_pipeline()
+    od.enable_step_cache(pipe)
     with pytest.raises(od.OneDiffError, match="compile_pipe first"):
-        od.enable_step_cache(models.sd_pipeline())
+        generate(pipe)
+    pipe.unet = compiled_pipe.unet
+    assert skips(pipe.unet, lambda: generate(pipe))[0] == SCHEDULE
