@@ -21,8 +21,8 @@ DAMPING = 0.8  # of the trend that a forecast follows where the latents tell not
 class Policy:
     """`scripts/measure_step_cache.py` compares these."""
 
-    early: float = 1.5  # above 1, full steps lie closer together at the start, where the layout is decided
-    late: float = 0.9  # above 1, they also do at the end
+    early: float = 1.35  # above 1, full steps lie closer together at the start, where the layout is decided
+    late: float = 1.05  # above 1, they also do at the end
     moves: int = 4  # how many of the last moves a forecast mixes
     ridge: float = 1e-4  # how firmly it holds to the trend, against the latents' last move
 
