@@ -23,6 +23,7 @@ RESIDUALS = (
     "controlnet_single_block_samples",
     "block_controlnet_hidden_states",
 )
+PROMPTS = ("encoder_hidden_states", "pooled_projections", "added_cond_kwargs")  # the last holds an image prompt too
 
 
 class Branch(NamedTuple):
@@ -35,9 +36,15 @@ class Branch(NamedTuple):
 class Conditions(NamedTuple):
     """What a call was given that usually stays the same for a whole image."""
 
-    prompt: Tensor | None
-    prompt_is_steady: bool  # it was the same tensor in the call before; some pipelines make it anew for each
+    prompts: list[Tensor]
+    versions: list[int]  # of the prompts, as they were then
     sizes_and_scales: list[object]
+
+    def hold_in(self, later: "Conditions") -> bool:
+        if self.sizes_and_scales != later.sizes_and_scales or self.versions != _versions(self.prompts):
+            return False
+        # Comparing values waits for the GPU, but only a few pipelines make their prompt anew for each step.
+        return all(old is new or old.equal(new) for old, new in zip(self.prompts, later.prompts))
 
 
 _running: ContextVar["CachedLoop | None"] = ContextVar("running", default=None)
@@ -121,14 +128,14 @@ class CachedLoop:
 
     def _forget_if_changed(self, branch: Branch, latents: Tensor, kwargs: Kwargs) -> None:
         """The compiler notices new weights and settings. These are changes in the arguments."""
-        prompt = kwargs.get("encoder_hidden_states")
-        watched = [latents, kwargs.get("conditioning_scale")]
+        prompts = [x for x in tree_leaves([kwargs.get(name) for name in PROMPTS]) if isinstance(x, Tensor)]
+        watched = [latents, prompts, kwargs.get("conditioning_scale")]
         sizes_and_scales = [x.shape if isinstance(x, Tensor) else x for x in tree_leaves(watched)]
+        now = Conditions(prompts, _versions(prompts), sizes_and_scales)
         last = self._conditions.get(branch)
-        same_prompt = last is not None and last.prompt is prompt
-        if last and (last.sizes_and_scales != sizes_and_scales or (last.prompt_is_steady and not same_prompt)):
+        if last and not last.hold_in(now):
             self._cache.forget()
-        self._conditions[branch] = Conditions(prompt, same_prompt, sizes_and_scales)
+        self._conditions[branch] = now
 
     def _release(self) -> None:
         """A pipeline holds its progress bar while it decodes, which is when memory is scarcest."""
@@ -148,6 +155,11 @@ def _latents(args: Args, kwargs: Kwargs) -> Tensor:
     """Every denoiser takes them first, under one name or another."""
     given = [*args[:1], kwargs.get("sample"), kwargs.get("hidden_states"), kwargs]
     return next(leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor))
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    """A write in place raises a tensor's version. One made in inference mode has none."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
 def _residual_paths(kwargs: Kwargs) -> list[str]:

@@ -158,6 +158,17 @@ def test_a_change_in_a_callback_takes_effect_in_the_next_step(change):
     assert skipped == SCHEDULE[:LATE] + [False] * (STEPS - LATE)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_prompt_is_followed_by_its_values(pipe, in_place):
+    def callback(pipe, index, timestep, tensors):
+        prompt = tensors["prompt_embeds"] if in_place else tensors["prompt_embeds"].clone()
+        return {"prompt_embeds": prompt.neg_() if index + 1 == LATE else prompt}
+
+    arguments = {"callback_on_step_end": callback, "callback_on_step_end_tensor_inputs": ["prompt_embeds"]}
+    skipped, _ = skips(pipe.unet, lambda: generate(pipe, **arguments))
+    assert skipped == SCHEDULE[:LATE] + [False] * (STEPS - LATE)
+
+
 @pytest.mark.parametrize(("count", "guess_mode"), [(1, True), (2, False)])
 def test_controlnets_skip_their_deep_part_and_the_image_stays_the_same(pipe, count, guess_mode):
     nets = [models.controlnet(seed) for seed in range(count)]
