@@ -39,8 +39,10 @@ def denoiser_probe(
 
     latents = noise(config["in_channels"], SIDE, SIDE)
     context = noise(TOKENS, text_width)
-    pooled = noise(pooled_width) if pooled_width else None
-    return lambda: model(latents, timesteps, context=context, y=pooled, transformer_options={}, **others)
+    y = noise(pooled_width) if pooled_width else None
+    if isinstance(config.get("num_classes"), int):  # the x4 upscaler takes its image's noise level as a class
+        y = torch.arange(2, device=device)
+    return lambda: model(latents, timesteps, context=context, y=y, transformer_options={}, **others)
 
 
 def decoder_probe(decoder: Any, device: torch.device, dtype: torch.dtype) -> Callable[[], object]:
