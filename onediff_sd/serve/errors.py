@@ -28,17 +28,20 @@ class ApiError(OneDiffError):
 
 def as_api_error(error: Exception) -> ApiError:
     """Only our own messages are passed on: a library's may quote the prompt."""
+    origin = summary(error)
+    # Its frames hold the request's uploads, and the future that holds it: a cycle that Python frees only much later.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
     if isinstance(error, ApiError):
         return error
     if isinstance(error, OneDiffError):
         return ApiError(without_folders(str(error)))
-    log.error("A request failed with %s.", summary(error))
+    log.error("A request failed with %s.", origin)
     return ApiError("The server failed on this request.", status=500, code="internal_error")
 
 
 def summary(error: BaseException) -> str:
     """An exception's type, and where it was raised."""
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = traceback.extract_tb(error.__traceback__, limit=-1)
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     return type(error).__name__ + place
 
