@@ -100,7 +100,7 @@ def _parse_param(param: str, value: Any, config: Config) -> Kwargs:
         return {name: _field_value(name, value, config)}
     if name not in SUPPORTED_VALUES:
         raise ApiError(f"There is no field {param!r:.40}.", ascii(param[:40])[1:-1], code="unknown_parameter")
-    if str(value).lower() not in SUPPORTED_VALUES[name]:
+    if isinstance(value, list | dict) or str(value).lower() not in SUPPORTED_VALUES[name]:
         raise FieldError(f"this server supports only {' or '.join(SUPPORTED_VALUES[name])}")
     return {}
 
@@ -164,7 +164,7 @@ def _file_contents(value: Any) -> bytes:
     if isinstance(value, bytes):
         return value
     try:
-        encoded = re.sub(r"^data:[\w/+.-]*;base64,", "", value)
-        return base64.b64decode("".join(encoded.split()), validate=True)
+        encoded = re.sub(r"^data:[\w/+.-]*;base64,", "", value).encode()
+        return base64.b64decode(encoded.translate(None, delete=b" \t\r\n"), validate=True)
     except (TypeError, ValueError):
         raise FieldError("send the image as a form's file, or in base64; no path or URL is opened") from None

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+from collections.abc import Callable
 
 from PIL import Image, ImageOps
 
@@ -16,15 +17,25 @@ FORMATS = ("PNG", "JPEG", "WEBP")  # OpenAI's; every other decoder is kept away 
 
 def decode_uploads(fields: Kwargs, max_pixels: int) -> Kwargs:
     """The fields of a `Body`, with an image in place of each file."""
-    decoded = dict(fields)
-    for name, value in fields.items():
-        if FIELDS[name].kind == "image" and FIELDS[name].repeatable:
-            decoded[name] = [_decode(name, contents, max_pixels) for contents in value]
-        elif FIELDS[name].kind == "image":
-            decoded[name] = _decode(name, value, max_pixels)
+    decoded = _with_images(fields, lambda name, contents: _decode(name, contents, max_pixels))
     if "mask" in decoded:
         decoded["mask"] = _white_where_transparent(decoded["mask"])
     return decoded
+
+
+def with_blank_uploads(fields: Kwargs) -> Kwargs:
+    """With a small blank image in place of each file, which is enough to tell whether the model can take them."""
+    return _with_images(fields, lambda *_: Image.new("1", (8, 8)))
+
+
+def _with_images(fields: Kwargs, image_of: Callable[[str, bytes], Image.Image]) -> Kwargs:
+    replaced = dict(fields)
+    for name, value in fields.items():
+        if FIELDS[name].kind == "image" and FIELDS[name].repeatable:
+            replaced[name] = [image_of(name, contents) for contents in value]
+        elif FIELDS[name].kind == "image":
+            replaced[name] = image_of(name, value)
+    return replaced
 
 
 def fitted(request: Request) -> Request:

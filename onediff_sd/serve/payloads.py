@@ -15,6 +15,7 @@ from onediff_sd.utils.types import JsonObject
 
 UPLOAD_SECONDS = 60  # a body that trickles in holds a place in the queue
 MAX_FORM_PARTS = 100
+MAX_JSON_VALUES = 100_000  # far over any request's; millions would take gigabytes, and stall every other client
 
 
 async def read(http: HttpRequest, max_mb: int) -> JsonObject:
@@ -46,7 +47,9 @@ async def _read_json(http: HttpRequest, max_mb: int) -> JsonObject:
     return payload
 
 
-def _parse_json(contents: str | bytes, name: str) -> Any:
+def _parse_json(contents: bytes, name: str) -> Any:
+    if sum(map(contents.count, b",[{")) > MAX_JSON_VALUES:  # about one comes before each value, and base64 has none
+        raise ApiError(f"{name} is over the limit of {MAX_JSON_VALUES:,} commas and opening brackets.")
     try:
         return json.loads(contents)
     except (RecursionError, ValueError) as error:
@@ -88,5 +91,5 @@ async def _form_fields(form: FormData) -> JsonObject:
     if names:
         fields["loras"] = [{"name": name, "scale": scale} for name, scale in zip(names, scales)]
     elif isinstance(fields.get("loras"), str):
-        fields["loras"] = _parse_json(fields["loras"], "loras")
+        fields["loras"] = _parse_json(fields["loras"].encode(errors="replace"), "loras")
     return fields

@@ -85,6 +85,9 @@ class Worker:
         return Reply(encoded, seeds, f"{request.width}x{request.height}", new_captures)
 
     def _prepare(self, body: Body) -> Request:
+        without_pixels = images.with_blank_uploads(body.fields)
+        if without_pixels != body.fields:  # small files can decode to gigabytes, so what can be refused is, first
+            self._engine.resolve(Request(**without_pixels))
         fields = images.decode_uploads(body.fields, self._limits.max_upload_pixels)
         request = self._engine.resolve(Request(**fields))
         assert request.width and request.height

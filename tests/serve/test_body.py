@@ -83,6 +83,18 @@ def test_a_lora_is_named_with_or_without_its_suffix_and_never_by_its_path(config
         parsed(config, loras=[{"name": str(path)}])
 
 
+def test_a_value_too_deep_to_print_is_refused(config):
+    value = []
+    for _ in range(20_000):
+        value = [value]
+    with pytest.raises(ApiError, match="only false"):
+        parsed(config, stream=value)
+
+
+def test_base64_may_be_wrapped_in_lines(config):
+    assert parsed(config, image=f" {FILE[:4]}\r\n{FILE[4:]}\n")["image"] == b"file"
+
+
 def test_two_names_for_one_field_are_refused(config):
     with pytest.raises(ApiError, match="not both"):
         parsed(config, size="64x64", width=64)

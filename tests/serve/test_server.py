@@ -124,6 +124,8 @@ def upload(image, kind="PNG", keep=None):
         (GENERATIONS, b"{", 400, "not valid JSON"),
         (GENERATIONS, b"\xff\x00\xfe", 400, "not valid JSON"),
         (GENERATIONS, b"[" * 100_000, 400, "not valid JSON"),
+        (GENERATIONS, b"[" + b"[]," * 100_000 + b"[]]", 400, "100,000 commas"),
+        (GENERATIONS, {"prompt": "a", "control_image": ["AAAA"] * 16}, 400, "there are 16 and 0"),  # before decoding
         (GENERATIONS, b"[]", 400, "a JSON object"),
         (GENERATIONS, b" " * (2**20 + 1), 413, "limit of 1 MiB"),
         (GENERATIONS, iter([b" " * 2**19] * 3), 413, "limit of 1 MiB"),
