@@ -22,6 +22,7 @@ from onediff_sd.cluster.placement import NODE_LABEL, Placement, on_a_working_nod
 from onediff_sd.errors import OneDiffError, log
 from onediff_sd.generation import fingerprints
 from onediff_sd.generation.model_options import ModelOptions
+from onediff_sd.serve import lora_folder
 from onediff_sd.serve.body import Body
 from onediff_sd.serve.config import Config
 from onediff_sd.serve.errors import ApiError, as_api_error, keep_logs_private
@@ -46,9 +47,10 @@ class Replica:
             raise
         log.info("A replica is warm.")
 
-    async def generate(self, body: Body) -> Reply | ApiError:
+    async def generate(self, body: Body, loras: lora_folder.Contents) -> Reply | ApiError:
         """An error is returned, since Ray would wrap a raised one in its traceback."""
         try:
+            await asyncio.to_thread(lora_folder.check_same, loras)
             return await self._worker.generate(body)
         except Exception as error:  # noqa: BLE001
             return as_api_error(error)
@@ -72,8 +74,9 @@ class OnRay:
 
     async def generate(self, body: Body) -> Reply:
         """A body has its seed, so another replica gives the same image."""
+        loras = await asyncio.to_thread(lora_folder.contents_of, body.fields.get("loras", ()))
         for _ in range(TRIES):
-            response = self._handle.generate.remote(body)
+            response = self._handle.generate.remote(body, loras)
             try:
                 reply = await response
             except asyncio.CancelledError:

@@ -1,0 +1,20 @@
+import pytest
+
+from onediff_sd.serve import lora_folder
+from onediff_sd.serve.errors import ApiError
+
+
+def test_a_node_whose_lora_differs_or_is_missing_refuses_it(tmp_path):
+    path = tmp_path / "ink.safetensors"
+    path.write_bytes(b"ink")
+    expected = lora_folder.contents_of([(path, 1)])
+    lora_folder.check_same(expected)
+
+    path.write_bytes(b"other ink")
+    with pytest.raises(ApiError, match="ink is not the same on every node"):
+        lora_folder.check_same(expected)
+    path.unlink()
+    with pytest.raises(ApiError, match="ink is not the same on every node"):
+        lora_folder.check_same(expected)
+    path.write_bytes(b"ink")
+    lora_folder.check_same(expected)
