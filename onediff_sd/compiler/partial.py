@@ -152,7 +152,7 @@ class Parts:
     def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         in_python: Callable[..., object] = module._call_impl
         # Hooks, and a forward that was put in place of the class's, must get the module itself.
-        if has_hooks(module, self._compiler.hints) or has_foreign_forward(module):
+        if module._forward_pre_hooks or has_hooks(module, self._compiler.hints) or has_foreign_forward(module):
             return in_python(*args, **kwargs)
         with self._compiler.lock:
             attempts = self._attempts_for(module)

@@ -15,7 +15,6 @@ from tests.sweep.arithmetic import eager_flops
 IN_PARTS = {
     "AutoencoderKLQwenImage",
     "AutoencoderKLWan",
-    "AutoencoderOobleck",
     "GlmImageTransformer2DModel",
     "HiDreamImageTransformer2DModel",
     "HunyuanVideo15Transformer3DModel",
@@ -23,8 +22,6 @@ IN_PARTS = {
     "MochiTransformer3DModel",
     "OmniGenTransformer2DModel",
 }
-# The old `weight_norm` puts a hook on each of its convolutions, so all of those run in Python.
-HOOKED = "AutoencoderOobleck"
 # No Linear or Conv2d layer in these reads a norm, an activation or an attention.
 NO_8_BITS = {"AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo", "AutoencoderOobleck"}
 
@@ -82,8 +79,7 @@ def test_it_equals_its_plain_self(subject, record_property):
     record_property("captures", len(captures))
     assert subject.captures() == captures
     assert bool(subject.obstacle()) == (subject.name in IN_PARTS), subject.obstacle()
-    if subject.name != HOOKED:
-        assert compiled > (0.5 if subject.name in IN_PARTS else 0.99)  # a VAE has two small layers outside its halves
+    assert compiled > (0.5 if subject.name in IN_PARTS else 0.99)  # a VAE has two small layers outside its halves
 
 
 def test_at_8_bits(subject, record_property):

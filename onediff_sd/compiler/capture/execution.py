@@ -4,6 +4,7 @@ import dis
 import functools
 import random
 from collections import deque
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -13,14 +14,13 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from onediff_sd.compiler.capture.call_events import first_calls
-from onediff_sd.compiler.guards.code import ABSENT, CodeGuards, Ran, cell_contents, is_standard, usage_of
+from onediff_sd.compiler.guards.code import ABSENT, DEPTH, CodeGuards, Ran, cell_contents, is_standard, usage_of
 from onediff_sd.compiler.guards.digests import code_digest
 from onediff_sd.compiler.hints import Hints
 
 TRACER = ("onediff_sd", "torch", "sympy", "mpmath")  # but for torch.nn, which is a model's code
 MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"})
 DRAWS = frozenset(random.__all__)  # NumPy's are reached through `random` too
-DEPTH = 3  # of the containers and objects under a global that are kept for comparing
 
 Contents = dict[object, object]  # what a container or an object holds, by key, index or name
 
@@ -33,6 +33,7 @@ class Execution:
         self._globals: dict[tuple[int, str], tuple[dict[str, object], object]] = {}
         self._cells: dict[tuple[CodeType, str], object] = {}
         self._generators: tuple[Any, Any] | None = None  # the states of Python's and NumPy's
+        self._iterators: list[str] = []  # that the code was about to advance
 
     def watching(self) -> AbstractContextManager[None]:
         return first_calls(self._on_call)
@@ -43,7 +44,7 @@ class Execution:
 
     def undo(self, guards: CodeGuards) -> str | None:
         """Restores all that the model's code changed, and names the first such thing. A cache may keep plain data."""
-        changed = []
+        changed = list(self._iterators)
         for (_, name), (namespace, value) in self._globals.items():
             if id(namespace) in guards.reached and namespace.get(name, ABSENT) is not value:
                 changed.append(name)
@@ -89,8 +90,23 @@ class Execution:
             return
         if usage.names & DRAWS:
             self._generators = self._generators or _generator_states()
+        if "next" in usage.names:
+            self._stop_before_iterators(frame)
         if usage.stores or usage.names & MUTATORS:
             self._keep_what_it_may_change(frame)
+
+    def _stop_before_iterators(self, frame: FrameType) -> None:
+        """An item that the trace took could not be put back."""
+        code = frame.f_code
+        named = {name: frame.f_globals.get(name) for name in usage_of(code).globals}
+        named |= {name: frame.f_locals.get(name) for name in code.co_freevars if self._is_shared(code, name)}
+        self._iterators += [name for name, value in named.items() if isinstance(value, Iterator)]
+        if self._iterators:
+            raise RuntimeError(f"it advances the iterator {self._iterators[0]}")
+
+    def _is_shared(self, code: CodeType, name: str) -> bool:
+        """Whether a closure's variable is older than the trace."""
+        return not any(code in outer.co_consts and name in outer.co_cellvars for outer in self._code)
 
     def _keep_what_it_may_change(self, frame: FrameType) -> None:
         code = frame.f_code

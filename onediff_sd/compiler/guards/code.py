@@ -29,6 +29,8 @@ from onediff_sd.compiler.guards.state import BY_REPR
 from onediff_sd.compiler.hints import Hints
 
 ABSENT = object()
+LOOKUPS = ("getattr", "hasattr", "vars", "__dict__")
+DEPTH = 3  # of the objects under a global that are followed without a name to go by
 # What the objects that wrap a function hold it by.
 WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -143,6 +145,11 @@ class CodeGuards:
         if not registry:
             self._attributes(vars(function), path, registry)
             self._environment(usage)
+        if usage.computes_names and not registry:
+            named = {name: function.__globals__.get(name) for name in usage.globals}
+            named |= zip(code.co_freevars, map(cell_contents, (function.__closure__ or ()) if cells else ()))
+            for name, value in named.items():
+                self._every_attribute(value, f"{path}: all of {name}", DEPTH)
         return f"code {path}"
 
     def _environment(self, usage: "Usage") -> None:
@@ -211,6 +218,21 @@ class CodeGuards:
         self.guards[f"{path}: what it defines"] = digest(" ".join(sorted(chosen)).encode())
         for name in sorted(chosen):
             self._guard(f"{path}.{name}", self._snapshot.read(namespace, name), registry)
+
+    def _every_attribute(self, owner: object, path: str, depth: int) -> None:
+        home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", None) or ""
+        is_foreign = self._hints.is_library(home) or (isinstance(owner, ModuleType | type) and is_standard(home))
+        if not depth or is_foreign or isinstance(owner, Tensor | logging.Logger) or not hasattr(owner, "__dict__"):
+            return
+        namespace = vars(owner)
+        names = sorted(name for name in namespace.keys() - self._hints.ignored(owner) if not _is_dunder(name))
+        self._snapshot.views.append(namespace)
+        self.guards[path] = digest(" ".join(names).encode())
+        for name in names:
+            value = self._snapshot.read(namespace, name)
+            self._guard(f"{path}.{name}", value)
+            if not (callable(value) or isinstance(value, ModuleType)):
+                self._every_attribute(value, f"{path}.{name}: all", depth - 1)
 
     def _container(self, container: Any, path: str, registry: bool) -> str:
         if isinstance(container, dict):
@@ -304,6 +326,7 @@ class Usage(NamedTuple):
     imports: tuple[str, ...]
     caches: frozenset[str]  # the globals and cells that it fills in as `name[key] = value`
     stores: bool  # whether it assigns to anything but its own variables
+    computes_names: bool  # whether it may read an attribute that it does not mention
 
 
 @functools.lru_cache(8192)
@@ -323,7 +346,24 @@ def usage_of(code: CodeType) -> Usage:
         imports=tuple(sorted(arguments("IMPORT_NAME").union(*(usage.imports for usage in inner)))),
         caches=frozenset(caches).union(*(usage.caches for usage in inner)),
         stores=bool(stores) or any(usage.stores for usage in inner),
+        computes_names=any(_computes_name(instructions, at) for at in range(len(instructions)))
+        or any(usage.computes_names for usage in inner),
     )
+
+
+def _computes_name(instructions: list[dis.Instruction], at: int) -> bool:
+    """Whether an attribute is looked up from here under a name that is no constant."""
+    if instructions[at].opname == "LOAD_CONST" or instructions[at].argval not in LOOKUPS:
+        return False
+    depth = 0  # of the stack, above the function
+    is_constant = False  # the last thing in the second argument's place
+    for instruction in instructions[at + 1 :] if instructions[at].argval in ("getattr", "hasattr") else ():
+        depth += dis.stack_effect(instruction.opcode, instruction.arg)
+        if depth < 1:
+            break
+        if depth == 2:
+            is_constant = instruction.opname == "LOAD_CONST"
+    return not is_constant
 
 
 def _is_filled(instructions: list[dis.Instruction], at: int) -> bool:

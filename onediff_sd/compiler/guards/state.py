@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from onediff_sd.compiler.adapters import Change, Unwrapped
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, name_of
@@ -40,6 +41,7 @@ MEMBERS = ("_parameters", "_buffers", "_modules")
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *MEMBERS} | {"_compiled_call_impl"}
 NOT_SETTINGS = BOOKKEEPING | set(MEMBERS)
 OUTSIDE_FORWARD = frozenset({"forward", "_old_forward", "_hf_hook"})  # on the root, these have run before we are called
+MARKS = ("_is_", "_dynamo_")  # how the attributes begin that loaders and torch.compile leave on tensors
 
 
 class Unreadable:
@@ -134,10 +136,7 @@ class State:
 
     def _visit_mutable(self, value: Any, path: str) -> object:
         if isinstance(value, Tensor):
-            shape = list(value.shape) if isinstance(self.root, nn.Module) else f"[{value.ndim} axes]"
-            self.guards[path] = f"{value.dtype}{shape} on {value.device.type}"
-            self.tensors[path] = value
-            return self._keep(value, path, self.stand_in(path, value) if self.stand_in else value)
+            return self._tensor(value, path)
         if isinstance(value, nn.Module):
             return self._module(value, path)
         if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
@@ -148,6 +147,18 @@ class State:
             (copy.extend if isinstance(value, list) else copy.update)(self._items(value, path))
             return copy
         return self._dict(value, path) if isinstance(value, dict) else self._object(value, path)
+
+    def _tensor(self, value: Tensor, path: str) -> object:
+        shape = list(value.shape) if isinstance(self.root, nn.Module) else f"[{value.ndim} axes]"
+        self.guards[path] = f"{value.dtype}{shape} on {value.device.type}"
+        self.tensors[path] = value
+        copy = self._keep(value, path, self.stand_in(path, value) if self.stand_in else value)
+        if type(value) in (Tensor, nn.Parameter):  # a subclass's attributes are its own workings
+            marks = frozenset(name for name in vars(value) if name.startswith(MARKS))
+            attributes = self._entries(vars(value), path, marks)
+            if self.stand_in:
+                vars(copy).update(attributes)
+        return copy
 
     def _dict(self, value: Any, path: str) -> object:
         self._keep(value, path, value)
@@ -235,7 +246,12 @@ class State:
         self.guards[path] = self._code_guard(kind)
         self.objects.append(module)
         copy = self._keep(module, path, object.__new__(kind) if self.stand_in else module)
-        entries = self._entries(vars(module), path, _skipped(self.hints.ignored(module), module is self.root))
+        weight_norms = [] if module is self.root else _weight_norms(module)
+        skipped = _skipped(self.hints.ignored(module), module is self.root)
+        for hook in weight_norms:
+            self.guards[f"{path}.{hook.name}"] = f"normalized along {hook.dim}"
+            skipped |= {hook.name}
+        entries = self._entries(vars(module), path, skipped)
         for name in MEMBERS:
             entries[name] = self._entries(vars(module)[name], path)
         if len(module._modules) > 1:
@@ -243,6 +259,9 @@ class State:
         if self.stand_in:
             nn.Module.__init__(copy)
             vars(copy).update(entries)
+            for hook in weight_norms:  # it sets the weight anew for each call
+                copy.register_forward_pre_hook(hook)
+                copy.register_forward_hook(lambda layer, *_, name=hook.name: delattr(layer, name))
         return copy
 
     def _watch(self, module: nn.Module, path: str) -> None:
@@ -267,7 +286,12 @@ def _skipped(ignored: frozenset[str], root: bool) -> frozenset[str]:
 def has_hooks(module: nn.Module, hints: Hints) -> bool:
     if not (module._forward_hooks or module._forward_pre_hooks):
         return False
-    return not all(map(hints.owns_hook, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]))
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return not all(type(hook) is WeightNorm or hints.owns_hook(hook) for hook in hooks)
+
+
+def _weight_norms(module: nn.Module) -> list[WeightNorm]:
+    return [hook for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm]
 
 
 def forward_digest(module: nn.Module) -> str | None:

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import importlib
+import itertools
 import logging
 import os
 import random
@@ -292,7 +293,9 @@ class Slotted:
 
 
 SLOTTED = Slotted()
+COUNTER = None
 LOCAL = threading.local()
+GAINS = types.SimpleNamespace(gain_1=1.0, inner=types.SimpleNamespace())
 RECENT = collections.deque([1.0])
 VARIABLE = contextvars.ContextVar("gain", default=1.0)
 
@@ -309,8 +312,10 @@ def amplified(x):
         (lambda _, x: x * VARIABLE.get(), lambda: VARIABLE.set(VARIABLE.get() + 1)),
         (lambda _, x: x * RECENT[-1], lambda: RECENT.append(RECENT[-1] + 1)),
         (lambda _, x: amplified(x), lambda: setattr(amplified, "gain", random.random())),
+        (lambda _, x: x * getattr(GAINS, f"gain_{x.ndim}"), lambda: setattr(GAINS, "gain_1", random.random())),
+        (lambda _, x: x * vars(GAINS.inner).get(f"gain_{x.ndim}", 1), lambda: setattr(GAINS.inner, "gain_1", 2)),
     ],
-    ids=["a slot", "a thread's value", "a context's value", "a deque", "a function's attribute"],
+    ids=["slot", "thread's value", "context's value", "deque", "function's attribute", "computed name", "vars"],
 )
 def test_data_that_lies_in_no_ordinary_object_is_followed(function, change):
     compiled, plain = pair(Function(function))
@@ -319,6 +324,36 @@ def test_data_that_lies_in_no_ordinary_object_is_followed(function, change):
     agree(compiled, plain, torch.ones(2))
     agree(compiled, plain, torch.ones(2))
     assert len(captures(compiled)) == 2
+
+
+def test_an_attribute_that_is_never_named_causes_no_capture(monkeypatch):
+    compiled, _ = pair(Function(lambda _, x: x * getattr(GAINS, "absent", x.ndim + 1)))
+    compiled(torch.ones(2))
+    monkeypatch.setattr(GAINS, "gain_1", 7)
+    compiled(torch.ones(2))
+    assert len(captures(compiled)) == 1
+
+
+def test_an_iterator_from_outside_gives_each_call_its_next_item():
+    counter = itertools.count(1)
+    compiled, _ = pair(Function(lambda _, x: x * next(counter)))
+    assert [compiled(torch.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
+
+
+def test_a_global_iterator_gives_each_call_its_next_item(monkeypatch):
+    monkeypatch.setitem(globals(), "COUNTER", itertools.count(1))
+    compiled, _ = pair(Function(lambda _, x: x * next(COUNTER)))
+    assert [compiled(torch.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
+
+
+def test_an_iterator_of_the_call_itself_is_no_obstacle():
+    def forward(_, x):
+        gains = iter([2, 3])
+        return sum(x * next(gains) for _ in range(2))
+
+    compiled, plain = pair(Function(forward))
+    agree(compiled, plain, torch.ones(2))
+    assert compiled.graph_stats().obstacle is None
 
 
 def test_a_variable_of_the_environment_is_followed(monkeypatch):

@@ -208,3 +208,29 @@ def test_an_inner_module_compiled_twice_stays_right(device):
     second = od.oneflow_compile(plain)
     for compiled in (first, second, first):
         agree(compiled, plain, x)
+
+
+def test_an_attribute_of_a_weight_is_followed():
+    layer = nn.Linear(8, 8)
+    compiled, plain = pair(Function(lambda self, x: self.layer(x) * getattr(self.layer.weight, "gain", 1), layer=layer))
+    for gain in (2, 3):
+        agree(compiled, plain, torch.ones(8))
+        compiled.layer.weight.gain = plain.layer.weight.gain = gain
+    agree(compiled, plain, torch.ones(8))
+    assert compiled.graph_stats().obstacle is None
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_is_part_of_the_graph():
+    def network():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.utils.weight_norm(nn.Conv2d(8, 8, 3)), nn.SiLU()).requires_grad_(False)
+
+    compiled, plain = od.oneflow_compile(network()), network()
+    x = torch.randn(1, 8, 4, 4)
+    agree(compiled, plain, x)
+    for module in (compiled, plain):
+        module[0].weight_g.mul_(2)
+    agree(compiled, plain, x)
+    assert compiled.graph_stats().obstacle is None
+    assert len(captures(compiled)) == 1
