@@ -157,7 +157,8 @@ def sum_splits(
     acc = tl.zeros((BLOCK_M, BLOCK_N), sums.dtype.element_ty)
     for first in range(0, splits, 4):
         for i in tl.static_range(4):  # four loads in flight
-            offsets = ((first + i) * output.M + rows)[:, None] * output.N + columns[None, :]
-            acc += tl.load(sums + offsets, inside & (first + i < splits), 0)
+            split_rows = ((first + i) * output.M + rows)[:, None]
+            offsets = split_rows * output.N + columns[None, :]
+            acc += tl.load(sums + offsets, inside & (split_rows < splits * output.M), 0)
     y = activated(acc, region, preloaded, epilogue, output.pointer, False)
     store(plus_addend(y, region, preloaded, epilogue, None), region, output.pointer, None)
