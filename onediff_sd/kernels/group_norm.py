@@ -212,7 +212,7 @@ def group_norm_moments(
     count = tl.minimum(pieces.chunk_pixels, pieces.pixels - chunk * pieces.chunk_pixels)
 
     # Sums are taken of the deviations from the first pixel, which are small even if the mean is large.
-    pivot = load_joined(x, top, count > 0, channels).to(tl.float32)
+    pivot = load_joined(x, top, channels < x.C, channels).to(tl.float32)
     total = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
     squares = tl.zeros_like(total)
     low = tl.zeros_like(total)

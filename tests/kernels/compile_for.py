@@ -75,7 +75,9 @@ def main(gpu):
     def compile_only(kernel, variant, rewrite):
         _, (outputs, metadata) = build.lower(kernel, variant)
         types = {parameter.name: kind for parameter, kind in zip(parameters_of(kernel), variant.parameters)}
-        ranks = [kind.count(",") + 1 for kind, _ in variant.parameters if kind.startswith("tensordesc")]
+        ranks = [
+            kind.partition("]")[0].count(",") + 1 for kind, _ in variant.parameters if kind.startswith("tensordesc")
+        ]
         loops = [loop[0] for loop in PTX_LOOP.finditer(outputs["ptx"]) if "mma" in loop[0]]
         found.append({
             "kernel": variant.kernel,

@@ -41,7 +41,7 @@ MEMBERS = ("_parameters", "_buffers", "_modules")
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *MEMBERS} | {"_compiled_call_impl"}
 NOT_SETTINGS = BOOKKEEPING | set(MEMBERS)
 OUTSIDE_FORWARD = frozenset({"forward", "_old_forward", "_hf_hook"})  # on the root, these have run before we are called
-MARKS = ("_is_", "_dynamo_")  # how the attributes begin that loaders and torch.compile leave on tensors
+MARKS = ("_is_", "_dynamo_", "persistent")  # how the attributes begin that PyTorch and loaders leave on tensors
 
 
 class Unreadable:

@@ -43,9 +43,9 @@ def test_a_unet_runs_on_fused_ops_from_its_first_convolution_on(config):
     assert found["cross_attention"] == blocks
     assert found["linear+geglu+to"] == blocks
     assert found["group_norm+skip+silu+to"] == 4
-    # In each block proj_in, Q/K/V and the second Q; one for all K and V, and one for the time.
+    # In each block proj_in and Q/K/V; one for all K and V, and one for the time.
     shortcuts = sum(name.endswith("conv_shortcut") for name, _ in unet.named_modules())
-    assert found["linear"] == 3 * blocks + 2 + shortcuts
+    assert found["linear"] == 2 * blocks + 2 + shortcuts
 
     graph = graph_of(compiled)
     name_layers(graph)
