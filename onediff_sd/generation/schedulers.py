@@ -112,7 +112,7 @@ def _spacing(kind: type[SchedulerMixin], steps: int, asked: str | None) -> dict[
     return {"timestep_spacing": asked or "trailing"}
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=64, typed=True)  # a compiled pipeline's class equals diffusers' own
 def _checked_scheduler(kind: type[SchedulerMixin], arguments: str, steps: int) -> SchedulerMixin:
     """Cached, because `from_config` takes as long as a step of a small model."""
     config, settings = json.loads(arguments)

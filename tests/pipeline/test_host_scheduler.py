@@ -75,6 +75,12 @@ def test_the_simulation_catches_diffusers_own_waits(name):
         inpaint(scheduler, *map(OnDevice, inputs))
 
 
+def test_a_new_scheduler_is_of_the_same_class_as_the_pipelines():
+    for on_the_host in (True, False):
+        own = build("euler", on_the_host)
+        assert type(scheduler_for(own, None, STEPS)) is type(own)
+
+
 def test_unipc_leaves_its_coefficients_off_the_device():
     scheduler = build("unipc", on_the_host=True)
     sample = OnDevice(samples()[0])
