@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from diffusers import UNet2DConditionModel
 from PIL import Image
 from safetensors.torch import save_file
@@ -18,6 +19,15 @@ openai = pytest.importorskip("openai")
 
 PROMPT = "a red star on snow"
 STEPS = 2
+
+
+@pytest.fixture(autouse=True, scope="module")
+def as_many_threads_as_the_server():
+    """A CPU's sums round by how they are split."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
