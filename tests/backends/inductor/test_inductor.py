@@ -178,8 +178,8 @@ def test_torchao_fp8_weights(device, builds):
     module = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).to(device, torch.bfloat16)
     quantization.quantize_(module, config)
     inputs = [torch.randn(2, length, 64).to(device, torch.bfloat16) for length in (16, 40)]
-    with pytest.raises(od.CaptureError, match=r'0\.weight is a Float8Tensor.*backend="inductor"'):
-        od.oneflow_compile(module)(inputs[0])
+    with pytest.raises(od.CaptureError, match=r'0.* has a Float8Tensor.*backend="inductor"'):
+        od.oneflow_compile(module, options=od.OneflowCompileOptions(fullgraph=True))(inputs[0])
     compiled = od.oneflow_compile(module, backend="inductor")
     for x in inputs:
         assert relative_error(compiled(x), module(x)) < 0.03
