@@ -97,4 +97,5 @@ def test_the_extras_are_absent_and_say_how_to_install_them(site):
     assert 'pip install "ray[data]' in run(site, f"{job} --workers 2", status=1).stderr
     assert "pip install" in run(site, "onediff-sd export --model demo --output onnx", status=1).stderr
     shown = run(site, "onediff-sd inspect").stdout
-    assert re.findall(r'no: run `pip install "onediff-sd\[(\w+)]"`', shown) == ["lora", "onnx", "gguf", "torchao"]
+    extras = ["lora", "onnx", "gguf", "torchao", "serve"]
+    assert re.findall(r'no: run `pip install "onediff-sd\[(\w+)]"`', shown) == extras

@@ -22,6 +22,6 @@ def test_a_cluster_with_an_autoscaler_is_asked_for_a_gpu_and_not_for_ever(start)
     env |= {"RAY_ADDRESS": address, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}
     job = start(sys.executable, "-c", PLACE, log=Path("log"), **env)
     assert job.wait(300) == 1
-    assert job.stdout.read() == "uploads: False\nworkers: 1\n"
+    assert job.stdout.read().splitlines()[:2] == ["uploads: False", "workers: 1"]  # Ray may add its own
     assert "to free or add a GPU" in Path("log").read_text()
     assert "had no free GPU within 1 s" in Path("log").read_text()
