@@ -4,6 +4,7 @@ import contextlib
 import io
 import struct
 import threading
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,7 +21,8 @@ FORMATS = tuple(name for name in SAFE_FORMATS if name in Image.registered_extens
 QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 # A PIL image reads its file on first use, which breaks if two threads' requests share it.
-_lazy_decoding = threading.Lock()
+_image_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()  # by id, while in use
+_finding_lock = threading.Lock()
 
 
 def upright_size(source: ImageSource) -> Size:
@@ -88,7 +90,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
     try:
         with contextlib.ExitStack() as stack:
             if isinstance(source, Image.Image):
-                stack.enter_context(_lazy_decoding)
+                stack.enter_context(_lock_of(source))
                 image = source
             else:
                 image = stack.enter_context(Image.open(source, formats=FORMATS))
@@ -103,6 +105,12 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
         raise OneDiffError(f"{_name(source)} is not an image in one of the formats {', '.join(FORMATS)}.") from None
     except (OSError, SyntaxError, ValueError) as error:  # Pillow's decoders raise all three
         raise OneDiffError(f"Cannot read {_name(source)}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _lock_of(image: Image.Image) -> threading.Lock:
+    """Each has its own, so that reading a large image stalls no thread that reads another."""
+    with _finding_lock:
+        return _image_locks.setdefault(id(image), threading.Lock())
 
 
 def _read_rgba(source: ImageSource) -> Image.Image:

@@ -1,6 +1,7 @@
 import io
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -137,3 +138,12 @@ def test_damaged_exif_is_ignored(exif, tmp_path):
     photo().save(tmp_path / "a.png", exif=exif)
     assert start_images.upright_size(tmp_path / "a.png") == photo().size
     assert start_images.read_image(tmp_path / "a.png").tobytes() == photo().tobytes()
+
+
+def test_a_slow_image_holds_up_only_the_threads_that_share_it():
+    slow = photo()
+    with ThreadPoolExecutor(2) as threads, start_images._opened(slow):
+        shared = threads.submit(start_images.read_image, slow)
+        assert threads.submit(start_images.read_image, photo()).result(timeout=30).size == SIZE
+        assert not shared.done()
+    assert shared.result().size == SIZE
