@@ -145,10 +145,16 @@ class CudaGraphs:
             hosts = [held for held in self.recordings.values() if held.size >= _size(inputs)]
         graph = torch.cuda.CUDAGraph()
         pool: Any = hosts[0].pool if hosts else None
-        with _recording, torch.cuda.graph(graph, pool, side_stream(executable.device), "thread_local"):
-            outputs = executable(fixed, inputs)
-            if shared:
-                outputs = shared.holding(outputs, "output")
+        buffers = shared
+        with _recording:
+            if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+                # It cannot give back what a capture leaves allocated, so the outputs' buffers are made first.
+                buffers = shared or SharedMemory()
+                held = buffers.holding(_warm_up(executable, fixed, inputs), "output")  # noqa: F841 (keeps them alive)
+            with torch.cuda.graph(graph, pool, side_stream(executable.device), "thread_local"):
+                outputs = executable(fixed, inputs)
+                if buffers:
+                    outputs = buffers.holding(outputs, "output")
         recording = Recording(graph, inputs, outputs, graph.pool(), executable.device)
         if shared:
             shared.recordings.add(recording)
@@ -165,6 +171,16 @@ class CudaGraphs:
 @functools.cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # not of the pool that callers' streams are dealt from in turn
+
+
+def _warm_up(executable: Executable, fixed: list[object], inputs: list[Tensor]) -> list[object]:
+    """A run on the recording's stream, which gets its own cuBLAS workspace at its first."""
+    stream = side_stream(executable.device)
+    stream.wait_stream(torch.cuda.current_stream())
+    with executable.keeping_generators(), torch.cuda.stream(stream):
+        outputs = executable(fixed, inputs)
+    stream.synchronize()
+    return outputs
 
 
 def _can_record(executable: Executable) -> bool:
