@@ -3,7 +3,7 @@
 So what cannot be captured runs in Python with its ancestors, and all their other children stay
 compiled. The children are reached through PyTorch's slot for a module's compiled call, which copies
 and pickles leave out. It leads here only during a call of the compiled module, so the plain one stays
-plain. A bare layer of `torch.nn` is one op, and runs quicker without a graph around it.
+plain. A layer of `torch.nn`, or a subclass of one, is about one op, and runs quicker without a graph.
 """
 
 import contextlib
@@ -188,8 +188,9 @@ def has_foreign_forward(module: nn.Module) -> bool:
 def _is_worth_a_graph(module: nn.Module) -> bool:
     if hasattr(module, "uncompiled_class"):  # compiled in its own right
         return False
-    kind = next(base for base in type(module).__mro__ if "forward" in vars(base))
-    return kind is not nn.Module and (bool(module._modules) or not kind.__module__.startswith("torch.nn."))
+    kinds = [base for base in type(module).__mro__ if "forward" in vars(base) and base is not nn.Module]
+    is_layer = not module._modules and any(kind.__module__.startswith("torch.nn.") for kind in kinds)
+    return bool(kinds) and not is_layer
 
 
 def _route(module: nn.Module, /, *args: object, **kwargs: object) -> object:

@@ -103,6 +103,18 @@ def test_the_rest_stays_compiled_and_the_whole_graph_comes_back(device, traces, 
     assert len(captures(compiled)) == 3
 
 
+def test_a_subclass_of_a_layer_gets_no_graph_of_its_own(traces):
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight.to(x), self.bias.to(x))
+
+    module = model()
+    module[0][1].linear = Casting(8, 8)
+    module[0][1].branches = True
+    agree(*pair(module), torch.randn(2, 8))
+    assert Block in traces and Casting not in traces
+
+
 def test_a_wrapper_that_is_put_on_for_each_image_is_traced_once(traces):
     compiled, plain = pair(model())
     for image in range(3):
