@@ -1,6 +1,7 @@
 """The one thread that runs the model, and the queue of images in front of it."""
 
 import contextlib
+import re
 import threading
 import time
 from collections import deque
@@ -18,6 +19,8 @@ from onediff_sd.generation.request import Request
 from onediff_sd.serve.errors import ApiError, as_api_error, summary
 
 STEPS_AHEAD = 3  # of the GPU: enough to keep it busy, and few enough that a dropped image soon stops
+# How CUDA's runtime and driver, cuBLAS and cuDNN say it. They allocate outside PyTorch's allocator.
+OUT_OF_MEMORY = re.compile(r"CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|_STATUS_\w*ALLOC\w*_FAILED")
 
 
 class Generated(NamedTuple):
@@ -33,6 +36,7 @@ class _Task:
 
     request: Request
     key: Hashable
+    is_private: bool
     future: Future[Generated] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.perf_counter)
 
@@ -72,9 +76,12 @@ class Batcher:
         self._thread = threading.Thread(target=self._work, name="onediff_sd-batcher", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request) -> list[Future[Generated]]:
-        """A future for each image of a resolved request. Cancel one to drop its image."""
-        tasks = [_Task(single, single.batch_key()) for single in request.one_for_each_image()]
+    def submit(self, request: Request, is_private: bool = True) -> list[Future[Generated]]:
+        """A future for each image of a resolved request. Cancel one to drop its image.
+
+        A library's error may quote a prompt, so it is told only for a request that is not private, as the warm-up's.
+        """
+        tasks = [_Task(single, single.batch_key(), is_private) for single in request.one_for_each_image()]
         with self._changed:
             if self.is_closed:
                 raise _stopped()
@@ -128,16 +135,27 @@ class Batcher:
         except _Abandoned:
             return _stopped()
         except Exception as error:  # noqa: BLE001 (no request may end this thread)
-            if self._has_gpu_failed(error):
-                log.error("The GPU failed with %s.", summary(error))
-                self._stop()
-                self._on_gpu_failure()
-                return _stopped()
-            fault = as_api_error(error)
-            if isinstance(error, OneDiffError):
-                log.warning("A batch of %d failed: %s", len(batch), fault)
-            return fault
+            return self._fault_of(error, batch)
         return None
+
+    def _fault_of(self, error: Exception, batch: Sequence[_Task]) -> ApiError:
+        is_private = any(task.is_private for task in batch)
+        cause = summary(error) if is_private else f"{summary(error)}: {error}"
+        if self._has_gpu_failed(error):
+            log.error("The GPU failed with %s.", cause)
+            self._stop()
+            self._on_gpu_failure()
+            return _stopped() if is_private else ApiError(cause)
+        if isinstance(error, OneDiffError):
+            fault = as_api_error(error)
+        elif not is_private:
+            fault = ApiError(cause)
+        elif OUT_OF_MEMORY.search(str(error)):
+            fault = ApiError("The GPU ran out of memory. Ask for fewer or smaller images.")
+        else:
+            return as_api_error(error)
+        log.warning("A batch of %d failed: %s", len(batch), fault)
+        return fault
 
     def _generate(self, batch: Sequence[_Task]) -> None:
         started_at = time.perf_counter()
@@ -165,7 +183,7 @@ class Batcher:
                 torch.cuda.synchronize(self._engine.device)
             except RuntimeError:
                 return True
-        return isinstance(error, torch.AcceleratorError)
+        return isinstance(error, torch.AcceleratorError) and not OUT_OF_MEMORY.search(str(error))
 
 
 def _stopped() -> ApiError:

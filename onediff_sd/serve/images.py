@@ -6,13 +6,16 @@ import io
 from collections.abc import Callable
 
 from PIL import Image, ImageOps
+from transformers import BaseImageProcessor
 
 from onediff_sd.generation import start_images
 from onediff_sd.generation.request import FIELDS, Request
+from onediff_sd.serve import jpeg
 from onediff_sd.serve.errors import ApiError
 from onediff_sd.utils.types import Kwargs
 
 FORMATS = ("PNG", "JPEG", "WEBP")  # OpenAI's; every other decoder is kept away from strangers' files
+MAX_ASPECT = 16  # of an IP-Adapter's image, of which the encoder sees only the middle square
 
 
 def decode_uploads(fields: Kwargs, max_pixels: int) -> Kwargs:
@@ -52,8 +55,20 @@ def fitted(request: Request) -> Request:
     )
 
 
+def fitted_to_encoder(image: Image.Image, processor: BaseImageProcessor) -> Image.Image:
+    """An IP-Adapter's image, resized as `processor` would. It gives the same pixels for this as for the original."""
+    if max(image.size) > MAX_ASPECT * min(image.size):  # its short side is scaled up, however long the other gets
+        message = f"The ip_adapter_image is over {MAX_ASPECT} times as long as it is wide. Crop it to a square."
+        raise ApiError(message, "ip_adapter_image")
+    only_resize = {"do_center_crop": False, "do_rescale": False, "do_normalize": False}
+    (pixels,) = processor(start_images.read_image(image), return_tensors="pt", **only_resize).pixel_values
+    return Image.fromarray(pixels.permute(1, 2, 0).byte().numpy())
+
+
 def to_base64(image: Image.Image, output_format: str, quality: int) -> bytes:
     """Without the text fields that `generate` writes, since they hold the prompt."""
+    if output_format == "jpeg":
+        return base64.b64encode(jpeg.encode(image, quality))
     file = io.BytesIO()
     image.save(file, output_format, quality=quality, compress_level=1)  # PNG's quickest
     return base64.b64encode(file.getbuffer())

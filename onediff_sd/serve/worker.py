@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -58,7 +59,7 @@ class Worker:
         """On the batcher's thread, since cuDNN and cuBLAS keep their plans and workspaces by thread."""
         for request in requests:
             try:
-                for future in self._batcher.submit(request):
+                for future in self._batcher.submit(request, is_private=False):
                     future.result()
             except ApiError as error:
                 raise OneDiffError(f"The warm-up failed. {error}") from None
@@ -92,6 +93,9 @@ class Worker:
         request = self._engine.resolve(Request(**fields))
         assert request.width and request.height
         check_size(request.width, request.height, self._limits)
+        if "ip_adapter_image" in fields:
+            small = images.fitted_to_encoder(fields["ip_adapter_image"], self._engine.pipe.feature_extractor)
+            request = dataclasses.replace(request, ip_adapter_image=small)
         return images.fitted(request)
 
 

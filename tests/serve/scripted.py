@@ -13,6 +13,7 @@ from onediff_sd.generation.engine import Engine
 
 FAULTS = {
     "out of memory": torch.OutOfMemoryError,
+    "CUDA error: out of memory": torch.AcceleratorError,  # as the runtime reports it, outside PyTorch's allocator
     "a bug": KeyError,
     "a fatal error": torch.AcceleratorError,
 }

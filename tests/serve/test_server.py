@@ -105,6 +105,12 @@ def test_a_fault_fails_its_own_request_alone_and_tells_no_secret(server):
     assert [text for text in ("Traceback", "a bug", "z z", str(server.log.parent), "/tests/") if text in told] == []
 
 
+def test_the_cuda_runtime_may_run_out_of_memory_too(server):
+    failed = server.generate("CUDA error: out of memory")
+    assert (failed.status, "ran out of memory" in failed.text) == (400, True)
+    assert server.generate().status == 200
+
+
 def test_nans_fail_their_request(server):
     weights = server.log.with_name("loras")
     save_file({key: 1e15 * x for key, x in load_file(weights / "ink.safetensors").items()}, weights / "nan.safetensors")

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 import transformers
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 from PIL import Image
+from safetensors.torch import save_file
 
 import onediff_sd as od
 from onediff_sd.serve.body import Body
@@ -15,6 +19,7 @@ from onediff_sd.serve.errors import ApiError
 from onediff_sd.serve.warmup import warmup_requests
 from onediff_sd.serve.worker import Worker
 from tests import models
+from tests.generation.test_engine import save_image_encoder
 from tests.serve.common import decoded, distance, file_of
 
 
@@ -36,6 +41,34 @@ def test_a_control_image_is_an_upload(tmp_path, device):
     fields = {"prompt": "a", "steps": 5, "width": 64}
     image = generate(engine, fields | {"control_image": (file_of(edges),)})
     assert distance(image, engine.generate(**fields, control_image=edges)[0]) == 0
+
+
+def test_an_ip_adapters_image_waits_at_the_encoders_size_and_gives_the_same_image(tmp_path, device):
+    pipe = models.sd_pipeline(sample_size=8)
+    adapter = models.ip_adapter(pipe.unet)
+    save_file(
+        {f"{part}.{name}": x for part in adapter for name, x in adapter[part].items()}, tmp_path / "ip.safetensors"
+    )
+    save_image_encoder(tmp_path / "image_encoder")
+    engine = engine_of(pipe, tmp_path, device, ip_adapter=tmp_path / "ip.safetensors")
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 500, 3), np.uint8))
+    fields = {"prompt": "a", "steps": 1}
+    (expected,) = engine.generate(**fields, ip_adapter_image=photo)
+
+    with mock.patch.object(engine, "generate_batch", wraps=engine.generate_batch) as generate_batch:
+        assert distance(generate(engine, fields | {"ip_adapter_image": file_of(photo)}), expected) == 0
+    (queued,) = generate_batch.call_args.args[0]
+    assert queued.ip_adapter_image.height == engine.pipe.image_encoder.config.image_size < photo.height
+    with pytest.raises(ApiError, match="16 times as long"):
+        generate(engine, fields | {"ip_adapter_image": file_of(Image.new("1", (100_000, 1)))})
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, torch.AcceleratorError])
+def test_a_failed_warm_up_tells_its_cause(tmp_path, kind):
+    engine = engine_of(models.sd_pipeline(sample_size=8), tmp_path)
+    engine.generate_batch = mock.Mock(side_effect=kind("CUBLAS_STATUS_ALLOC_FAILED"))
+    with pytest.raises(od.OneDiffError, match=f"warm-up failed. {kind.__name__} at .*: CUBLAS_STATUS_ALLOC_FAILED"):
+        Worker(engine, Config("model"), lambda: None)
 
 
 def test_an_inpainting_model_is_warmed_up_on_inpainting(tmp_path):
