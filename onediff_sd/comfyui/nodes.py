@@ -9,7 +9,6 @@ from typing import Any
 
 import folder_paths
 import torch
-from comfy import model_management
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.modules.diffusionmodules.model import AttnBlock, pytorch_attention
 from comfy.model_patcher import ModelPatcher
@@ -113,7 +112,7 @@ def _plan(patcher: TwinPatcher, part: str, probe: Callable[[], object] | None, d
     if probe is None:
         log.warning("%s stays at 16 bits: 8 bits are for Stable Diffusion's UNets and for Flux.", name)
         return
-    model_management.load_models_gpu([patcher])
+    patcher.load_half()
     try:
         patcher.twin.weights.plan(part, probe, dtype)
     except OneDiffError as error:

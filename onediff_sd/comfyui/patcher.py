@@ -1,5 +1,6 @@
 """Gives ComfyUI our copy of a model to load, count and evict, as it does any other."""
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -68,6 +69,7 @@ class TwinPatcher(ModelPatcher):
     """
 
     _rounding = False
+    _most_loaded = math.inf  # in bytes
 
     @property
     def twin(self) -> Twin:
@@ -75,6 +77,14 @@ class TwinPatcher(ModelPatcher):
 
     def model_size(self) -> int:
         return self.twin.weights.size
+
+    def load_half(self) -> None:
+        """Takes no more of the GPU than the 8-bit model will. ComfyUI brings in each other layer as it runs."""
+        self._most_loaded = self.model_size() / 2
+        try:
+            model_management.load_models_gpu([self])
+        finally:
+            self._most_loaded = math.inf
 
     def load(
         self,
@@ -105,6 +115,7 @@ class TwinPatcher(ModelPatcher):
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: object, **kwargs: object) -> int:
         weights = self.twin.weights
         loaded = self.loaded_size()
+        extra_memory = min(extra_memory, self._most_loaded - loaded)
         if loaded and weights.gains and not weights.are_rounded and loaded + extra_memory > weights.size:
             self.unpatch_model(self.offload_device)  # floats are loaded, and there is room for the 8-bit weights
             extra_memory += loaded
@@ -161,6 +172,9 @@ def _guards(model: nn.Module) -> Guards:
 
 def _copied(model: nn.Module, guards: Guards, source: ModelPatcher) -> TwinPatcher:
     copy: Any = copy_sharing_weights(model)
+    for layer in copy.modules():
+        if hasattr(layer, "comfy_cast_weights"):  # a partial load leaves it on the instance, which would change a guard
+            layer.comfy_cast_weights = layer.comfy_cast_weights
     copy.onediff_sd = Twin(Weights(copy), guards, source.load_device)
     weakref.finalize(copy, copy.onediff_sd.unload).atexit = False  # or its memory would wait for the collector
     return TwinPatcher(copy, source.load_device, source.offload_device)
