@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onediff_sd.backends.arena import Arena
 from onediff_sd.backends.interface import Executable
 from onediff_sd.errors import notice_once
 from onediff_sd.utils.gc import collector_paused
@@ -31,6 +32,7 @@ class Recording:
     outputs: list[object]
     pool: Hashable
     device: torch.device
+    memory: Tensor | None  # of its arena
 
     @property
     def size(self) -> int:
@@ -146,19 +148,31 @@ class CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         pool: Any = hosts[0].pool if hosts else None
         buffers = shared
+        memory = None
         with _recording:
+            # That allocator has no pools, and cannot give back what a capture leaves allocated.
             if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-                # It cannot give back what a capture leaves allocated, so the outputs' buffers are made first.
                 buffers = shared or SharedMemory()
-                held = buffers.holding(_warm_up(executable, fixed, inputs), "output")  # noqa: F841 (keeps them alive)
+                held, size = _warm_up(executable, fixed, inputs, buffers)  # noqa: RUF059 (it keeps the buffers alive)
+                memory = self._arena_memory(size, executable.device)
+            arena = contextlib.nullcontext() if memory is None else Arena(memory)
             with torch.cuda.graph(graph, pool, side_stream(executable.device), "thread_local"):
-                outputs = executable(fixed, inputs)
+                with arena:
+                    outputs = executable(fixed, inputs)
                 if buffers:
                     outputs = buffers.holding(outputs, "output")
-        recording = Recording(graph, inputs, outputs, graph.pool(), executable.device)
+        recording = Recording(graph, inputs, outputs, graph.pool(), executable.device, memory)
         if shared:
             shared.recordings.add(recording)
         return recording
+
+    def _arena_memory(self, size: int, device: torch.device) -> Tensor:
+        """Another recording's, if that is large enough. Otherwise ours go, to be recorded again in the new memory."""
+        for held in list(self._shared.recordings if self._shared else self.recordings.values()):
+            if held.memory is not None and held.device == device and held.memory.nbytes >= size:
+                return held.memory
+        self.recordings.clear()
+        return torch.empty(size, dtype=torch.uint8, device=device)
 
     def _drop(self, key: Key) -> None:
         dropped = self.recordings.pop(key)
@@ -173,14 +187,17 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # not of the pool that callers' streams are dealt from in turn
 
 
-def _warm_up(executable: Executable, fixed: list[object], inputs: list[Tensor]) -> list[object]:
-    """A run on the recording's stream, which gets its own cuBLAS workspace at its first."""
+def _warm_up(
+    executable: Executable, fixed: list[object], inputs: list[Tensor], buffers: SharedMemory
+) -> tuple[list[object], int]:
+    """The outputs' buffers, and the size of an arena. It runs on the recording's stream, for cuBLAS's workspace."""
     stream = side_stream(executable.device)
     stream.wait_stream(torch.cuda.current_stream())
-    with executable.keeping_generators(), torch.cuda.stream(stream):
+    measuring = Arena(torch.empty(0, device=executable.device))
+    with executable.keeping_generators(), torch.cuda.stream(stream), measuring:
         outputs = executable(fixed, inputs)
     stream.synchronize()
-    return outputs
+    return buffers.holding(outputs, "output"), measuring.size
 
 
 def _can_record(executable: Executable) -> bool:
