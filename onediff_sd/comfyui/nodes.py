@@ -45,6 +45,8 @@ class AccelerateModel:
 
     def accelerate(self, model: ModelPatcher, bits: str, cache_interval: int) -> tuple[ModelPatcher]:
         try:
+            if not hasattr(model.model.diffusion_model, "_forward"):
+                raise Unsupported("ComfyUI has no wrapper for its kind")
             patcher = twin_patcher(model, int(bits), functools.partial(_prepare_denoiser, int(bits)))
         except Unsupported as reason:
             log.warning("This model is not accelerated, because %s.", reason)

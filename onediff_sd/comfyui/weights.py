@@ -26,21 +26,11 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         # Not the model itself: ComfyUI takes one that outlives its patchers for a leak.
         self._modules = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
-        self._float_bytes = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+        self.size = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))  # once loaded
         self._sources: dict[str, Tensor] = {}
         self.gains: dict[str, Tensor] = {}  # of the weights that become 8-bit, by their key in the state dict
         self.dtype = torch.float32  # what those compute in
         self.take_sources(model)
-
-    @property
-    def size(self) -> int:
-        """In bytes, once loaded."""
-        saved = 0
-        for key, gain in self.gains.items():
-            source = self._sources[key]
-            scales = 8 * len(source)  # each output channel has a scale, and at most a sum
-            saved += source.nbytes - source.numel() - scales - gain.nbytes
-        return self._float_bytes - saved
 
     @property
     def are_rounded(self) -> bool:
@@ -60,7 +50,11 @@ class Weights:
             with ordinary_tensors():
                 ones = torch.ones(layers[path].weight.shape[1])
                 gain = ones if line.smoothing is None else 1 / torch.tensor(line.smoothing)
-            self.gains[f"{name}.{path}.weight"] = gain
+            key = f"{name}.{path}.weight"
+            self.gains[key] = gain
+            source = self._sources[key]
+            scales = 8 * len(source)  # each output channel has a scale, and at most a sum
+            self.size += source.numel() + scales + gain.nbytes - source.nbytes
 
     def round(self, key: str, device: torch.device) -> None:
         """Rounds the layer's floats, with the LoRAs that are merged into them. One layer's are on the GPU at a time."""
