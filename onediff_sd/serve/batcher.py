@@ -67,7 +67,7 @@ class Batcher:
     ) -> None:
         self.captures = 0  # as of the last batch
         self._engine = engine
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._flag = flag
         self._on_gpu_failure = on_gpu_failure
         self._waiting: list[_Task] = []
@@ -110,7 +110,7 @@ class Batcher:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self.is_closed)
             wanted = [task for task in self._waiting if not task.future.cancelled()]
-            batch = [task for task in wanted if task.key == wanted[0].key][: self._batch_size]
+            batch = [task for task in wanted if task.key == wanted[0].key][: self.batch_size]
             self._waiting = [task for task in wanted if task not in batch]
         return batch
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from onediff_sd.errors import OneDiffError
+from onediff_sd.errors import OneDiffError, log
 from onediff_sd.generation.engine import Engine
 from onediff_sd.generation.model_options import ModelOptions
 from onediff_sd.generation.request import Request, nth_seed
@@ -59,10 +59,12 @@ class Worker:
         """On the batcher's thread, since cuDNN and cuBLAS keep their plans and workspaces by thread."""
         for request in requests:
             try:
-                for future in self._batcher.submit(request, is_private=False):
-                    future.result()
+                generated = [future.result() for future in self._batcher.submit(request, is_private=False)]
             except ApiError as error:
                 raise OneDiffError(f"The warm-up failed. {error}") from None
+            if generated[0].batch_size < request.num_images:  # or every full batch would fail, and be run again
+                self._batcher.batch_size = request.num_images - 1
+                log.warning("So the batch size is lowered to %d.", self._batcher.batch_size)
 
     def close(self) -> None:
         self._batcher.close()

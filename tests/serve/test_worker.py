@@ -71,6 +71,23 @@ def test_a_failed_warm_up_tells_its_cause(tmp_path, kind):
         Worker(engine, Config("model"), lambda: None)
 
 
+def test_the_batch_size_is_lowered_to_what_the_warm_up_had_memory_for(tmp_path):
+    engine = engine_of(models.sd_pipeline(sample_size=8), tmp_path)
+    sizes = []
+
+    def generate_batch(requests, on_step):
+        sizes.append(len(requests))
+        if len(requests) > 2:
+            raise od.OneDiffError("The GPU ran out of memory.")
+        return [[Image.new("RGB", (64, 64))] for _ in requests]
+
+    engine.generate_batch = generate_batch
+    with contextlib.closing(Worker(engine, Config("model", batch_size=4), pytest.fail)) as worker:
+        sizes.clear()
+        asyncio.run(worker.generate(Body({"prompt": "a", "num_images": 5})))
+    assert sizes == [2, 2, 1]
+
+
 def test_an_inpainting_model_is_warmed_up_on_inpainting(tmp_path):
     requests = warmup_requests(engine_of(models.inpainting_pipeline(), tmp_path), Config("model", batch_size=3))
     assert [request.num_images for request in requests if request.mask] == [3, 2, 1]
