@@ -246,7 +246,8 @@ def test_with_little_memory(server):
     too_little = sample(server, Node("short_of_memory", model=fast, free=first["size"] // 2))
     assert too_little["int8"] == 0
     assert error(too_little, sample(server, lora(model()))) < ROUNDING
-    assert sample(server, fast)["values"] == first["values"]
+    again = sample(server, fast)
+    assert (again["values"], again["captures"]) == (first["values"], first["captures"])
 
 
 def test_step_cache(server):
@@ -315,4 +316,5 @@ def test_the_second_start_captures_nothing(server, base):
     first = sample(server, ours(model(), 8))
     with serving(base) as second:
         again = sample(second, ours(model(), 8))
+        assert "loaded partially" in second.log()  # the floats, while the 8-bit layers were chosen
     assert (again["captures"], again["values"]) == ([], first["values"])
