@@ -38,6 +38,7 @@ class Adapter:
     changes: dict[str, dict[Place, Change]]  # by the component's name first
     embeddings: dict[str, Embedding]
     device: torch.device  # where it is merged
+    held_on: torch.device | None  # where all its factors are now
 
     def all_changes(self) -> list[Change]:
         return [change for by_place in self.changes.values() for change in by_place.values()]
@@ -50,8 +51,12 @@ class Adapter:
     def follow(self, model_device: torch.device) -> None:
         """While the model is not on the adapter's device, the factors wait on the host."""
         device = self.device if model_device == self.device else torch.device("cpu")
+        if device == self.held_on:
+            return
+        self.held_on = None  # should a move fail
         for change in self.all_changes():
             _move(change, device)
+        self.held_on = device
 
 
 def _move(holder: Change | Update, device: torch.device) -> None:
@@ -70,7 +75,7 @@ class Misfit(Exception):
 def read_adapter(source: Source, components: Mapping[str, nn.Module | None], device: torch.device) -> Adapter:
     contents = source.read(device)
     names = Names(components, contents.layers)
-    adapter = Adapter(changes={}, embeddings=contents.embeddings, device=device)
+    adapter = Adapter(changes={}, embeddings=contents.embeddings, device=device, held_on=device)
     absent = []
     for name, tensors in contents.layers.items():
         try:
@@ -174,7 +179,7 @@ def _update(tensors: Mapping[str, Tensor]) -> Update:
         return Hadamard.of(tensors)
     if any(role.startswith("lokr_") for role in tensors):
         return Kronecker.of(tensors)
-    up = tensors["up"].flatten(1).float()  # widened now, and not at each merge
+    up = tensors["up"].flatten(1)
     down = tensors["down"]
     if "mid" in tensors:
         return Tucker(up.T, tensors["mid"], down.flatten(1))

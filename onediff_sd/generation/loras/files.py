@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.utils.state_dict_utils import (
     DIFFUSERS_OLD_TO_PEFT,
@@ -20,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.pipeline.tensor_files import read_tensors
 from onediff_sd.utils.types import JsonObject
 
 # What follows a layer's name in a key, and the one name under which we know each.
@@ -52,16 +52,6 @@ OTHER_KINDS = {
     r"^lora_controlnet$": "a Control-LoRA",
     r"^lllite_": "a ControlNet-LLLite",
     r"\.lora_embedding_[AB]": "a LoRA on an embedding table",
-}
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
 }
 PEFT_PREFIX = "base_model.model."
 
@@ -107,11 +97,13 @@ class LoraFile:
     def read(self, device: torch.device) -> Contents:
         settings = self.check()
         try:
-            tensors = _read_tensors(self.path, device)
-        except (KeyError, OSError, RuntimeError, ValueError) as error:
+            tensors = read_tensors(self.path, device, stays_on_host=lambda key: key.endswith(".alpha"))
+        except (KeyError, OSError, RuntimeError, SafetensorError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise OneDiffError(f"Cannot read the tensors in {self}: {error!r}.") from error
+        if empty := next((key for key, tensor in tensors.items() if not tensor.numel()), None):
+            raise OneDiffError(f"The LoRA {self} is damaged: {empty} is empty.")
         return _contents(self, tensors, settings)
 
 
@@ -152,24 +144,6 @@ def _check_keys(source: Source, keys: Collection[str]) -> None:
         raise OneDiffError(f"{source} holds no LoRA weights.")
     if unknown:
         raise OneDiffError(f"The LoRA {source} has a tensor of an unknown kind, which cannot be applied: {unknown[0]}.")
-
-
-def _read_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
-    """With one copy to the device, where safetensors makes thousands. Scalars stay on the host."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        on_host = torch.from_numpy(np.fromfile(file, dtype=np.uint8))
-    header.pop("__metadata__", None)
-    on_device = on_host.to(device)
-    tensors = {}
-    for key, entry in header.items():
-        start, end = entry["data_offsets"]
-        if start == end:
-            raise ValueError(f"{key} is empty")
-        data = on_host if key.endswith(".alpha") else on_device
-        aligned = data[start:end].clone()
-        tensors[key] = aligned.view(DTYPES[entry["dtype"]]).view(entry["shape"])
-    return tensors
 
 
 def _contents(source: Source, tensors: dict[str, Tensor], settings: JsonObject) -> Contents:

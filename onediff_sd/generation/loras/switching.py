@@ -24,10 +24,11 @@ from onediff_sd.generation.loras.changes import Adapter, Place, read_adapter
 from onediff_sd.generation.loras.files import LoraDict, LoraFile, Source
 from onediff_sd.generation.loras.names import DENOISERS, TEXT_ENCODERS
 from onediff_sd.generation.loras.state import State
-from onediff_sd.generation.loras.weights import Changes
+from onediff_sd.generation.loras.writing import Changes
 from onediff_sd.pipeline.overriding import override
 from onediff_sd.quant.selection import denoiser_name
 from onediff_sd.quant.weights.tensor import ordinary_tensors
+from onediff_sd.utils.gc import collector_paused
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -42,6 +43,7 @@ def check_lora(path: str | os.PathLike[str]) -> None:
     LoraFile.at(Path(path)).check()
 
 
+@collector_paused()  # an adapter is many small objects that all stay, which would set off a search of every object
 def set_loras(pipe: DiffusionPipeline, loras: Iterable[tuple[Lora, float]]) -> None:
     """Make exactly these adapter files active, each at its weight. `[]` restores the model bit for bit.
 

@@ -4,7 +4,7 @@ A compiled graph reads that same memory, so it needs no rebinding and its CUDA g
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,21 +12,21 @@ import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-from onediff_sd.compiler.adapters import Change, floats_of, merge
+from onediff_sd.compiler.adapters import LowRank, floats_of
 from onediff_sd.compiler.weights import acts_on_its_own, watch
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.generation.loras.changes import Place
+from onediff_sd.generation.loras.writing import Changes, Write, clone_all, write_all
 from onediff_sd.kernels.int8 import Int8Weight, Weight, values_of
 from onediff_sd.quant.selection import without_adapters
 from onediff_sd.quant.weights.fused_deltas import FusedDeltas
 from onediff_sd.quant.weights.tensor import QuantizedWeight
 
-Changes = list[tuple[Change, float]]  # each with the weight that the user gave its file
-
 # A cast, a second rounding or a small edit moves a merged weight by less than this part of the adapters' change.
 # Another checkpoint, which lacks that change, moves it by about all of it or more.
 DRIFT = 0.25
 SAMPLE_SIDE = 16
+BATCH = 128  # of weights; the GPU merges one while the host prepares the next
 FUSIBLE = frozenset({"to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"})
 
 
@@ -38,15 +38,15 @@ class Stamp:
         self._sample = None
         self._kind = None
         if parameter is not None:
-            self._kind = _kind(parameter)
-            values = watch(values_of(_weight(parameter)))
+            values = watch(_values(parameter))
+            self._kind = (values.dtype, values.device)
             self._storage = weakref.ref(values.untyped_storage())  # a strong one would keep the GPU's memory
             self._address = values.data_ptr()
             self._version = values._version
             self._sample = _sample(values) if values.is_cpu else None
 
     def holds(self, parameter: Tensor) -> bool:
-        values = values_of(_weight(parameter))
+        values = _values(parameter)
         if self._storage and self._storage() is values.untyped_storage():
             return values.data_ptr() == self._address and values._version == self._version
         # An offloaded weight comes back in new memory after each image.
@@ -54,10 +54,14 @@ class Stamp:
 
     def was_written(self, parameter: Tensor) -> bool:
         """For a stamp that no longer holds: whether the weight is still of the kind and in the place that it was."""
-        return self._kind == _kind(parameter)
+        values = _values(parameter)
+        return self._kind == (values.dtype, values.device)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Stamp, ()  # a copy of the module has other memory
+
+
+NO_STAMP = Stamp()  # which never holds
 
 
 @dataclass
@@ -68,7 +72,7 @@ class Merged:
     stamp: Stamp
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Merged":
-        return replace(self, stamp=Stamp())  # originals and factors are never written, so copies can share them
+        return replace(self, stamp=NO_STAMP)  # originals and factors are never written, so copies can share them
 
 
 class MergedWeights:
@@ -98,58 +102,80 @@ class MergedWeights:
                 "They now count as the model's own, and the next set_loras starts from them."
             )
         if changed:  # merged anew, they are again exactly what their originals and changes give
-            self._write_all(module, changed)
+            self._write_all(changed, self._parameters(module, changed))
 
     def follow(self, module: nn.Module) -> None:
         """Bring the originals to their weights' device. Since the last `review`, those were at most moved or cast."""
         for place, merged in self._merged.items():
             parameter = _parameter(module, place)
-            if parameter is None or parameter.device == values_of(merged.original).device:
-                continue
-            is_cast = values_of(_weight(parameter)).dtype != values_of(merged.original).dtype
-            merged.original = _as_held_by(parameter, merged.original)
-            merged.stamp = Stamp() if is_cast else Stamp(parameter)
+            if parameter is not None:
+                _follow(merged, parameter)
 
     def set(self, module: nn.Module, wanted: Mapping[Place, Changes]) -> None:
         """After a `review`, leave exactly these changes in the weights. If it fails, calling it again repairs all."""
-        self.follow(module)
-        parameters = {place: _writable_parameter(module, place) for place in wanted}
+        parameters = self._parameters(module, wanted)
+        for place, merged in self._merged.items():
+            _follow(merged, parameters[place])
         unwanted = [place for place in self._merged if place not in wanted]
-        outdated = [place for place in wanted if not self._has(place, parameters[place], wanted[place])]
+        outdated = [place for place, changes in wanted.items() if not self._has(place, parameters[place], changes)]
+        if not (unwanted or outdated):
+            return
         for place in unwanted + outdated:
             _refuse_fused_projection(module, place)
-        for place in unwanted:
-            self._restore(place, _writable_parameter(module, place))
-        if unwanted or outdated:
-            self._write_all(module, {place: wanted[place] for place in outdated})
+        self._restore(unwanted, parameters)
+        self._write_all({place: wanted[place] for place in outdated}, parameters)
 
-    def _write_all(self, module: nn.Module, changes: Mapping[Place, Changes]) -> None:
-        parameters = {place: _writable_parameter(module, place) for place in {*self._merged, *changes}}
-        for place in changes:
-            self._merge(place, parameters[place], changes[place])
-        for place, parameter in parameters.items():  # last, since views of one buffer share their version
-            self._merged[place].stamp = Stamp(parameter)
+    def _parameters(self, module: nn.Module, more: Iterable[Place]) -> dict[Place, Tensor]:
+        return {place: _writable_parameter(module, place) for place in {*self._merged, *more}}
 
     def _has(self, place: Place, parameter: Tensor, changes: Changes) -> bool:
         merged = self._merged.get(place)
         return merged is not None and merged.changes == changes and merged.stamp.holds(parameter)
 
-    def _merge(self, place: Place, parameter: Tensor, changes: Changes) -> None:
-        if place not in self._merged:
-            self._merged[place] = _keep_original(parameter, place)
-        merged = self._merged[place]
-        merged.changes = []  # until the write is whole
-        _write(parameter, merged.original, changes)
-        if isinstance(parameter, QuantizedWeight):
-            parameter.history.fused = None
-        merged.changes = changes
+    def _write_all(self, changes: Mapping[Place, Changes], parameters: Mapping[Place, Tensor]) -> None:
+        places = list(changes)
+        for start in range(0, len(places), BATCH):
+            batch = {place: parameters[place] for place in places[start : start + BATCH]}
+            self._keep_originals({place: parameter for place, parameter in batch.items() if place not in self._merged})
+            self._merge([(self._merged[place], parameter, changes[place]) for place, parameter in batch.items()])
+        for place, merged in self._merged.items():  # last, since views of one buffer share their version
+            merged.stamp = Stamp(parameters[place])
 
-    def _restore(self, place: Place, parameter: Tensor) -> None:
-        merged = self._merged[place]
-        merge(_weight(parameter), merged.original, [])
-        if isinstance(parameter, QuantizedWeight):
-            parameter.history.fused = merged.fused
-        del self._merged[place]
+    def _keep_originals(self, parameters: Mapping[Place, Tensor]) -> None:
+        originals = clone_all([_watched_weight(parameter, place) for place, parameter in parameters.items()])
+        for (place, parameter), original in zip(parameters.items(), originals):
+            fused = parameter.history.fused if isinstance(parameter, QuantizedWeight) else None
+            self._merged[place] = Merged(original, fused, [], NO_STAMP)
+
+    def _merge(self, batch: Sequence[tuple[Merged, Tensor, Changes]]) -> None:
+        writes = []
+        for merged, parameter, changes in batch:
+            merged.changes = []  # until the write is whole
+            if not changes or _values(parameter).device == _device_of(changes):
+                writes.append(Write(_weight(parameter), merged.original, changes))
+            else:
+                write_all([Write(_weight(parameter), _merged_copy(merged.original, changes), [])])
+        write_all(writes)
+        for merged, parameter, changes in batch:
+            if isinstance(parameter, QuantizedWeight):
+                parameter.history.fused = None
+            merged.changes = changes
+
+    def _restore(self, places: Sequence[Place], parameters: Mapping[Place, Tensor]) -> None:
+        self._merge([(self._merged[place], parameters[place], []) for place in places])
+        for place in places:
+            parameter = parameters[place]
+            fused = self._merged.pop(place).fused
+            if isinstance(parameter, QuantizedWeight):
+                parameter.history.fused = fused
+
+
+def _follow(merged: Merged, parameter: Tensor) -> None:
+    values = _values(parameter)
+    original = values_of(merged.original)
+    if values.device != original.device:
+        merged.original = _as_held_by(parameter, merged.original)
+        merged.stamp = Stamp(parameter) if values.dtype == original.dtype else NO_STAMP
 
 
 def _submodule(module: Any, path: tuple[str, ...]) -> Any:
@@ -167,7 +193,7 @@ def _parameter(module: nn.Module, place: Place) -> Tensor | None:
     if layer is None:
         return None
     parameter = layer._parameters.get(place.name)
-    if parameter is None or not parameter.is_meta:
+    if parameter is None or not _values(parameter).is_meta:
         return parameter
     if not has_offloaded_params(layer):
         return None
@@ -202,25 +228,27 @@ def _weight(parameter: Tensor) -> Weight:
     return parameter.int8 if isinstance(parameter, QuantizedWeight) else parameter
 
 
-def _kind(parameter: Tensor) -> tuple[torch.dtype, torch.device]:
-    return values_of(_weight(parameter)).dtype, parameter.device
+def _values(parameter: Tensor) -> Tensor:
+    """Ask these for a device, too: an 8-bit parameter itself takes twenty times as long to answer."""
+    return parameter.int8.values if isinstance(parameter, QuantizedWeight) else parameter
 
 
-def _keep_original(parameter: Tensor, place: Place) -> Merged:
+def _watched_weight(parameter: Tensor, place: Place) -> Weight:
     if isinstance(parameter, QuantizedWeight):
         watch(parameter.int8.values)
         watch(parameter.int8.scale)
-        return Merged(parameter.int8.clone(), parameter.history.fused, [], Stamp())
+        return parameter.int8
     if acts_on_its_own(parameter) or parameter.itemsize == 1:
         raise OneDiffError(
             f"A LoRA cannot be merged into {place}, which another library has quantized. "
             "Load the model in floats, or use diffusers' load_lora_weights."
         )
-    return Merged(watch(parameter).clone(), None, [], Stamp())
+    return watch(parameter)
 
 
 def _device_of(changes: Changes) -> torch.device:
-    return changes[0][0].tensors()[0].device
+    update = changes[0][0].update
+    return update.up.device if isinstance(update, LowRank) else update.tensors()[0].device
 
 
 def _merged_copy(original: Weight, changes: Changes) -> Weight:
@@ -228,15 +256,8 @@ def _merged_copy(original: Weight, changes: Changes) -> Weight:
     device = _device_of(changes)
     source = original.clone(device) if isinstance(original, Int8Weight) else original.to(device)
     result = source.clone()
-    merge(result, source, changes)
+    write_all([Write(result, source, changes)])
     return result
-
-
-def _write(parameter: Tensor, original: Weight, changes: Changes) -> None:
-    if not changes or parameter.device == _device_of(changes):
-        merge(_weight(parameter), original, changes)
-    else:
-        merge(_weight(parameter), _merged_copy(original, changes), [])
 
 
 def _as_held_by(parameter: Tensor, weight: Weight) -> Weight:

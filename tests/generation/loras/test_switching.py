@@ -68,7 +68,7 @@ def test_a_repeat_does_no_work_and_a_recent_file_is_not_read_again(model, files,
     od.set_loras(model, [(b, 1)])
     monkeypatch.delattr(switching, "read_adapter")
     od.set_loras(model, [(a, 1)])
-    monkeypatch.delattr(weights, "merge")
+    monkeypatch.delattr(weights, "write_all")
     od.set_loras(model, [(str(a), 1.0)])
 
 
@@ -266,17 +266,20 @@ def test_bundled_embeddings_come_and_go_with_their_adapter(pipe, files, file):
     assert_weights(pipe, before)
 
 
-def test_a_switch_that_runs_out_of_memory_changes_nothing(model, files, monkeypatch):
-    def merge(out, *others, real=weights.merge):
-        calls.append(out)
-        real(out, *others)
-        if len(calls) == 12:
-            raise torch.OutOfMemoryError
+@pytest.mark.parametrize("failing", [2, 12, 19], ids=["restoring", "merging", "later"])
+def test_a_switch_that_runs_out_of_memory_changes_nothing(model, files, failing, monkeypatch):
+    def write_all(writes, real=weights.write_all):
+        for write in writes:
+            real([write])
+            done.append(write)
+            if len(done) == failing:
+                raise torch.OutOfMemoryError
 
-    calls = []
+    done = []
+    monkeypatch.setattr(weights, "BATCH", 5)
     od.set_loras(model, [(files[0], 1)])
     before = weights_of(model)
-    monkeypatch.setattr(weights, "merge", merge)
+    monkeypatch.setattr(weights, "write_all", write_all)
     with pytest.raises(torch.OutOfMemoryError):
         od.set_loras(model, [(files[1], 1)])
     assert_weights(model, before)
