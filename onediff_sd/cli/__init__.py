@@ -5,6 +5,7 @@ does its job. It imports PyTorch only inside `run`, so that `--help` and bad fla
 """
 
 import argparse
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        gc.unfreeze()  # what `starting` froze may be the caller's
     return 0
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from onediff_sd.cli import flags, values
+from onediff_sd.cli.starting import starting
 from onediff_sd.errors import log
 from onediff_sd.generation import image_files
 from onediff_sd.generation.request import FIELDS, Request
@@ -34,12 +35,13 @@ def run(args: argparse.Namespace) -> None:
     for path in paths:
         check_writable(path)
 
-    from onediff_sd.generation.engine import Engine, check_files
-    from onediff_sd.utils import profiling
+    with starting(args):
+        from onediff_sd.generation.engine import Engine, check_files
+        from onediff_sd.utils import profiling
 
-    check_files(request)
-    options = flags.model_options(args)
-    engine = Engine.from_options(options)
+        check_files(request)
+        options = flags.model_options(args)
+        engine = Engine.from_options(options)
     request = engine.resolve(request)
     if engine.device.type == "cuda":
         profiling.add_nvtx_ranges(engine.pipe)

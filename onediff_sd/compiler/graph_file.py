@@ -29,6 +29,17 @@ def write(path: str | os.PathLike[str], contents: JsonObject) -> None:
 
 def read(path: str | os.PathLike[str]) -> JsonObject | None:
     """The contents, or None for a whole file in another release's format."""
+    version, packed = read_packed(path)
+    if version != VERSION:
+        return None
+    try:
+        return dict(json.loads(zlib.decompressobj().decompress(packed, MAX_BYTES)))
+    except (zlib.error, ValueError, TypeError, RecursionError) as error:
+        raise damaged(path, "its contents cannot be unpacked") from error
+
+
+def read_packed(path: str | os.PathLike[str]) -> tuple[int, bytes]:
+    """The format's version, and the contents as stored. It finds a missing or damaged file at little cost."""
     try:
         with Path(path).open("rb") as file:
             stored = file.read(MAX_BYTES + 1)
@@ -43,12 +54,7 @@ def read(path: str | os.PathLike[str]) -> JsonObject | None:
         raise damaged(path, f"it is over {MAX_BYTES >> 20} MB")
     if hashlib.sha256(packed).hexdigest().encode() != header[2]:
         raise damaged(path, "its checksum does not match")
-    if int(header[1]) != VERSION:
-        return None
-    try:
-        return dict(json.loads(zlib.decompressobj().decompress(packed, MAX_BYTES)))
-    except (zlib.error, ValueError, TypeError, RecursionError) as error:
-        raise damaged(path, "its contents cannot be unpacked") from error
+    return int(header[1]), packed
 
 
 def damaged(path: str | os.PathLike[str], how: str) -> GraphFileError:

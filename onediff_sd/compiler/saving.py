@@ -66,13 +66,15 @@ def load(runtime: Runtime, path: File, device: torch.device | str | None, run_wa
         if contents["architecture"] != present:
             change = difference(contents["architecture"], present)
             raise GraphFileError(f"{path} was saved for another model: {change}. Save one for this model.")
-        graphs = _graphs(contents, path, here)
+        graphs = _graphs(contents, path)
         compiler.backend.built |= _built(contents, path, compiler.backend, here)
         compiler.captures.load(graphs)
         if misfit := _misfit(runtime, view, graphs):
             log.warning("The graphs in %s will be rebuilt, because %s.", path, misfit)
         if run_warmup:
             runtime.warm_up(view, here)
+        for graph in compiler.captures.unproven.intersection(graphs):
+            to_fx(graph.nodes, here)  # which checks its ops, as running it would have
     except torch.OutOfMemoryError:
         raise
     except MALFORMED as error:
@@ -95,7 +97,7 @@ def _misfit(runtime: Runtime, view: View, graphs: list[Capture]) -> str | None:
     return difference(whole[-1].module, as_assumed(whole[-1].module, view.state.guards))
 
 
-def _graphs(contents: JsonObject, path: File, device: torch.device) -> list[Capture]:
+def _graphs(contents: JsonObject, path: File) -> list[Capture]:
     saved = {"PyTorch": contents["torch"]} | contents["made_with"]
     for name, version in ({"PyTorch": torch.__version__} | _makers()).items():
         if saved[name] != version:
@@ -103,7 +105,6 @@ def _graphs(contents: JsonObject, path: File, device: torch.device) -> list[Capt
             return []
     graphs = [Capture.from_json(fields) for fields in contents["captures"]]
     for graph in graphs:
-        to_fx(graph.nodes, device)
         if not all(isinstance(x, dict) for x in (graph.module, graph.call, graph.code, graph.symbols, *graph.examples)):
             raise TypeError("a capture's guards are not a mapping")
     return graphs

@@ -36,9 +36,9 @@ def check_loadable(folder: Path, parts: Collection[str], *, missing_ok: bool) ->
     """Find a damaged file, or a folder without the denoiser's, before the model is loaded."""
     files = {part: path for part in parts if (path := find(folder, part))}
     for path in files.values():
-        graph_file.read(path)
+        graph_file.read_packed(path)
     if "unet" in parts and not missing_ok and not files.keys() & DENOISERS:
-        graph_file.read(folder / script_name("unet"))  # says what is missing, and how to make it
+        graph_file.read_packed(folder / script_name("unet"))  # says what is missing, and how to make it
 
 
 def check_savable(folder: Path, parts: Collection[str]) -> None:

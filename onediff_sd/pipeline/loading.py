@@ -176,7 +176,9 @@ def _open_packed(
         format_dtype(manifest.format, options["device"])
     index = read_config(model, INDEX, **options)
     components = [name for name in index if options.get(name) is None]
-    packed = unpack(model, manifest, components, options["dtype"], **hub.own_options(options))
+    is_direct = bits == 8 and not options.get("device_map")  # floats are made on the CPU, which has more room
+    placement = {"device": options["device"]} if is_direct else {}
+    packed = unpack(model, manifest, components, options["dtype"], **placement, **hub.own_options(options))
     for name, module in packed.items():
         if bits == 16 or name in ignored:
             to_floats(module)

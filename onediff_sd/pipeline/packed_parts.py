@@ -8,13 +8,15 @@ import accelerate
 import diffusers
 import torch
 from diffusers import ModelMixin
+from diffusers.models.modeling_utils import no_init_weights
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.pipeline.models import model_file
+from onediff_sd.pipeline.tensor_files import read_tensors
 from onediff_sd.quant.derived_layers import keep_8_bits_when_fused
 from onediff_sd.quant.layers import FORMATS
 from onediff_sd.quant.selection import layers_of
@@ -22,6 +24,7 @@ from onediff_sd.quant.weights.rounding import laid_out
 from onediff_sd.quant.weights.tensor import QuantizedWeight, install, ordinary_tensors
 
 FIELDS = ("values", "scale", "gain")  # of an `Int8Weight`, each stored as a tensor
+CPU = torch.device("cpu")
 REPACK = "Pack the float model again."
 
 
@@ -78,10 +81,11 @@ def read_part(
     format: str,
     dtype: torch.dtype,
     *,
+    device: torch.device = CPU,
     dynamic_layers: Collection[str] | None = None,
     **options: object,
 ) -> ModelMixin:
-    """The module, on the CPU. The floats of its 8-bit weights never exist. None in `dynamic_layers` stands for all."""
+    """The floats of its 8-bit weights never exist. None in `dynamic_layers` stands for all."""
     config_name = Path(subfolder, "config.json").as_posix()
     config = model_file(model, config_name, **options)
     weights = model_file(model, weights_name(subfolder, format), **options)
@@ -89,8 +93,8 @@ def read_part(
         raise OneDiffError(f"{model} lacks {config_name} or {weights_name(subfolder, format)}. {REPACK}")
     try:
         settings = json.loads(config.read_bytes())
-        stored = load_file(weights)
-        with accelerate.init_empty_weights(include_buffers=False):
+        stored = read_tensors(weights, device)
+        with accelerate.init_empty_weights(include_buffers=False), no_init_weights():
             module = getattr(diffusers, settings["_class_name"]).from_config(settings)
         layers = {name: layer for name, layer in layers_of(module).items() if f"{name}.weight.values" in stored}
         rounded = {}
@@ -101,6 +105,8 @@ def read_part(
         state |= {f"{name}.weight": weight for name, weight in rounded.items()}
         module.load_state_dict(state, assign=True)
     except (AttributeError, KeyError, OSError, RuntimeError, SafetensorError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
         raise OneDiffError(f"Cannot load the packed {subfolder or 'part'} of {model}: {str(error)[:300]}") from error
     for name, layer in layers.items():
         install(layer, rounded[name])

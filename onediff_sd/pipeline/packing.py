@@ -89,7 +89,7 @@ def pack(pipe: DiffusionPipeline, calibration: Calibration, folder: Path, format
 def unpack(
     model: str, manifest: Manifest, components: Collection[str], dtype: torch.dtype, **options: Any
 ) -> dict[str, ModelMixin]:
-    """Those of these components that are packed, on the CPU."""
+    """Those of these components that are packed. `options` are `read_part`'s."""
     names = file_names(model, **options)
     modules = {}
     for name in components:
