@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,7 @@ from onediff_sd.pipeline.vae_upcasting import vae_members
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
+    from transformers import PreTrainedTokenizerBase
 
 
 def keep_host_ahead(pipe: DiffusionPipeline) -> None:
@@ -45,12 +48,12 @@ def _override_members(pipe: DiffusionPipeline) -> None:
 
 def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
     # Another author's pipeline may count on its images being on the CPU.
-    uploads_images = kind.__module__.startswith("diffusers.pipelines.")
+    is_stock = kind.__module__.startswith("diffusers.pipelines.")
 
     @functools.wraps(kind.__call__)
     def call(pipe: DiffusionPipeline, *args: object, **kwargs: object) -> object:
         _override_members(pipe)  # any may have been replaced since
-        token = input_device.set(_common_gpu(pipe) if uploads_images and hasattr(pipe, "unet") else None)
+        token = input_device.set(_common_gpu(pipe) if is_stock and hasattr(pipe, "unet") else None)
         try:
             return kind.__call__(pipe, *args, **kwargs)
         finally:
@@ -61,9 +64,50 @@ def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
         return _common_gpu(pipe) or kind._execution_device.fget(pipe)
 
     members = {"__call__": call, "_execution_device": property(execution_device)}
+    if is_stock:
+        members |= _shortcuts(kind)
     if hasattr(kind, "_get_add_time_ids"):
         members["_get_add_time_ids"] = _uploaded(kind._get_add_time_ids)
     return members
+
+
+def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
+    """Quicker ways to answers that diffusers works out anew for each image, while the GPU waits."""
+    namespace = vars(sys.modules[kind.__module__])
+    if search := namespace.get("get_module_execution_device"):
+        namespace["get_module_execution_device"] = _known_device_or(inspect.unwrap(search))
+
+    @functools.cache
+    def own_keys(*optional_components: str) -> tuple[list[str], list[str]]:
+        return kind._get_signature_keys(kind)
+
+    def signature_keys(cls: type, owner: object) -> object:
+        if type(owner) is not cls:
+            return kind._get_signature_keys(owner)
+        return tuple(keys.copy() for keys in own_keys(*kind._optional_components))
+
+    def convert_prompt(pipe: DiffusionPipeline, prompt: str, tokenizer: PreTrainedTokenizerBase) -> str:
+        """It tokenizes the prompt to find an embedding of several vectors, whose second is called `name_1`."""
+        if any(token.endswith("_1") for token in tokenizer.added_tokens_encoder):
+            return kind._maybe_convert_prompt(pipe, prompt, tokenizer)
+        return prompt
+
+    members: dict[str, object] = {"_get_signature_keys": classmethod(signature_keys)}
+    if hasattr(kind, "_maybe_convert_prompt"):
+        members["_maybe_convert_prompt"] = convert_prompt
+    return members
+
+
+def _known_device_or(search: Callable[[nn.Module], torch.device]) -> Callable[[nn.Module], torch.device]:
+    """The search visits every submodule twice. Outside our pipelines' calls, it still does."""
+
+    @functools.wraps(search)
+    def execution_device(module: nn.Module) -> torch.device:
+        device = input_device.get()
+        weight = next(module.parameters(), None)
+        return device if device and weight is not None and weight.device == device else search(module)
+
+    return execution_device
 
 
 def _uploaded(method: Callable[..., object]) -> Callable[..., object]:

@@ -26,15 +26,18 @@ if TYPE_CHECKING:
 MIXING_METHODS = ("step", "add_noise", "scale_model_input")
 FACTORIES = {torch.tensor, torch.as_tensor, torch.ones, torch.zeros, torch.full, torch.arange}
 TAKE_HOST_SCALARS = {Tensor.add, Tensor.sub, Tensor.mul, Tensor.div}  # as a kernel's argument, with no copy
+NUMBERS = {int, float, slice}
 COPY_BETWEEN_DEVICES = {Tensor.to, Tensor.copy_, Tensor.__setitem__}
 
 
 def scheduler_members(kind: type[SchedulerMixin]) -> dict[str, object]:
-    members: dict[str, object] = {
+    members: dict[str, Any] = {
         name: _with_host_coefficients(getattr(kind, name)) for name in MIXING_METHODS if hasattr(kind, name)
     }
     if hasattr(kind, "set_timesteps"):
         members["set_timesteps"] = _with_host_timesteps(kind.set_timesteps)
+    for method in members.values():
+        method.__signature__ = inspect.signature(method)  # pipelines ask for each image
     return members
 
 
@@ -70,6 +73,8 @@ class _CoefficientsOnTheHost(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if not kwargs and func is not Tensor.to and _is_simple(func, args):
+            return func(*args)
         kwargs = kwargs or {}
         if func is Tensor.to and args[0].is_cpu:
             target = args[0].new_empty(0).to(*args[1:], **kwargs)  # reads the arguments, and copies nothing
@@ -79,6 +84,20 @@ class _CoefficientsOnTheHost(TorchFunctionMode):
         if func not in COPY_BETWEEN_DEVICES:
             args, kwargs = _on_one_device(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _is_simple(func: Callable[..., object], args: Args) -> bool:
+    """Whether an operation runs as it stands. This is the quick test, for the hundreds that a step may have."""
+    if len(args) == 1:
+        return isinstance(args[0], Tensor)
+    if len(args) != 2 or not isinstance(args[0], Tensor):
+        return False
+    first, second = args
+    if not isinstance(second, Tensor):
+        return type(second) in NUMBERS
+    if first.is_cpu == second.is_cpu:
+        return True
+    return func in TAKE_HOST_SCALARS and (first if first.is_cpu else second).ndim == 0
 
 
 def _place(tensor: Tensor, device: torch.device) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from onediff_sd.pipeline.transfers import upload
+from onediff_sd.pipeline.transfers import download, upload
 
 if TYPE_CHECKING:
     from diffusers.image_processor import PipelineImageInput, VaeImageProcessor
@@ -23,9 +23,14 @@ input_device: contextvars.ContextVar[torch.device | None] = contextvars.ContextV
 
 def to_pil(images: Tensor) -> list[Image.Image]:
     """`images` is [N, 3, H, W], from 0 to 1."""
-    levels = images.float().mul(255).round().permute(0, 2, 3, 1)
-    pixels = levels.to(torch.uint8, memory_format=torch.contiguous_format)
-    return [Image.fromarray(image) for image in pixels.cpu().numpy()]
+    count, _, height, width = images.shape
+    # Pillow keeps four bytes for a pixel, and copies rows of those as they are.
+    pixels = torch.full((count, height, width, 4), 255, dtype=torch.uint8, device=images.device)
+    pixels[..., :3] = images.float().mul(255).round().permute(0, 2, 3, 1)
+    results = [Image.new("RGB", (width, height)) for _ in range(count)]  # while the GPU is still at work
+    for result, data in zip(results, download(pixels).numpy()):
+        result.frombytes(data, "raw", "RGBX")
+    return results
 
 
 def image_processor_members(kind: type[VaeImageProcessor]) -> dict[str, object]:

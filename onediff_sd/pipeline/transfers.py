@@ -1,4 +1,4 @@
-"""Copies to the GPU that do not make the host wait."""
+"""Copies between the host and the GPU that keep the host waiting as little as they can."""
 
 import torch
 from torch import Tensor
@@ -11,3 +11,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type == "cuda" and tensor.nbytes > STAGED_BYTES:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """From CUDA into pinned memory, which PyTorch uses again and the GPU writes several times as fast."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor) if tensor.is_cuda else tensor.cpu()

@@ -19,16 +19,17 @@ from onediff_sd.quant.weights.tensor import QuantizedWeight
 _float32_memory: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
-def vae_members(kind: type[nn.Module]) -> dict[str, object]:
+def vae_members(kind: Any) -> dict[str, object]:
     @functools.wraps(kind.to)
     def to(vae: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         arguments = [*args, *kwargs.values()]
         # Pipelines run without gradients. A user's own cast is meant to last, and to free the old weights.
         is_cast = len(arguments) == 1 and isinstance(arguments[0], torch.dtype) and not torch.is_grad_enabled()
-        if is_cast and arguments[0] == torch.float32 and _is_all(vae, torch.float16):
-            _upcast(vae)
-        elif is_cast and arguments[0] == torch.float16 and vae in _float32_memory and _is_all(vae, torch.float32):
-            _downcast(vae)
+        dtype = arguments[0] if is_cast else None
+        if dtype == torch.float32 and (weights := _weights_if_all(vae, torch.float16)):
+            _upcast(vae, weights)
+        elif dtype == torch.float16 and vae in _float32_memory and (weights := _weights_if_all(vae, torch.float32)):
+            _downcast(vae, weights)
         else:
             return kind.to(vae, *args, **kwargs)
         return vae
@@ -38,35 +39,54 @@ def vae_members(kind: type[nn.Module]) -> dict[str, object]:
         _float32_memory.pop(vae, None)
         return kind._apply(vae, *args, **kwargs)
 
-    return {"to": to, "_apply": apply}
+    def dtype(vae: nn.Module) -> torch.dtype:
+        """diffusers' search for a casting hook takes a millisecond, and pipelines ask several times an image."""
+        first = next(vae.parameters())
+        has_hooks = any("_diffusers_hook" in vars(module) for module in _modules(vae))
+        is_plain = first.is_floating_point() and not has_hooks and not vae._keep_in_fp32_modules
+        return first.dtype if is_plain else kind.dtype.fget(vae)
+
+    members = {"to": to, "_apply": apply}
+    return members | {"dtype": property(dtype)} if hasattr(kind, "_keep_in_fp32_modules") else members
 
 
-def _is_all(vae: nn.Module, dtype: torch.dtype) -> bool:
-    """Whether the VAE holds nothing but plain or 8-bit weights of this type."""
+def _modules(root: nn.Module) -> list[nn.Module]:
+    """Several times quicker than `Module.modules`, which names each."""
+    modules = [root]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+    return modules
+
+
+def _weights_if_all(vae: nn.Module, dtype: torch.dtype) -> list[nn.Parameter]:
+    """Its weights, if the VAE holds nothing but plain or 8-bit weights of this type. Otherwise none."""
+    modules = _modules(vae)
+    by_id = {id(weight): weight for module in modules for weight in module._parameters.values() if weight is not None}
     known = (nn.Parameter, QuantizedWeight)
-    plain = all(type(p) in known and p.dtype == dtype and p.grad is None for p in vae.parameters())
-    return plain and next(vae.buffers(), None) is None
+    plain = all(type(weight) in known and weight.dtype == dtype and weight.grad is None for weight in by_id.values())
+    has_buffers = any(buffer is not None for module in modules for buffer in module._buffers.values())
+    return list(by_id.values()) if plain and not has_buffers else []
 
 
-def _upcast(vae: nn.Module) -> None:
-    weights = _retype_8_bit_weights(vae, torch.float32)
+def _upcast(vae: nn.Module, weights: list[nn.Parameter]) -> None:
+    floats = _retype_8_bit_weights(weights, torch.float32)
     memory = _float32_memory.get(vae, [])
-    if [(x.shape, x.device) for x in memory] != [(x.shape, x.device) for x in weights]:
-        memory = [torch.empty_like(weight, dtype=torch.float32) for weight in weights]
-    _move(weights, memory)
+    if [(x.shape, x.device) for x in memory] != [(x.shape, x.device) for x in floats]:
+        memory = [torch.empty_like(weight, dtype=torch.float32) for weight in floats]
+    _move(floats, memory)
     _float32_memory[vae] = []
 
 
-def _downcast(vae: nn.Module) -> None:
-    weights = _retype_8_bit_weights(vae, torch.float16)
-    _float32_memory[vae] = [weight.data for weight in weights]  # as the compiler has laid them out
-    _move(weights, [torch.empty_like(weight, dtype=torch.float16) for weight in weights])
+def _downcast(vae: nn.Module, weights: list[nn.Parameter]) -> None:
+    floats = _retype_8_bit_weights(weights, torch.float16)
+    _float32_memory[vae] = [weight.data for weight in floats]  # as the compiler has laid them out
+    _move(floats, [torch.empty_like(weight, dtype=torch.float16) for weight in floats])
 
 
-def _retype_8_bit_weights(vae: nn.Module, dtype: torch.dtype) -> list[nn.Parameter]:
+def _retype_8_bit_weights(weights: list[nn.Parameter], dtype: torch.dtype) -> list[nn.Parameter]:
     """Returns the other weights."""
     floats = []
-    for weight in vae.parameters():
+    for weight in weights:
         if isinstance(weight, QuantizedWeight):
             weight.data = QuantizedWeight.holding(weight.int8, dtype, weight.history)
         else:

@@ -10,6 +10,8 @@ from PIL import Image
 
 import onediff_sd as od
 from onediff_sd.generation.schedulers import SCHEDULERS, scheduler_for
+from onediff_sd.pipeline import host
+from onediff_sd.pipeline.pixels import input_device
 from tests import models
 
 
@@ -67,6 +69,28 @@ def test_a_scheduler_assigned_later_is_taken_over_at_the_next_call(compiled):
     with pytest.raises(ValueError, match="prompt"):
         pipe()
     assert keeps_timesteps_on_the_host(pipe)
+
+
+def test_an_embedding_of_several_vectors_is_still_spelled_out():
+    plain = models.sd_pipeline()
+    pipe = od.compile_pipe(copy.copy(plain))
+    assert pipe.maybe_convert_prompt("a <ink> star", pipe.tokenizer) == "a <ink> star"
+    pipe.tokenizer = copy.deepcopy(pipe.tokenizer)
+    pipe.tokenizer.add_tokens(["<ink>", "<ink>_1"])
+    assert pipe.maybe_convert_prompt("a <ink> star", pipe.tokenizer) == "a <ink> <ink>_1 star"
+    assert pipe.components.keys() == plain.components.keys()
+
+
+def test_only_a_part_on_the_pipelines_device_is_spared_the_search():
+    find = host._known_device_or(lambda module: "searched")
+    layer = torch.nn.Linear(1, 1)
+    assert find(layer) == "searched"
+    token = input_device.set(torch.device("cpu"))
+    try:
+        assert find(layer) == torch.device("cpu")
+        assert find(layer.to("meta")) == "searched"
+    finally:
+        input_device.reset(token)
 
 
 class Watermark:

@@ -78,3 +78,11 @@ def test_any_other_move_frees_the_float32_weights(vaes):
     assert not memory.expired()
     fast.to("cpu")
     assert memory.expired()
+
+
+def test_the_dtype_is_diffusers_own_under_a_casting_hook(vaes):
+    for vae in vaes:
+        assert vae.dtype == torch.float16
+        vae.enable_layerwise_casting(torch.float8_e4m3fn, compute_dtype=torch.bfloat16)
+    plain, fast = vaes
+    assert fast.dtype == plain.dtype == torch.bfloat16
