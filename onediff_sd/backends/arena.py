@@ -33,12 +33,12 @@ class Arena(TorchFunctionMode):
         if function is not torch.empty or kwargs.keys() != {"dtype", "device"}:
             return function(*args, **kwargs)
         tensor = torch.empty(0, **kwargs)
-        shape = torch.empty(*args, device="meta").shape
-        if tensor.device != self._storage.device or not shape.numel():
+        like = torch.empty(*args, dtype=tensor.dtype, device="meta")
+        if tensor.device != self._storage.device or not like.nbytes:
             return function(*args, **kwargs)
-        start, end = block = self._take(shape.numel() * tensor.element_size())
+        start, end = block = self._take(like.nbytes)
         if end <= self._storage.nbytes():
-            tensor.set_(self._storage[start:end], 0, shape)
+            tensor.set_(self._storage[start:end], 0, like.shape, like.stride())
         else:
             tensor = function(*args, **kwargs)
         weakref.finalize(tensor.untyped_storage(), self._taken.remove, block)  # when its last view goes
