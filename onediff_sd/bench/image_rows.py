@@ -8,6 +8,8 @@ VARIANT = "int8"  # our defaults
 USUAL_STEPS = 20
 STEP_COUNTS = (1, 4, USUAL_STEPS, 30)
 
+# It evaluates the model twice in its first step, so it is given one step fewer for the same work.
+PNDM = f"PNDM, {USUAL_STEPS} evaluations"
 # Those that evaluate the model once a step: diffusers' class, and its usual settings.
 SCHEDULERS: dict[str, tuple[str, dict[str, bool]]] = {
     "DDIM": ("DDIMScheduler", {"clip_sample": False}),
@@ -16,7 +18,7 @@ SCHEDULERS: dict[str, tuple[str, dict[str, bool]]] = {
     "DPM++": ("DPMSolverMultistepScheduler", {}),
     "Euler ancestral": ("EulerAncestralDiscreteScheduler", {}),
     "LCM": ("LCMScheduler", {}),
-    "PNDM": ("PNDMScheduler", {"skip_prk_steps": True}),
+    PNDM: ("PNDMScheduler", {"skip_prk_steps": True}),
     "UniPC": ("UniPCMultistepScheduler", {}),
 }
 

@@ -32,6 +32,7 @@ ROUNDS = 3
 STEPS_A_ROUND = 8  # at the least
 LORA_RANK = 32
 LORA_STEPS = 4
+LORA_LAYERS = {"a": ".attentions.", "b": ".resnets.", "c": ".attentions.", "warm-up": "mid_block.resnets.0."}
 
 _serial = itertools.count()
 
@@ -139,10 +140,11 @@ def _scheduler(subject: UnetPipeline, name: str) -> Task:
     pipe = subject.pipe
     euler = pipe.scheduler
     kind, settings = image_rows.SCHEDULERS[name]
+    steps = USUAL_STEPS - 1 if name == image_rows.PNDM else USUAL_STEPS
     yield TURN
     try:
         pipe.scheduler = getattr(diffusers, kind).from_config(euler.config, **settings)
-        yield {"images": {name: _image_ms(_calling(pipe, subject.size), USUAL_STEPS)}}
+        yield {"images": {name: _image_ms(_calling(pipe, subject.size), steps)}}
     finally:
         pipe.scheduler = euler
 
@@ -191,14 +193,16 @@ def _loras(subject: UnetPipeline, folder: Path) -> Task:
     """What each change of adapter adds to the next image."""
     pipe = subject.pipe
     generate = _calling(pipe, subject.size)
-    files = {name: folder / f"lora-{name}.safetensors" for name in "abc"}
-    for name, layers in (("a", ".attentions."), ("b", ".resnets."), ("c", ".attentions.")):
+    files = {name: folder / f"lora-{name}.safetensors" for name in LORA_LAYERS}
+    for name, layers in LORA_LAYERS.items():
         _save_lora(pipe.unet, layers, files[name])
 
     def change(adapter: str | None) -> None:
         od.set_loras(pipe, [(files[adapter], 1.0)] if adapter else [])
         generate(LORA_STEPS)
 
+    for adapter in ("warm-up", None):  # builds the merging kernels, which a machine does once
+        change(adapter)
     yield TURN
     plain_ms = _image_ms(generate, LORA_STEPS)
     before_mb = allocated_mb()
