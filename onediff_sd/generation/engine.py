@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -18,7 +18,7 @@ from onediff_sd.generation import image_files, ip_adapter, jobs, model_loading, 
 from onediff_sd.generation.loras import check_lora, set_loras
 from onediff_sd.generation.model_options import FILE_OPTIONS, OTHER_OPTIONS, ModelOptions
 from onediff_sd.generation.request import Request
-from onediff_sd.generation.schedulers import scheduler_for
+from onediff_sd.generation.schedulers import checked_scheduler, scheduler_for
 from onediff_sd.pipeline import graph_folder
 from onediff_sd.pipeline.compiling import compiled_parts, oneflow_compile
 from onediff_sd.pipeline.host import keep_host_ahead
@@ -95,7 +95,7 @@ class Engine:
             raise OneDiffError("An ip_adapter_image needs the model option --ip_adapter.")
         if request.cache_interval:
             check_cacheable(self.pipe)
-        scheduler_for(self._own_scheduler, request.scheduler, request.steps, request.timestep_spacing)
+        checked_scheduler(self._own_scheduler, request.scheduler, request.steps, request.timestep_spacing)
         return jobs.resolve(self.pipe, request)
 
     def chunk_count(self, request: Request) -> int:
@@ -188,7 +188,9 @@ def check_files(request: Request) -> None:
         start_images.upright_size(source)
 
 
-def _grouped(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+def _grouped(indices: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    if len(indices) == 1:  # a key may take tokenizing
+        return [list(indices)]
     groups = defaultdict(list)
     for index in indices:
         groups[key(index)].append(index)

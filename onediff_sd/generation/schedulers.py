@@ -59,6 +59,21 @@ def scheduler_for(
     own_scheduler: SchedulerMixin, name: str | None, steps: int, timestep_spacing: str | None = None
 ) -> SchedulerMixin:
     """A new scheduler for one image, with the noise schedule and prediction type of the model's own."""
+    from torch import Tensor
+
+    scheduler = copy.copy(checked_scheduler(own_scheduler, name, steps, timestep_spacing))
+    for attribute, value in vars(scheduler).items():  # `deepcopy` would take as long as a text encoder
+        if isinstance(value, Tensor):
+            setattr(scheduler, attribute, value.clone())
+        elif attribute != "_internal_dict":  # the config, which is frozen
+            setattr(scheduler, attribute, copy.deepcopy(value))
+    return scheduler
+
+
+def checked_scheduler(
+    own_scheduler: SchedulerMixin, name: str | None, steps: int, timestep_spacing: str | None
+) -> SchedulerMixin:
+    """The one that `scheduler_for` copies, so it must not be used. Refuses one that cannot serve."""
     import diffusers
 
     kind: type = type(own_scheduler)
@@ -73,7 +88,7 @@ def scheduler_for(
         settings |= own_settings
     settings |= _spacing(kind, steps, timestep_spacing)
     arguments = json.dumps([config, settings], default=lambda array: array.tolist())
-    return copy.deepcopy(_checked_scheduler(kind, arguments, steps))
+    return _new_scheduler(kind, arguments, steps)
 
 
 def _choose(own_scheduler: SchedulerMixin, name: str) -> tuple[str, Kwargs]:
@@ -113,7 +128,7 @@ def _spacing(kind: type[SchedulerMixin], steps: int, asked: str | None) -> dict[
 
 
 @functools.lru_cache(maxsize=64, typed=True)  # a compiled pipeline's class equals diffusers' own
-def _checked_scheduler(kind: type[SchedulerMixin], arguments: str, steps: int) -> SchedulerMixin:
+def _new_scheduler(kind: type[SchedulerMixin], arguments: str, steps: int) -> SchedulerMixin:
     """Cached, because `from_config` takes as long as a step of a small model."""
     config, settings = json.loads(arguments)
     scheduler = kind.from_config(config, **settings)

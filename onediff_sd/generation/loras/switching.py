@@ -17,6 +17,7 @@ from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 from accelerate.utils import has_offloaded_params
 from torch import nn
 
+from onediff_sd.compiler.merging import Changes
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.generation.clip_prompts import text_encoders
 from onediff_sd.generation.embeddings import Embedding, add_embeddings, remove_embeddings
@@ -24,7 +25,6 @@ from onediff_sd.generation.loras.changes import Adapter, Place, read_adapter
 from onediff_sd.generation.loras.files import LoraDict, LoraFile, Source
 from onediff_sd.generation.loras.names import DENOISERS, TEXT_ENCODERS
 from onediff_sd.generation.loras.state import State
-from onediff_sd.generation.loras.writing import Changes
 from onediff_sd.pipeline.overriding import override
 from onediff_sd.quant.selection import denoiser_name
 from onediff_sd.quant.weights.tensor import ordinary_tensors

@@ -13,10 +13,10 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from onediff_sd.compiler.adapters import LowRank, floats_of
+from onediff_sd.compiler.merging import Changes, Write, clone_all, write_all
 from onediff_sd.compiler.weights import acts_on_its_own, watch
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.generation.loras.changes import Place
-from onediff_sd.generation.loras.writing import Changes, Write, clone_all, write_all
 from onediff_sd.kernels.int8 import Int8Weight, Weight, values_of
 from onediff_sd.quant.selection import without_adapters
 from onediff_sd.quant.weights.fused_deltas import FusedDeltas

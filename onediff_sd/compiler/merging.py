@@ -11,7 +11,7 @@ from onediff_sd.compiler.adapters import Change, LowRank, merge
 from onediff_sd.kernels.int8 import Int8Weight, Weight
 from onediff_sd.kernels.merge_lora import Factors, Merge, merge_loras
 
-Changes = list[tuple[Change, float]]  # each with the weight that the user gave its file
+Changes = list[tuple[Change, float]]  # each with its share, such as the weight that the user gave its file
 
 
 class Write(NamedTuple):
@@ -63,7 +63,7 @@ def _factors(changes: Changes) -> list[Factors]:
     for change, share in changes:
         if not isinstance(change.update, LowRank) or change.magnitude is not None:
             return []
-        loras.append(Factors(change.update.up, change.update.down, change.strength * share))
+        loras.append(Factors(change.update.up.flatten(1), change.update.down, change.strength * share))
     return loras
 
 
