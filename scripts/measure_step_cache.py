@@ -69,8 +69,8 @@ def mean(values: Tensor) -> str:
 
 
 def policy(text: str) -> Policy:
-    early, late, moves, ridge = text.split(",")
-    return Policy(float(early), float(late), int(moves), float(ridge))
+    early, late, moves, ridge, correction = text.split(",")
+    return Policy(float(early), float(late), int(moves), float(ridge), float(correction))
 
 
 def print_rows(subject: Subject, steps: int, intervals: list[int], policies: list[Policy]) -> None:
@@ -94,7 +94,7 @@ def main() -> None:
     add("model", help="demo, a folder or a hub id")
     add("--steps", type=int, nargs="+", default=[30])
     add("--intervals", type=int, nargs="+", default=[2, 3])
-    add("--policies", type=policy, nargs="+", default=[POLICY], metavar="EARLY,LATE,MOVES,RIDGE")
+    add("--policies", type=policy, nargs="+", default=[POLICY], metavar="EARLY,LATE,MOVES,RIDGE,CORRECTION")
     add("--scheduler", choices=SCHEDULERS, help="default: the model's own")
     add("--bits", type=int, choices=(8, 16), default=16)
     add("--images", type=int, default=48, help="all in one batch")

@@ -1,6 +1,5 @@
 """Takes a sampler's calls of a diffusion model to its compiled form."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -78,5 +77,5 @@ class DenoiserWrapper:
         if not self._is_running:
             self._start(options)
         latents = arguments[next(iter(signature.parameters))]
-        with self._steps.step(options, latents) if self._steps else contextlib.nullcontext():
-            return self.denoiser(arguments, options)
+        call = functools.partial(self.denoiser, arguments, options)
+        return self._steps.step(options, latents, call) if self._steps else call()

@@ -1,8 +1,7 @@
 """Step caching under ComfyUI's samplers, which tell a model its noise level but not its step."""
 
 from collections import Counter
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable
 
 from torch import Tensor, nn
 
@@ -19,10 +18,10 @@ class CachedSteps:
         self._index = 0
         self._calls: Counter[Hashable] = Counter()  # in this step, by their prompts
 
-    def step(self, options: Kwargs, latents: Tensor) -> AbstractContextManager[object]:
-        """Around one call of the denoiser, with these `transformer_options`."""
+    def step(self, options: Kwargs, latents: Tensor, call: Callable[[], Tensor]) -> Tensor:
+        """Makes one call of the denoiser, with these `transformer_options`."""
         if not {"sample_sigmas", "sigmas", "uuids"} <= options.keys():
-            return nullcontext()
+            return call()
         schedule = options["sample_sigmas"].tolist()
         index = step_index(schedule, options["sigmas"].max().item())
         if self._cache is None or index < self._index:  # some samplers go back to more noise
@@ -32,7 +31,10 @@ class CachedSteps:
         self._index = index
         prompts = tuple(options["uuids"])
         self._calls[prompts] += 1
-        return self._cache.step(self._denoiser, index, (prompts, self._calls[prompts]), latents)
+        branch = (prompts, self._calls[prompts])
+        with self._cache.step(self._denoiser, index, branch, latents):
+            output = call()
+        return self._cache.corrected(index, branch, latents, output)
 
     def finish(self) -> None:
         if self._cache and not self._cache.can_gain:

@@ -11,20 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.step_caching import Feature, Step, caching
+from onediff_sd.compiler.step_correction import Call, shortfall
 
 MIN_FULL_STEPS = 8  # with fewer, plain steps come closer
 CACHED_COST = 0.12  # of a full step, for comparing; in a full-size model it is less
 DAMPING = 0.8  # of the trend that a forecast follows where the latents tell nothing
+FADING_STEPS = 4  # so many from the end, a correction is halved: the last steps undo much of an error themselves
 
 
 @dataclass(frozen=True)
 class Policy:
     """`scripts/measure_step_cache.py` compares these."""
 
-    early: float = 1.35  # above 1, full steps lie closer together at the start, where the layout is decided
-    late: float = 1.05  # above 1, they also do at the end
+    early: float = 1.3  # above 1, full steps lie closer together at the start, where the layout is decided
+    late: float = 1.25  # above 1, they also do at the end
     moves: int = 4  # how many of the last moves a forecast mixes
     ridge: float = 1e-4  # how firmly it holds to the trend, against the latents' last move
+    correction: float = 1.0  # how much of the cached steps' shortfall the next full step makes up
 
 
 POLICY = Policy()
@@ -42,10 +45,11 @@ class History(NamedTuple):
     origin: Hashable  # of its features
     last: State
     moves: list[State]  # the oldest first
+    calls: list[Call]  # the last full step's, then those of the cached steps since
 
 
 def full_steps(steps: int, interval: int, policy: Policy = POLICY) -> list[int]:
-    """One in `interval` on average. A forecast needs the first two, and the last changes the image least."""
+    """One in `interval` on average. A forecast needs the first two, and nothing would mend an error in the last."""
     count = max(math.ceil(steps / interval), MIN_FULL_STEPS)
     if count >= steps:
         return list(range(steps))
@@ -54,8 +58,8 @@ def full_steps(steps: int, interval: int, policy: Policy = POLICY) -> list[int]:
         share = (rank - 1) / (count - 2)
         warped = 1 - (1 - share**policy.early) ** policy.late
         earliest = chosen[-1] + 1
-        latest = steps - 1 - (count - rank)
-        chosen.append(min(max(round(1 + warped * (steps - 3)), earliest), latest))
+        latest = steps - (count - rank)
+        chosen.append(min(max(round(1 + warped * (steps - 2)), earliest), latest))
     return chosen
 
 
@@ -131,6 +135,23 @@ class StepCache:
         else:
             self._histories.pop(branch, None)
 
+    def corrected(self, index: int, branch: Hashable, latents: Tensor, output: Tensor) -> Tensor:
+        """Call it after each `step`. A full step's output also makes up for the cached steps before it."""
+        history = self._histories.get(branch)
+        if not history or len(output) != len(latents):
+            return output
+        history.calls.append(Call(_flat(latents).clone(), _flat(output).clone()))
+        if history.last.step != index:
+            return output
+        *earlier, now = history.calls
+        history.calls[:] = [now]
+        if len(earlier) < 2:
+            return output
+        remaining = max(self.steps - 1 - index, 0)
+        weight = self._policy.correction * remaining / (remaining + FADING_STEPS)
+        total = now.output + weight * shortfall(earlier[0], earlier[1:], now)
+        return total.view(output.shape).to(output.dtype)
+
     def forget(self) -> None:
         """For a change that the module cannot see, such as another prompt. The next two steps run in full."""
         self._histories.clear()
@@ -148,14 +169,16 @@ class StepCache:
         now = State(index, _flat(latents).clone(), feature.values)
         history = self._histories.get(branch)
         moves: list[State] = []
+        calls: list[Call] = []
         if history and history.origin == feature.origin and history.last.step <= index:
             if history.last.step == index:  # a second call of one step, with no branch of its own
                 return
             last = history.last
             move = State(index - last.step, now.latents - last.latents, now.feature - last.feature)
             moves = [*history.moves, move][-self._policy.moves :]
-        self._histories[branch] = History(feature.origin, now, moves)
+            calls = history.calls
+        self._histories[branch] = History(feature.origin, now, moves, calls)
 
 
-def _flat(latents: Tensor) -> Tensor:
-    return latents.flatten(1).float()
+def _flat(x: Tensor) -> Tensor:
+    return x.flatten(1).float()

@@ -101,7 +101,7 @@ class CachedLoop:
     def _after(self, module: nn.Module, *inputs_and_output: Any) -> Any:
         if _running.get() is not self:
             return None
-        _, kwargs, output = inputs_and_output
+        args, kwargs, output = inputs_and_output
         self._call.close()
         branch = Branch(module, self._calls[module])
         self._calls[module] += 1
@@ -109,7 +109,14 @@ class CachedLoop:
             return self._with_all_residuals(branch, output)
         if self._step.feature:
             self._is_unread = [path in self._step.unread for path in _residual_paths(kwargs)]
-        return None
+        return self._corrected(branch, _latents(args, kwargs), output)
+
+    def _corrected(self, branch: Branch, latents: Tensor, output: Any) -> Any:
+        """Only a lone prediction: of several tensors, we cannot tell which the sampler adds up."""
+        leaves, structure = tree_flatten(output)
+        if len(leaves) != 1:
+            return output
+        return tree_unflatten([self._cache.corrected(self._index, branch, latents, leaves[0])], structure)
 
     def _denoiser_will_skip(self) -> bool:
         branches = (Branch(module, self._calls[module]) for module in self._denoisers)

@@ -10,6 +10,7 @@ from onediff_sd.comfyui.denoiser import Denoiser, DenoiserWrapper
 from onediff_sd.comfyui.graphs import compile_saving
 from onediff_sd.comfyui.steps import step_index
 from onediff_sd.compiler import graph_file
+from onediff_sd.compiler.step_forecast import full_steps
 from tests.comfyui.stand_in import WIDTH, Model, options
 
 
@@ -135,14 +136,15 @@ def test_each_prompt_has_a_step_cache_of_its_own_until_the_run_ends(tmp_path):
     def call(prompt, step, x):
         return model(x, None, options(wrapper, sigma=schedule[step].item(), sample_sigmas=schedule, uuids=[prompt]))
 
-    for step in range(11):  # an input that stays is forecast exactly, unless it gets another's feature
+    cached = max(set(range(12)) - set(full_steps(12, 2)))
+    for step in range(cached):  # an input that stays is forecast exactly, unless it gets another's feature
         for prompt, x in inputs.items():
             assert_close(call(prompt, step, x), model(x, None, options()))
     other = torch.randn(2, 4, 8, 8)
     expected = model(other, None, options())
-    assert (call("positive", 11, other) - expected).abs().max() > 0.1
+    assert (call("positive", cached, other) - expected).abs().max() > 0.1
     wrapper.finish()
-    assert_close(call("positive", 11, other), expected)
+    assert_close(call("positive", cached, other), expected)
 
 
 def test_step_index():

@@ -1,12 +1,13 @@
 """The schedule, and the forecast, with a stand-in for the compiled module."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
 from onediff_sd.compiler.step_caching import Feature, step_for
-from onediff_sd.compiler.step_forecast import DAMPING, MIN_FULL_STEPS, Policy, StepCache, full_steps
+from onediff_sd.compiler.step_forecast import DAMPING, FADING_STEPS, MIN_FULL_STEPS, Policy, StepCache, full_steps
 from tests.models import relative_error
 
 MODULE = torch.nn.Identity()
@@ -25,6 +26,21 @@ def call(cache, index, latents, feature, branch=None, origin="graph"):
         return None
 
 
+def sampled(cache, path, output_at, off_by, branch=None):
+    """The outputs that a sampler gets, where each cached step's is off by so much."""
+    outputs = []
+    for index, latents in enumerate(path):
+        was_cached = call(cache, index, latents, latents, branch) is not None
+        outputs.append(cache.corrected(index, branch, latents, output_at(latents) + was_cached * off_by))
+    return torch.stack(outputs)
+
+
+def straight(device="cpu"):
+    """A path of uneven steps, as [steps, batch, channels, width]."""
+    start, drift = torch.randn(2, 2, 4, 8, device=device)
+    return torch.stack([start + 0.1 * index**1.5 * drift for index in range(STEPS)])
+
+
 def swinging(index, batch=2):
     """Latents that drift, and swing from side to side as under strong guidance."""
     start, drift, swing = torch.randn(3, batch, 4, 8, generator=torch.Generator().manual_seed(0))
@@ -38,7 +54,7 @@ def test_one_step_in_the_interval_runs_in_full(interval):
         assert len(chosen) == min(steps, max(math.ceil(steps / interval), MIN_FULL_STEPS))
         assert chosen == sorted(set(chosen))
         assert chosen[:2] == [0, 1][:steps]
-        assert chosen[-1] < steps
+        assert chosen[-1] == steps - 1
 
 
 def test_a_feature_that_is_linear_in_the_latents_is_forecast_in_each_branch(device):
@@ -74,13 +90,12 @@ def test_where_the_latents_stand_still_the_forecast_follows_the_trend():
 
 
 @pytest.mark.gpu
-def test_a_forecast_does_not_wait_for_the_gpu():
+def test_neither_a_forecast_nor_a_correction_waits_for_the_gpu():
     latents = [swinging(index).cuda() for index in range(STEPS)]
     cache = StepCache(STEPS, 2)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for index in range(STEPS):
-            call(cache, index, latents[index], latents[index].sin())
+        sampled(cache, latents, torch.sin, off_by=1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert cache.skipped_calls == 15
@@ -97,9 +112,9 @@ def test_no_forecast_spans_a_change():
 
 def test_a_branch_that_missed_a_full_step_makes_up_for_it():
     cache = StepCache(STEPS, 3)
-    for index in (0, 1, STEPS - 1):
+    late = max(set(range(STEPS)) - set(cache.full_steps))
+    for index in (0, 1, late):
         assert call(cache, index, swinging(index), swinging(index)) is None
-    assert STEPS - 1 not in cache.full_steps
 
 
 def test_a_repeated_index_is_no_move():
@@ -108,3 +123,43 @@ def test_a_repeated_index_is_no_move():
         forecast = call(cache, index, swinging(index), swinging(index))
         assert forecast is None or relative_error(forecast, swinging(index)) < 1e-3
     assert cache.skipped_calls == 30
+
+
+@pytest.mark.parametrize("interval", [2, 3])
+def test_a_full_step_makes_up_for_the_cached_ones_before_it(device, interval):
+    cache = StepCache(STEPS, interval)
+    path = straight(device)
+    errors = sampled(cache, path, torch.neg, off_by=1) + path
+    for last, index in itertools.pairwise(cache.full_steps):
+        remaining = STEPS - 1 - index
+        owed = (index - last - 1) * remaining / (remaining + FADING_STEPS)
+        torch.testing.assert_close(errors[index], torch.full_like(errors[index], -owed), rtol=0, atol=1e-3)
+        torch.testing.assert_close(errors[last + 1 : index], torch.ones_like(errors[last + 1 : index]))
+
+
+def test_a_sample_that_gets_fresh_noise_in_each_step_is_not_corrected():
+    cache = StepCache(STEPS, 2)
+    line = torch.arange(STEPS)[:, None] * torch.randn(4096)
+    path = torch.stack([line, torch.randn(STEPS, 4096).cumsum(0)], dim=1)
+    errors = (sampled(cache, path, torch.neg, off_by=1) + path)[cache.full_steps]
+    assert errors[:, 0].min() < -0.5
+    assert not errors[:, 1].any()
+
+
+def test_latents_that_stand_still_are_not_corrected():
+    cache = StepCache(STEPS, 2)
+    outputs = sampled(cache, torch.zeros(STEPS, 1, 4, dtype=torch.float16), torch.cos, off_by=1)
+    assert outputs.dtype == torch.float16
+    assert (outputs[cache.full_steps] == 1).all()
+
+
+@pytest.mark.parametrize("change", ["forget", "origin"])
+def test_no_correction_spans_a_change(change):
+    cache = StepCache(STEPS, 3)
+    when = cache.full_steps[4]
+    for index, latents in enumerate(straight()[: when + 1]):
+        if index == when and change == "forget":
+            cache.forget()
+        was_cached = call(cache, index, latents, latents, origin=index == when and change == "origin") is not None
+        output = cache.corrected(index, None, latents, latents + was_cached)
+    assert torch.equal(output, latents)

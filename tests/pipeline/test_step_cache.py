@@ -12,8 +12,9 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.compiler.step_caching import step_for
-from onediff_sd.compiler.step_forecast import full_steps
+from onediff_sd.compiler.step_forecast import Policy, full_steps
 from onediff_sd.errors import notice_once
+from onediff_sd.pipeline.step_cache import enable_with_policy
 from tests import models, transformer_pipelines
 from tests.models import relative_error
 
@@ -89,6 +90,15 @@ def test_a_seed_repeats_and_disabling_restores_the_image(device):
     assert dataclasses.replace(after, shapes=before.shapes) == before
     assert len(before.captures) == 1
     assert not pipe.unet._forward_hooks and not pipe.unet._forward_pre_hooks
+
+
+def test_the_correction_brings_the_image_closer(pipe):
+    corrected = generate(pipe, steps=20)
+    enable_with_policy(pipe, 2, Policy(correction=0))
+    forecast_alone = generate(pipe, steps=20)
+    od.disable_step_cache(pipe)
+    uncached = generate(pipe, steps=20)
+    assert relative_error(corrected, uncached) < 0.8 * relative_error(forecast_alone, uncached)
 
 
 def test_an_interrupted_image_leaves_nothing_behind(pipe):
