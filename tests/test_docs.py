@@ -20,6 +20,7 @@ from onediff_sd.batch import plan
 from onediff_sd.bench.transformer_architectures import transformer
 from onediff_sd.compiler import graph_file
 from onediff_sd.errors import notice_once
+from onediff_sd.kernels import tile_file
 from onediff_sd.pipeline import packing
 from onediff_sd.pipeline.models import DEMO
 from tests import models
@@ -157,5 +158,5 @@ def test_the_api_page_has_every_name_and_option():
 
 def test_the_changelog_has_the_formats_versions():
     versions = dict(re.findall(r"^\| \[(.+?)\]\S+ \| (\d+)", read("CHANGELOG.md"), re.M))
-    formats = {"Graph file": graph_file, "Packed model": packing, "Batch folder": plan}
+    formats = {"Graph file": graph_file, "Packed model": packing, "Batch folder": plan, "Tile table": tile_file}
     assert versions == {name: str(module.VERSION) for name, module in formats.items()}

@@ -15,7 +15,7 @@ from onediff_sd.cli.console import showing_progress
 from onediff_sd.errors import OneDiffError
 from onediff_sd.utils.memory import explaining_out_of_memory
 
-COMMANDS = ("generate", "quantize", "bench", "inspect", "export", "batch", "serve")
+COMMANDS = ("generate", "quantize", "bench", "inspect", "export", "batch", "serve", "tune")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,17 +7,16 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import constants
 from torch import nn
 
 from onediff_sd.errors import CalibrationError, notice_once
 from onediff_sd.pipeline.models import OWN_CALIBRATION, file_names, is_on_hub, model_file
 from onediff_sd.quant.calibration.file import Calibration, is_part_file
 from onediff_sd.quant.calibration.fingerprint import changed_layer, has_same_shapes, made_for
+from onediff_sd.utils.user_cache import user_cache
 
 FOLDER = Path("calibration")  # in the working directory
 DIGEST_LENGTH = 12
-CACHE_VARIABLE = "ONEDIFF_SD_CACHE"
 
 
 def calibration_path(model: str) -> Path:
@@ -30,8 +29,7 @@ def calibration_path(model: str) -> Path:
 
 def cache_folder() -> Path:
     """Holds a copy of what `onediff-sd quantize` wrote, for commands that are run from another folder."""
-    cache = os.environ.get(CACHE_VARIABLE) or Path(constants.HF_ASSETS_CACHE, "onediff_sd")
-    return Path(cache) / "calibration"
+    return user_cache() / "calibration"
 
 
 def own_calibration(model: str, **options: object) -> Path | None:

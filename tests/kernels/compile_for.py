@@ -32,7 +32,8 @@ from tests.kernels.common import consumer, operands, randn, tables
 def calls(gpu):
     """Each kernel with its most demanding options, and each tile."""
     x, weight = operands((128, 1280), (1280, 1280), "static", runs=1)
-    for tile in tiles.HOPPER if gpu.hopper else tiles.OTHERS:
+    # Ada's candidates are those of sm_86.
+    for tile in tiles.OTHERS if gpu.capability == 89 else tiles.candidates(gpu.capability, geglu=False):
         with mock.patch.object(tiles, "choose", return_value=tile):
             linear.linear(x, weight, randn(1280), randn(128, 1280))
     for tile in tiles.HOPPER_GEGLU if gpu.hopper else list(tiles.OTHERS)[:1]:

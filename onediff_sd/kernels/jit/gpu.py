@@ -10,16 +10,18 @@ from onediff_sd.errors import notice_once
 from onediff_sd.kernels.jit.language import HAS_TRITON
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+HOPPER_CAPABILITY = 90
 VERIFIED = {(90, "3.6"), (90, "3.9")}  # GPU generations and Triton releases on which the op tests have passed
 
 
 class Gpu(NamedTuple):
     capability: int  # 90 is sm_90
     sms: int
+    name: str = ""
 
     @property
     def hopper(self) -> bool:
-        return self.capability == 90
+        return self.capability == HOPPER_CAPABILITY
 
 
 @functools.cache
@@ -27,7 +29,7 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return Gpu(90, 132)  # what the interpreter stands in for
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count, properties.name)
 
 
 def has_kernels(device: torch.device) -> bool:
