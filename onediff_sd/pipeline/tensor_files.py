@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -66,7 +66,7 @@ def reading_ahead(paths: Iterable[Path], device: torch.device) -> Iterator[None]
 
     keys = [(path.resolve(), device) for path in paths]
     with ThreadPoolExecutor(1, "onediff_sd-read") as reader:
-        reader.submit(torch.zeros, 1, device=device)
+        reader.submit(lambda: torch.zeros(1, device=device))
         for key in keys:
             _read_ahead[key] = reader.submit(read, key[0])
         try:
@@ -82,13 +82,7 @@ def _read_runs(path: Path, device: torch.device, stays_on_host: Callable[[str], 
     with safe_open(path, "pt"):  # which checks that the tensors fill the file, without gaps
         pass
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        entries = sorted(
-            Entry(*fields["data_offsets"], name, DTYPES[fields["dtype"]], fields["shape"])
-            for name, fields in header.items()
-        )
-        runs = _runs(entries)
+        runs = _runs(_read_header(file))
         room = max((run[-1].end - run[0].start for run in runs), default=0)
         staging = torch.empty(room, dtype=torch.uint8, device="cpu")
         for run in runs:
@@ -96,11 +90,23 @@ def _read_runs(path: Path, device: torch.device, stays_on_host: Callable[[str], 
             data = staging[: run[-1].end - first]
             if file.readinto(data.numpy().data) != len(data):
                 raise OSError(f"{path} was cut short while it was read")
-            parts = list(torch.split_with_sizes_copy(data.to(device), [entry.end - entry.start for entry in run]))
+            parts = torch.ops.aten.split_with_sizes_copy(data.to(device), [entry.end - entry.start for entry in run])
             for index, entry in enumerate(run):
                 if stays_on_host(entry.name):
                     parts[index] = data[entry.start - first : entry.end - first].clone()
             yield list(zip(run, parts))
+
+
+def _read_header(file: BinaryIO) -> list[Entry]:
+    """In the order of their bytes, at whose start it leaves the file."""
+    length = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    entries = []
+    for name, fields in header.items():
+        start, end = fields["data_offsets"]
+        entries.append(Entry(start, end, name, DTYPES[fields["dtype"]], fields["shape"]))
+    return sorted(entries)
 
 
 def _runs(entries: list[Entry]) -> list[list[Entry]]:
