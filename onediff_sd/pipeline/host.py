@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,6 +21,8 @@ from onediff_sd.pipeline.vae_upcasting import vae_members
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
     from transformers import PreTrainedTokenizerBase
+
+DEVICE_SEARCH = "get_module_execution_device"  # diffusers' function
 
 
 def keep_host_ahead(pipe: DiffusionPipeline) -> None:
@@ -73,9 +74,6 @@ def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
 
 def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
     """Quicker ways to answers that diffusers works out anew for each image, while the GPU waits."""
-    namespace = vars(sys.modules[kind.__module__])
-    if search := namespace.get("get_module_execution_device"):
-        namespace["get_module_execution_device"] = _known_device_or(inspect.unwrap(search))
 
     @functools.cache
     def own_keys(*optional_components: str) -> tuple[list[str], list[str]]:
@@ -95,13 +93,28 @@ def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
     members: dict[str, object] = {"_get_signature_keys": classmethod(signature_keys)}
     if hasattr(kind, "_maybe_convert_prompt"):
         members["_maybe_convert_prompt"] = convert_prompt
+    encode_prompt = getattr(kind, "encode_prompt", None)
+    if isinstance(encode_prompt, FunctionType) and DEVICE_SEARCH in encode_prompt.__code__.co_names:
+        members["encode_prompt"] = _without_device_search(encode_prompt)
     return members
 
 
-def _known_device_or(search: Callable[[nn.Module], torch.device]) -> Callable[[nn.Module], torch.device]:
-    """The search visits every submodule twice. Outside our pipelines' calls, it still does."""
+def _without_device_search(method: FunctionType) -> Callable[..., object]:
+    """The same code, with globals of its own, so that no other pipeline is touched."""
 
-    @functools.wraps(search)
+    @functools.wraps(method)
+    def quicker(*args: object, **kwargs: object) -> object:
+        names = method.__globals__ | {DEVICE_SEARCH: _known_device_or(method.__globals__[DEVICE_SEARCH])}
+        twin = FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)
+        twin.__kwdefaults__ = method.__kwdefaults__
+        return twin(*args, **kwargs)
+
+    return quicker
+
+
+def _known_device_or(search: Callable[[nn.Module], torch.device]) -> Callable[[nn.Module], torch.device]:
+    """The search visits every submodule twice, looking for offloading hooks."""
+
     def execution_device(module: nn.Module) -> torch.device:
         device = input_device.get()
         weight = next(module.parameters(), None)

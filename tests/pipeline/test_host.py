@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+from unittest import mock
 
 import diffusers
 import pytest
@@ -81,16 +82,30 @@ def test_an_embedding_of_several_vectors_is_still_spelled_out():
     assert pipe.components.keys() == plain.components.keys()
 
 
-def test_only_a_part_on_the_pipelines_device_is_spared_the_search():
-    find = host._known_device_or(lambda module: "searched")
-    layer = torch.nn.Linear(1, 1)
-    assert find(layer) == "searched"
-    token = input_device.set(torch.device("cpu"))
-    try:
-        assert find(layer) == torch.device("cpu")
-        assert find(layer.to("meta")) == "searched"
-    finally:
-        input_device.reset(token)
+def test_only_a_text_encoder_on_the_calls_device_is_spared_the_search(monkeypatch):
+    plain = models.sdxl_pipeline()
+    pipe = copy.copy(plain)
+    host.keep_host_ahead(pipe)
+    home = inspect.getmodule(type(plain))
+    if not hasattr(home, host.DEVICE_SEARCH):
+        pytest.skip("this diffusers does not search")
+    search = mock.Mock(return_value=torch.device("cpu"))
+    monkeypatch.setattr(home, host.DEVICE_SEARCH, search)
+
+    def searches(pipe, device):
+        search.reset_mock()
+        token = input_device.set(device)
+        try:
+            embeddings.append(pipe.encode_prompt("a star")[0])
+        finally:
+            input_device.reset(token)
+        return search.called
+
+    embeddings = []
+    assert not searches(pipe, torch.device("cpu"))
+    assert searches(pipe, torch.device("meta"))
+    assert searches(plain, torch.device("cpu"))
+    assert torch.equal(embeddings[0], embeddings[-1])
 
 
 class Watermark:
