@@ -99,9 +99,13 @@ class Programs:
         return self.made[key]
 
 
-def _layers(int8: Mapping[str, Int8Weight]) -> dict[str, tuple[int, bool, torch.dtype]]:
-    """All of the weights that fusing depends on."""
-    return {name: (id(weight.gain), weight.static, weight.values.dtype) for name, weight in int8.items()}
+def _layers(int8: Mapping[str, Int8Weight]) -> dict[str, tuple[bytes, bool, torch.dtype]]:
+    """All of the weights that fusing depends on. A move changes none of it, so programs outlast offloading."""
+    return {name: (_contents(weight.gain), weight.static, weight.values.dtype) for name, weight in int8.items()}
+
+
+def _contents(gain: Tensor) -> bytes:
+    return b"" if gain.is_meta else gain.numpy(force=True).tobytes()
 
 
 def _ordered_placeholders(graph: fx.Graph) -> dict[str, list[fx.Node]]:

@@ -99,12 +99,11 @@ class Runtime:
         self.last_view: View | None = None
 
     def release(self) -> None:
-        """Let go of all that holds the module's memory or the GPU's. Captures stay."""
+        """Let go of all that holds the module's memory or the GPU's. Captures and programs stay."""
         self.last_view = None
         self.bindings = Bindings()
         self.cuda_graphs.clear()
-        if self.programs.int8:
-            self.programs = Programs({}, self.narrow, self.compiler.backend)
+        self.programs.int8 = {}
 
     def is_current(self) -> bool:
         view = self.last_view

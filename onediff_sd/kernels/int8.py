@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -48,8 +49,12 @@ class Int8Weight:
         return cls(rounded(smoothed / along(scale, 0, weight), dtype), scale, gain, static)
 
     def clone(self, device: torch.device | str | None = None) -> Int8Weight:
-        values = self.values.to(device, copy=True)
-        return replace(self, values=values, scale=self.scale.to(device, copy=True), gain=self.gain.to(device))
+        twin = copy.copy(self)  # `replace` would add the sums up again, which takes a CPU longer than the move
+        twin.values = self.values.to(device, copy=True)
+        twin.scale = self.scale.to(device, copy=True)
+        twin.gain = self.gain.to(device)
+        twin.sums = None if self.sums is None else self.sums.to(device, copy=True)
+        return twin
 
     def copy_(self, other: Int8Weight) -> None:
         """Take the values and scales of a weight with the same gain, in place. Write them in no other way."""

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import onediff_sd as od
+from onediff_sd.compiler.weights import int8_of
 from onediff_sd.quant.calibration.statistics import measure
 from onediff_sd.quant.layers import quantize_module
 from tests.models import relative_error
@@ -152,6 +153,18 @@ def test_model_offload_frees_the_gpu(bits, when, assert_freed):
     for _ in range(3):
         generate(pipe, **LARGE)
         assert_freed()
+
+
+def test_a_move_fuses_nothing_again(device):
+    twins = Twins(device, 8).compile()
+    unet = twins.tested.unet
+    first = step(twins.tested)
+    programs = dict(unet._compiled.runtime.programs.made)
+    unet._apply(torch.clone)  # as moving it to the CPU and back does
+    for int8 in filter(None, map(int8_of, unet.parameters())):
+        int8.gain = int8.gain.clone()
+    assert torch.equal(step(twins.tested), first)
+    assert unet._compiled.runtime.programs.made == programs
 
 
 def test_sequential_offload_takes_the_slow_path(twins):
