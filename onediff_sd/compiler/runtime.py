@@ -171,10 +171,12 @@ class Runtime:
     def _guess(self, args: Args, kwargs: Kwargs) -> tuple[object] | None:
         """Starts the GPU on the last view's graph, and checks the module meanwhile. A stale result is dropped."""
         view = self.last_view
+        # An index that only the changed module has room for would end the process on a GPU.
+        if any(isinstance(x, Tensor) and not x.is_floating_point() for x in args[:1]):  # the quick test, for token ids
+            return None
         if not (view and self.cuda_graphs.recordings and not view.obstacle and self.bindings.memory_holds()):
             return None
         call = self._call(view, args, kwargs)
-        # An index that only the changed module has room for would end the process on a GPU.
         if not all(tensor.is_floating_point() for tensor in call.state.tensors.values()):
             return None
         graph = view.candidates.find(call, trust_code=True)

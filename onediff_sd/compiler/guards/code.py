@@ -7,24 +7,27 @@ file too. Within a process, the identity of all that the walk read says cheaply 
 
 import dis
 import functools
+import gc
 import logging
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import dict_version
 
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of, without_folders
+from onediff_sd.compiler.guards.snapshot import VERSIONED
 from onediff_sd.compiler.guards.state import BY_REPR
 from onediff_sd.compiler.hints import Hints
 
@@ -293,29 +296,63 @@ class _Snapshot:
         self.functions: list[FunctionType] = []
         self.arrays: list[np.ndarray] = []
         self.variables: list[str] = []  # of the environment
-        self._reads: dict[tuple[int, str], tuple[Callable[[str, object], object], str]] = {}
+        self._reads: dict[tuple[int, str], tuple[Mapping[str, object], str]] = {}
 
     def read(self, namespace: Mapping[str, object], name: str) -> object:
-        self._reads[id(namespace), name] = (namespace.get, name)
+        self._reads[id(namespace), name] = (namespace, name)
         return namespace.get(name, ABSENT)
 
     def take(self) -> None:
+        """Most of what was read lies in dicts, whose versions spare us reading it again."""
+        reads = self._reads.values()
+        views = self.views
+        behind = map(_versioned_dict, chain(views, (namespace for namespace, _ in reads)))
+        self._dicts = list({id(found): found for found in behind if found}.values())
+        self._versions = list(map(dict_version, self._dicts))
+        self._all = _Contents(views, reads)
+        self._unversioned = _Contents(
+            [view for view in views if not _versioned_dict(view)],
+            [read for read in reads if not _versioned_dict(read[0])],
+        )
         self._values = self._present_values()
-        self._objects = self._present_objects()
+        self._objects = list(self._present_objects())
 
     def holds(self) -> bool:
+        versions = list(map(dict_version, self._dicts))
+        if not (self._unversioned if versions == self._versions else self._all).hold():
+            return False
+        self._versions = versions
         return self._present_values() == self._values and all(map(is_, self._present_objects(), self._objects))
 
     def _present_values(self) -> list[object]:
-        return [*map(len, self.views), *map(np.ndarray.tobytes, self.arrays), *map(os.environ.get, self.variables)]
+        return [*map(np.ndarray.tobytes, self.arrays), *map(os.environ.get, self.variables)]
+
+    def _present_objects(self) -> Iterable[object]:
+        parts = map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions)
+        return chain(map(cell_contents, self.cells), chain.from_iterable(parts))
+
+
+class _Contents:
+    """All that some containers hold, and what some namespaces hold under certain names."""
+
+    def __init__(self, views: list[Collection[object]], reads: Iterable[tuple[Mapping[str, object], str]]) -> None:
+        self._views = views
+        self._reads = list(reads)
+        self._lengths = list(map(len, views))
+        self._objects = self._present_objects()
+
+    def hold(self) -> bool:
+        return list(map(len, self._views)) == self._lengths and all(map(is_, self._present_objects(), self._objects))
 
     def _present_objects(self) -> list[object]:
-        objects = [get(name, ABSENT) for get, name in self._reads.values()]
-        objects += chain.from_iterable(self.views)
-        objects += map(cell_contents, self.cells)
-        for function in self.functions:
-            objects += (function.__code__, function.__defaults__, function.__kwdefaults__)
-        return objects
+        return [*(namespace.get(name, ABSENT) for namespace, name in self._reads), *chain.from_iterable(self._views)]
+
+
+def _versioned_dict(container: object) -> dict[str, object] | None:
+    """The dict that it is, or that a class's namespace shows, if every change of that advances its version."""
+    if type(container) is MappingProxyType:
+        (container,) = gc.get_referents(container)
+    return container if type(container) in VERSIONED and container else None  # type: ignore[return-value]
 
 
 class Usage(NamedTuple):

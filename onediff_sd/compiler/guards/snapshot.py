@@ -76,7 +76,10 @@ class MemorySnapshot:
     def __init__(self, state: State, copied: Collection[Tensor] = ()) -> None:
         weights = chain.from_iterable(map(storage_of, state.tensors.values()))
         self._tensors = list({id(tensor): tensor for tensor in chain(weights, copied)}.values())
-        self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
+        # The tensors inside an 8-bit weight are ours. They may move, but nothing gives them another shape.
+        ours = {id(part) for int8 in filter(None, map(int8_of, state.tensors.values())) for part in int8.tensors()}
+        self._shaped = [tensor for tensor in self._tensors if id(tensor) not in ours]
+        self._matrices = [tensor for tensor in self._shaped if tensor.ndim > 1]
         self._copied = list(copied)
         self._held = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
         self._numbers = self._present_numbers()
@@ -85,7 +88,7 @@ class MemorySnapshot:
         return self._present_numbers() == self._numbers
 
     def _present_numbers(self) -> list[object]:
-        places = chain(map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._tensors))
+        places = chain(map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._shaped))
         versions = map(attrgetter("_version"), self._copied)
         return [*places, *map(Tensor.stride, self._matrices), *versions]
 
