@@ -1,14 +1,13 @@
-"""Adapters, as changes of a layer's weight, and the one function that merges them."""
+"""Adapters, as changes of a layer's weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from onediff_sd.kernels.int8 import Int8Weight, Weight, along
-from onediff_sd.kernels.merge_lora import merge_lora
 
 
 class Update:
@@ -153,36 +152,5 @@ class Unwrapped(NamedTuple):
     called: list[nn.Module]  # its other parts, whose hooks would run
 
 
-def merge(out: Any, weight: Weight, changes: Sequence[tuple[Change, float]]) -> None:
-    """Write `weight`, plus the given share of each change, into `out`.
-
-    Both are float tensors or both are `Int8Weight`s, which are rounded once and without bias.
-    """
-    values = weight.values if isinstance(weight, Int8Weight) else weight
-    factors = [(change.update, change.strength * share) for change, share in changes]
-    if not changes:
-        out.copy_(weight)
-    elif all(isinstance(change.update, LowRank) and change.magnitude is None for change, _ in changes):
-        merge_lora(out, weight, *_joined(factors, values.shape))
-    else:
-        delta = torch.zeros(values.shape, dtype=torch.float32, device=values.device)
-        for change, share in changes:
-            delta.add_(change.delta(weight, delta), alpha=share)
-        out.copy_(weight.plus(delta) if isinstance(weight, Int8Weight) else delta.add_(weight))
-    # A kernel's write advances no version, and the copies that a compiled module holds watch the versions.
-    torch.autograd.graph.increment_version([out.values, out.scale] if isinstance(out, Int8Weight) else [out])
-
-
 def floats_of(weight: Weight) -> Tensor:
     return weight.dequantize() if isinstance(weight, Int8Weight) else weight.float()
-
-
-def _joined(factors: Sequence[tuple[Any, float]], shape: torch.Size) -> tuple[Tensor, Tensor]:
-    """Several LoRAs and their strengths as the `up` and `down` of one, of their ranks' sum."""
-    ups = [lora.up.flatten(1).float() * strength for lora, strength in factors]
-    downs = [lora.down for lora, _ in factors]
-    up = ups[0] if len(ups) == 1 else torch.cat(ups, dim=1)
-    down = downs[0] if len(downs) == 1 else torch.cat(downs)
-    if (up.shape[0], *down.shape[1:]) != shape:  # the kernel would read out of bounds
-        raise ValueError(f"Factors {list(up.shape)} and {list(down.shape)} do not make a {list(shape)} weight.")
-    return up, down

@@ -1,14 +1,15 @@
 """Gives a graph its weights: the module's own memory where possible, a guarded copy where not."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.adapters import merge
 from onediff_sd.compiler.guards.state import State
+from onediff_sd.compiler.merging import Write, write_all
 from onediff_sd.compiler.weights import int8_of, stacked, storage_of, watch
 from onediff_sd.ir.graph import Slot
 from onediff_sd.kernels.int8 import Int8Weight, Weight
@@ -31,22 +32,28 @@ class Binder:
         """The slots' weights, and the tensors that were copied to make them."""
         needs_copy = functools.partial(_needs_copy, state, state.hints.takes_any_layout(state.objects))
         self._copies = {slot: copy for slot, copy in self._copies.items() if needs_copy(slot)}
-        weights = [self._copy(slot, state, scale) if needs_copy(slot) else _in_place(slot, state) for slot in slots]
+        stale: dict[Slot, Copy] = {}
+        weights = [
+            self._copy(slot, state, scale, stale) if needs_copy(slot) else _in_place(slot, state) for slot in slots
+        ]
+        write_all([write for slot, copy in stale.items() for write in _writes(copy.weight, slot, state, scale)])
+        self._copies |= stale
         copied = [source for slot in slots if slot in self._copies for source in _sources(slot, state)]
         return weights, copied
 
-    def _copy(self, slot: Slot, state: State, scale: float) -> Weight:
+    def _copy(self, slot: Slot, state: State, scale: float, stale: dict[Slot, Copy]) -> Weight:
+        """One that has to be written is moved to `stale`, so that it is not trusted should a merge fail."""
         like = _operands(slot, state)[0] if len(slot.names) == 1 else _in_place(slot, state)
         sources = [watch(source) for source in _sources(slot, state)]
         made_from: list[object] = [(source.data_ptr(), source._version) for source in sources]
         made_from += [[change.strength * scale for change in state.adapters.get(name, [])] for name in slot.names]
-        last = self._copies.pop(slot, None)  # until it is whole again, should a merge fail
-        if last is None or last.made_from != made_from:
-            weight = last.weight if last and _has_room(last.weight, like) else _room_for(like)
-            _fill(weight, slot, state, scale)
-            last = Copy(weight, made_from, [source.untyped_storage() for source in sources])
-        self._copies[slot] = last
-        return last.weight
+        last = self._copies.get(slot) or stale.get(slot)
+        if last and last.made_from == made_from:
+            return last.weight
+        self._copies.pop(slot, None)
+        weight = last.weight if last and _has_room(last.weight, like) else _room_for(like)
+        stale[slot] = Copy(weight, made_from, [source.untyped_storage() for source in sources])
+        return weight
 
 
 def addresses(weights: list[Weight]) -> list[int]:
@@ -105,8 +112,8 @@ def _room_for(like: Any) -> Any:
     return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=memory_format_of(like))
 
 
-def _fill(copy: Weight, slot: Slot, state: State, scale: float) -> None:
-    """Write each of the slot's layers, with its adapters, into its rows of the copy."""
+def _writes(copy: Weight, slot: Slot, state: State, scale: float) -> Iterator[Write]:
+    """Of each of the slot's layers, with its adapters, into its rows of the copy."""
     start = 0
     for name in slot.names:
         parameter = state.tensors[name]
@@ -116,7 +123,8 @@ def _fill(copy: Weight, slot: Slot, state: State, scale: float) -> None:
             weight = weight.dequantize().to(copy.dtype)
         # PEFT scales an update before DoRA's norm, so the scale belongs to the strength.
         changes = [replace(change, strength=change.strength * scale) for change in state.adapters.get(name, [])]
-        merge(copy if len(slot.names) == 1 else _rows(copy, rows), weight, [(change, 1.0) for change in changes])
+        out = copy if len(slot.names) == 1 else _rows(copy, rows)
+        yield Write(out, weight, [(change, 1.0) for change in changes])
         start = rows.stop
 
 

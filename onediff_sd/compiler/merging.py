@@ -2,20 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.adapters import Change, LowRank, merge
-from onediff_sd.kernels.int8 import Int8Weight, Weight
+from onediff_sd.compiler.adapters import Change, LowRank
+from onediff_sd.kernels.int8 import Int8Weight, Weight, values_of
 from onediff_sd.kernels.merge_lora import Factors, Merge, merge_loras
 
 Changes = list[tuple[Change, float]]  # each with its share, such as the weight that the user gave its file
 
 
 class Write(NamedTuple):
-    """`out` is to hold `weight` with these changes."""
+    """`out` is to hold `weight` with these changes. Both are floats, or both are 8-bit and rounded without bias."""
 
     out: Weight
     weight: Weight
@@ -31,7 +31,7 @@ def write_all(writes: Sequence[Write]) -> None:
         elif loras := _factors(changes):
             merges.append(Merge(out, weight, loras))
         else:
-            merge(out, weight, changes)
+            _merge_densely(out, weight, changes)
     _copy_all(pair for out, weight in copies for pair in zip(_parts(out), _parts(weight)))
     for out, _ in copies:
         if isinstance(out, Int8Weight):
@@ -65,6 +65,14 @@ def _factors(changes: Changes) -> list[Factors]:
             return []
         loras.append(Factors(change.update.up.flatten(1), change.update.down, change.strength * share))
     return loras
+
+
+def _merge_densely(out: Any, weight: Weight, changes: Changes) -> None:
+    values = values_of(weight)
+    delta = torch.zeros(values.shape, dtype=torch.float32, device=values.device)
+    for change, share in changes:
+        delta.add_(change.delta(weight, delta), alpha=share)
+    out.copy_(weight.plus(delta) if isinstance(weight, Int8Weight) else delta.add_(weight))
 
 
 def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -45,10 +45,6 @@ class Merge(NamedTuple):
     loras: Sequence[Factors]
 
 
-def merge_lora(out: Weight, weight: Weight, up: Tensor, down: Tensor) -> None:
-    merge_loras([Merge(out, weight, [Factors(up, down)])])
-
-
 def merge_loras(merges: Iterable[Merge]) -> None:
     """A weight's result does not depend on which others are merged with it."""
     groups: dict[Hashable, list[Merge]] = defaultdict(list)

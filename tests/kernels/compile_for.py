@@ -22,7 +22,7 @@ from onediff_sd.kernels.jit import build, launch
 from onediff_sd.kernels.jit import gpu as gpus
 from onediff_sd.kernels.jit.main_loop import PTX_LOOP
 from onediff_sd.kernels.jit.variant import parameters_of
-from onediff_sd.kernels.merge_lora import merge_lora
+from onediff_sd.kernels.merge_lora import Factors, Merge, merge_loras
 from onediff_sd.kernels.norm_rotary import norm_rotary
 from onediff_sd.kernels.quantize import quantize, reference
 from tests.kernels import common
@@ -54,7 +54,7 @@ def calls(gpu):
     filters = operands((320,), (320, 320, 3, 3), "measured", runs=1)[1]
     pixels = reference(randn(2, 64, 64, 320), filters, True, padding=1)
     conv2d.conv2d(pixels, filters, randn(320), 1, 1, randn(2, 1, 1, 320))
-    merge_lora(weight.clone(), weight, randn(1280, 4), randn(4, 1280))
+    merge_loras([Merge(weight.clone(), weight, [Factors(randn(1280, 4), randn(4, 1280))])])
     Checksum([randn(8)])()
     conv2d.conv2d(*operands((2, 8, 8, 1280), (640, 1280, 3, 3), "static", runs=1), randn(640), 1, 1)
     upsampled_conv2d.upsampled_conv2d(randn(2, 32, 32, 640), None, randn(640, 640, 3, 3), None)

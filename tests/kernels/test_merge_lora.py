@@ -5,7 +5,7 @@ import torch
 
 from onediff_sd.kernels import merge_lora as module
 from onediff_sd.kernels.int8 import Int8Weight, along
-from onediff_sd.kernels.merge_lora import Factors, Merge, merge_lora, merge_loras
+from onediff_sd.kernels.merge_lora import Factors, Merge, merge_loras
 from tests.kernels.common import DEVICE, DTYPES, assert_matches, randn
 from tests.models import projection
 
@@ -15,6 +15,10 @@ SHAPES = [(35, 300), (20, 24, 3, 3), (7, 5, 1, 1)]
 @pytest.fixture(autouse=True)
 def without_the_reference(monkeypatch):
     monkeypatch.setattr(module, "reference", None)
+
+
+def merge_lora(out, weight, up, down):
+    merge_loras([Merge(out, weight, [Factors(up, down)])])
 
 
 def weight_and_factors(shape, rank, size, dtype=torch.float16):

@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 
 import onediff_sd as od
 from onediff_sd.compiler import binder
-from onediff_sd.kernels.int8 import values_of
 from tests import models
 from tests.scenarios.twins import Twins, generate, step
 
@@ -170,17 +169,16 @@ def test_an_adapter_file_set_before_compiling_and_under_peft(device, bits, tmp_p
 
 
 def test_a_switch_that_fails_halfway_leaves_no_trace(twins, monkeypatch):
-    def merge(out, *others, real=binder.merge):
-        if values_of(out).storage_offset():  # the second of several stacked layers
-            raise torch.OutOfMemoryError
-        real(out, *others)
+    def write_all(writes, real=binder.write_all):
+        real(writes[: len(writes) // 2])
+        raise torch.OutOfMemoryError
 
     twins.change(load("b", ATTENTION, seed=1))
     twins.change(load("a", ATTENTION))
     first = twins.check(step)
     twins.tested.set_adapters("b")
     with monkeypatch.context() as patches, pytest.raises(torch.OutOfMemoryError):
-        patches.setattr(binder, "merge", merge)
+        patches.setattr(binder, "write_all", write_all)
         step(twins.tested)
     twins.tested.set_adapters("a")
     assert torch.equal(step(twins.tested), first)
