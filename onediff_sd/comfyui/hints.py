@@ -76,6 +76,9 @@ class ComfyHints(Hints):
     def uses_up(self, module: nn.Module) -> Collection[str]:
         return ("transformer_options",) if _class_name(module) == SPATIAL_TRANSFORMER else ()
 
+    def is_cancellation(self, error: Exception) -> bool:
+        return type(error).__name__ == "InterruptProcessingException"  # some releases' layers raise it
+
     def prepare(self, module: Any, arguments: Kwargs, device: torch.device | None) -> float:
         options = arguments.get("transformer_options")
         if options is None:

@@ -56,6 +56,10 @@ class Hints:
         """Whether a forward hook is one that the module installs for itself when it needs it."""
         return False
 
+    def is_cancellation(self, error: Exception) -> bool:
+        """Whether the module raises it to stop at its user's wish, which says nothing about capturing it."""
+        return False
+
     def prepare(self, module: nn.Module, arguments: Kwargs, device: torch.device | None) -> float:
         """Bring a call's arguments into one form, in place. Returns the factor on the adapters' strength."""
         return 1.0

@@ -11,7 +11,7 @@ from onediff_sd.comfyui.graphs import compile_saving
 from onediff_sd.comfyui.steps import step_index
 from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.step_forecast import full_steps
-from tests.comfyui.stand_in import WIDTH, Model, options
+from tests.comfyui.stand_in import WIDTH, Block, Model, options
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +76,28 @@ def test_a_patch_that_reads_sigma_runs_in_python_around_compiled_blocks(tmp_path
 
     wrapper.finish()
     model(x, None, options(wrapper))
+    assert wrapper.denoiser.graph_stats().obstacle is None
+
+
+@pytest.mark.parametrize("base", [Exception, BaseException])  # it depends on the release
+def test_a_cancel_during_the_first_trace_is_neither_lost_nor_held_against_the_model(tmp_path, monkeypatch, base):
+    cancel = type("InterruptProcessingException", (base,), {})
+    pending = [cancel()]
+    uninterrupted = Block.forward
+
+    def forward(self, x):
+        if pending:
+            raise pending.pop()
+        return uninterrupted(self, x)
+
+    monkeypatch.setattr(Block, "forward", forward)
+    model = Model()
+    wrapper = wrapper_for(model, tmp_path)
+    x = torch.randn(2, 4, 8, 8)
+    with pytest.raises(cancel):
+        model(x, None, options(wrapper))
+    wrapper.finish()
+    assert_close(model(x, None, options(wrapper)), model(x, None, options()))
     assert wrapper.denoiser.graph_stats().obstacle is None
 
 

@@ -166,7 +166,9 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
             outputs = flatten(result, leaves, classes)
             aliases = tracer.aliases(leaves)
             nodes = tracer.finish(leaves)
-        except Exception as error:  # noqa: BLE001, since the module's own code may raise anything
+        except Exception as error:  # the module's own code may raise anything
+            if hints.is_cancellation(error):
+                raise
             obstacle = _explain(error, twin, tracer.last_op)
 
     ran = execution.ran()
