@@ -29,6 +29,11 @@ def _rewrite(node: Any) -> fx.Node | None:
         a, b = node.args[1:]
         order[a], order[b] = order[b], order[a]
         return permuted(node, source(node), order)
+    if node.target is aten.movedim.int and rank:
+        order = list(range(rank))
+        moved = order.pop(node.args[1])
+        order.insert(node.args[2] % rank, moved)
+        return permuted(node, source(node), order)
 
     inputs = [x for x in node.all_input_nodes if shape_of(x)]
     first = next((x for x in inputs if x.target is aten.permute.default), None)
