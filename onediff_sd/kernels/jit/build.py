@@ -25,6 +25,8 @@ from onediff_sd.utils.types import JsonObject
 CACHED = "binary.json"
 # These name our source files by their folder, which a graph file must not carry.
 DEBUG_INFO = re.compile(r"^\s*\.(loc|file)\s[^\n]*\n|^\s*\.section\s+\.debug_\w+\s*\{.*?\}\s*?\n", re.M | re.S)
+ENTRY = re.compile(r"^// %bb\.0:.*\n", re.M)  # of a kernel's first instruction
+WAIT = "griddepcontrol.wait;"
 
 _builders = ThreadPoolExecutor(min(32, os.cpu_count() or 1), "onediff_sd-build")
 # Triton's front end is Python, so threads would only slow each other, and it swaps warning filters.
@@ -83,6 +85,8 @@ def lower(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Iterator[Lo
             code = _with_overlapped_steps(code, context)
         if name == "ptx":
             code = DEBUG_INFO.sub("", drop_barriers(code) if rewrite else code)
+            if variant.capability == 90 and WAIT not in code:
+                code = ENTRY.sub(rf"\g<0>\t{WAIT}\n", code)
         lowered.outputs[name] = code
     yield lowered
 
@@ -125,6 +129,7 @@ def _finish(kernel: Kernel, variant: Variant, stages: Iterator[Lowered]) -> Bina
         shared=metadata["shared"],
         parameters={name: kind for name, kind in kinds.items() if kind != "constexpr"},
         tensor_maps=dict(zip(descriptors, layouts, strict=True)),
+        waits=WAIT in outputs["ptx"],
     )
     remember(variant, binary)
     return binary

@@ -21,6 +21,7 @@ from onediff_sd.utils.types import JsonObject
 MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType; a plain copy cares only for the size
 L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
+DEPENDENT_LAUNCH = (c_int * 18)(6, 0, 1)  # a CUlaunchAttribute: programmatic stream serialization, on
 SCALARS = {"i32": c_int, "i64": c_int64, "fp32": c_float}
 
 
@@ -35,6 +36,8 @@ class Binary:
     parameters: dict[str, str]  # name -> Triton type, in order
     tensor_maps: dict[str, list[int]]  # descriptor's name -> CUtensorMapSwizzle, and the columns of one copy
     passed: bool | None = None  # the check against its reference, where one was made
+    # It waits for the kernel before it to end, so the driver need not (programmatic dependent launch).
+    waits: bool = False
 
     def to_json(self) -> JsonObject:
         return vars(self) | {"cubin": base64.b64encode(self.cubin).decode()}
@@ -42,6 +45,19 @@ class Binary:
     @classmethod
     def from_json(cls, fields: JsonObject) -> "Binary":
         return replace(cls(**fields), cubin=base64.b64decode(fields["cubin"]))
+
+
+class Configuration(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
 
 
 @functools.cache
@@ -115,8 +131,10 @@ class Launch:
 
     def __init__(self, binary: Binary, grid: Sequence[int], arguments: Mapping[str, Any], device: torch.device) -> None:
         self._device = device.index
+        self._function = loaded(binary, device)
         block = (32 * binary.warps, 1, 1)
-        self._configuration = (loaded(binary, device), *(*grid, 1, 1)[:3], *block, binary.shared)
+        attributes = ctypes.addressof(DEPENDENT_LAUNCH)
+        self._configuration = Configuration((*grid, 1, 1)[:3], block, binary.shared, None, attributes, binary.waits)
         self._values: list[Any] = []  # in C, as Triton lays the parameters out
         self.addresses: dict[int, int] = {}  # of each tensor, by its place among those
         for name, kind in binary.parameters.items():
@@ -145,5 +163,5 @@ class Launch:
 
     def start(self) -> None:
         """Queue it on the current stream."""
-        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device))
-        _call("cuLaunchKernel", *self._configuration, stream, self._pointers, None)
+        self._configuration.stream = torch._C._cuda_getCurrentRawStream(self._device)
+        _call("cuLaunchKernelEx", byref(self._configuration), self._function, self._pointers, None)
