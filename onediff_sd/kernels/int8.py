@@ -162,10 +162,10 @@ def nearest_integer(x: Value) -> Value:
 
 
 @jit
-def rounded_for(out: Value, x: Value) -> Value:
-    """`x` in the type that `out` points to."""
+def rounded_for(out: Value, x: Value, CLAMP: tl.constexpr = True) -> Value:
+    """`x` in the type that `out` points to. What was scaled by its own range needs no clamp."""
     if out.dtype.element_ty == tl.int8:
-        x = nearest_integer(tl.minimum(tl.maximum(x, -127.0), 127.0))
-    elif out.dtype.element_ty == tl.float8e4nv:
+        x = nearest_integer(tl.minimum(tl.maximum(x, -127.0), 127.0) if CLAMP else x)
+    elif out.dtype.element_ty == tl.float8e4nv and CLAMP:
         x = tl.minimum(tl.maximum(x, -448.0), 448.0)
     return x.to(out.dtype.element_ty)

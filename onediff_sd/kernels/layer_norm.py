@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized
-from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
+from onediff_sd.kernels.jit.language import Value, cdiv, jit, loads_started, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
-from onediff_sd.kernels.quantize import row_blocks, store_rows, written_for
+from onediff_sd.kernels.quantize import RowBlocks, block_channels, store_rows, written_for
 
 MAX_CHANNELS = 16384  # a row stays in registers
 
@@ -57,9 +57,8 @@ def layer_norm(
 ) -> Activation | tuple[Activation, Tensor]:
     rows = math.prod(x.shape[:-1])
     channels = x.shape[-1]
-    head, tail = row_blocks(channels)
-    block_rows = max(1, 2048 // head)
-    fits_one_warp = head <= 1024 and 4 * tail <= head  # which sums a row with no barrier; more would spill
+    layout = RowBlocks.of(channels)
+    block_rows = max(2, layout.rows)  # which share the loads of the weights
     out = empty(x.shape, to.values.dtype if to else x.dtype, x.device)
     scale = empty((rows,), torch.float32, x.device) if to and not to.static else None
     total = None if skip is None else empty(x.shape, x.dtype, x.device)
@@ -71,7 +70,8 @@ def layer_norm(
     launch(
         layer_norm_rows,
         (samples * cdiv(rows // samples, block_rows),),
-        warps=1 if fits_one_warp else min(8, max(2, head // 512)),
+        warps=layout.warps,
+        registers=min(255, 2048 // layout.warps),
         x=dense(x),
         gate=for_each_sample(gate),
         skip=dense(skip),
@@ -86,8 +86,8 @@ def layer_norm(
         CENTERED=centered,
         C=channels,
         BLOCK_ROWS=block_rows,
-        HEAD=head,
-        TAIL=tail,
+        BLOCK_C=layout.width,
+        BLOCKS=layout.blocks,
     )
     result = Quantized(out, scale, x.dtype) if to else out
     return result if total is None else (result, total)
@@ -128,45 +128,52 @@ def layer_norm_rows(
     CENTERED: tl.constexpr,
     C: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    HEAD: tl.constexpr,
-    TAIL: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    """A program holds BLOCK_ROWS whole rows of one sample, each as a block of HEAD channels and one of TAIL.
+    """A program holds BLOCK_ROWS whole rows of one sample, as BLOCKS blocks of channels.
 
     All loads come before the first store, which Triton would not move them past.
     """
-    blocks = tl.cdiv(sample_rows, BLOCK_ROWS)
-    sample = tl.program_id(0) // blocks
-    within = (tl.program_id(0) % blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    programs = tl.cdiv(sample_rows, BLOCK_ROWS)
+    sample = tl.program_id(0) // programs
+    within = (tl.program_id(0) % programs * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
     rows = sample.to(tl.int64) * sample_rows + within
-    head_channels = tl.arange(0, HEAD)[None, :]
-    tail_channels = HEAD + tl.arange(0, TAIL)[None, :]
-    head_offsets = rows * C + head_channels
-    tail_offsets = rows * C + tail_channels
     live = within < sample_rows
-    tail_live = live & (tail_channels < C)
 
-    head = tl.load(x + head_offsets, live, 0.0)
-    tail = tl.load(x + tail_offsets, tail_live, 0.0)
-    if gate is not None:
-        head *= _load_term(gate, 1.0, sample, head_channels, C)
-        tail *= _load_term(gate, 1.0, sample, tail_channels, C)
-    if skip is not None:
-        head = (head + tl.load(skip + head_offsets, live, 0.0)).to(x.dtype.element_ty)
-        tail = (tail + tl.load(skip + tail_offsets, tail_live, 0.0)).to(x.dtype.element_ty)
-    head_slope, head_bias = _affine(weight, bias, gain, sample, head_channels, C)
-    tail_slope, tail_bias = _affine(weight, bias, gain, sample, tail_channels, C)
-    if skip is not None:
-        tl.store(total + head_offsets, head, live)
-        tl.store(total + tail_offsets, tail, tail_live)
+    terms = ()
+    for block in tl.static_range(BLOCKS):
+        channels = block_channels(block, BLOCK_C)
+        if BLOCK_C < 256:  # a warp has several rows; loaded in their shape, the terms need no shuffle
+            channels = tl.broadcast_to(channels, (BLOCK_ROWS, BLOCK_C))
+        terms += (_affine(weight, bias, gain, sample, channels, C),)
+    loads_started()
 
-    head = head.to(tl.float32)
-    tail = tail.to(tl.float32)
-    if CENTERED:
-        mean = (tl.sum(head, 1) + tl.sum(tail, 1))[:, None] / C
-        head -= mean
-        tail = tl.where(tail_channels < C, tail - mean, 0.0)
-    inverse = tl.rsqrt((tl.sum(head * head, 1) + tl.sum(tail * tail, 1))[:, None] / C + eps)
-    head = head * inverse * head_slope + head_bias
-    tail = tail * inverse * tail_slope + tail_bias
-    store_rows(head, tail, out, scale, rows, live, C)
+    inputs = ()
+    sums = tl.zeros((BLOCK_ROWS, BLOCK_C), tl.float32)
+    for block in tl.static_range(BLOCKS):
+        channels = block_channels(block, BLOCK_C)
+        y = tl.load(x + rows * C + channels, live & (channels < C), 0.0)
+        if gate is not None:
+            y *= _load_term(gate, 1.0, sample, channels, C)
+        if skip is not None:
+            y = (y + tl.load(skip + rows * C + channels, live & (channels < C), 0.0)).to(x.dtype.element_ty)
+        inputs += (y.to(tl.float32),)
+        sums += y
+
+    mean = tl.sum(sums, 1)[:, None] / C if CENTERED else 0.0
+    deviations = ()
+    squares = tl.zeros_like(sums)
+    for block in tl.static_range(BLOCKS):
+        channels = block_channels(block, BLOCK_C)
+        if skip is not None:
+            tl.store(total + rows * C + channels, inputs[block], live & (channels < C))
+        deviations += (tl.where(channels < C, inputs[block] - mean, 0.0),)
+        squares += deviations[block] * deviations[block]
+
+    inverse = tl.rsqrt(tl.sum(squares, 1)[:, None] / C + eps)
+    results = ()
+    for block in tl.static_range(BLOCKS):
+        slope, offset = terms[block]
+        results += (deviations[block] * inverse * slope + offset,)
+    store_rows(results, out, scale, rows, live, C)

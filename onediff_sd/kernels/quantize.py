@@ -24,10 +24,12 @@ from onediff_sd.kernels.int8 import (
     rounded_for,
 )
 from onediff_sd.kernels.jit.gpu import gpu_of
-from onediff_sd.kernels.jit.language import Value, cdiv, jit, next_power_of_2, tl
+from onediff_sd.kernels.jit.language import Value, cdiv, fast_tanh, jit, next_power_of_2, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
 
+PER_SM = 8
+REGISTERS = 96
 MAX_ROW = 32768  # channels; a row stays in registers
 BLOCK_PIXELS = 32
 BLOCK_CHANNELS = 64
@@ -92,35 +94,47 @@ def quantize(
     rows = math.prod(x.shape[:-1])
     out = empty((*x.shape[:-1], joined.C), to.values.dtype, x.device)
     scale = None if to.static else empty((rows,), torch.float32, x.device)
-    head, tail = row_blocks(joined.C)
-    block_rows = max(1, 2048 // head)
+    layout = RowBlocks.of(joined.C)
     launch(
         quantize_rows,
-        (cdiv(rows, block_rows),),
-        warps=min(16, max(1, head // 1024)),  # one warp finds a row's peak with no barrier
+        (cdiv(rows, layout.rows),),
+        warps=layout.warps,
+        registers=REGISTERS,
         x=joined,
         gain=to.gain,
         out=out,
         scale=scale,
         rows=rows,
-        BLOCK_ROWS=block_rows,
-        HEAD=head,
-        TAIL=tail,
+        BLOCK_ROWS=layout.rows,
+        BLOCK_C=layout.width,
+        BLOCKS=layout.blocks,
     )
     return Quantized(out, scale, x.dtype)
 
 
-def row_blocks(channels: int) -> tuple[int, int]:
-    """Two powers of two that cover a row. SD's widths take no more: 1280 is 1024 + 256."""
-    head = max(1, next_power_of_2(channels) // 2)
-    return head, next_power_of_2(max(1, channels - head))
+class RowBlocks(NamedTuple):
+    """How a program holds whole rows: as a few equal blocks, of which each thread has eight channels.
+
+    SD's widths are five powers of two. Up to 1536 channels a row lies in one warp, which sums it with no barrier.
+    """
+
+    rows: int
+    width: int
+    blocks: int
+    warps: int
+
+    @classmethod
+    def of(cls, channels: int) -> RowBlocks:
+        width = max(8, next_power_of_2(cdiv(channels, 6)))
+        return cls(max(1, 256 // width), width, cdiv(channels, width), min(16, max(1, width // 256)))
 
 
 def _measured_bounds(x: Joined, to: Int8Weight) -> Tensor:
     batch = len(x.first)
     pixels = math.prod(x.first.shape[1:-1])
     blocks = cdiv(x.C, BLOCK_CHANNELS)
-    chunk_pixels, chunks = chunked(pixels, batch * blocks, max(1, MAX_BOUNDS // blocks), x.first.device)
+    most = max(1, MAX_BOUNDS // blocks)
+    chunk_pixels, chunks = chunked(pixels, BLOCK_PIXELS, batch * blocks, most, x.first.device, per_sm=3)
     bounds = empty((batch, blocks * chunks, 2), torch.float32, x.first.device)
     launch(
         measure_samples,
@@ -136,10 +150,10 @@ def _measured_bounds(x: Joined, to: Int8Weight) -> Tensor:
     return bounds
 
 
-def chunked(pixels: int, programs: int, most: int, device: torch.device, per_sm: int = 3) -> tuple[int, int]:
-    """The pixels in a chunk and the number of chunks, so that `programs` for each chunk fill the GPU."""
+def chunked(pixels: int, block: int, programs: int, most: int, device: torch.device, per_sm: int) -> tuple[int, int]:
+    """The pixels in a chunk, which is whole blocks, and the chunks, so that `programs` for each fill the GPU."""
     wanted = min(most, cdiv(per_sm * gpu_of(device).sms, programs))
-    chunk_pixels = cdiv(pixels, wanted * BLOCK_PIXELS) * BLOCK_PIXELS
+    chunk_pixels = cdiv(pixels, wanted * block) * block
     return chunk_pixels, cdiv(pixels, chunk_pixels)
 
 
@@ -158,7 +172,7 @@ def quantize_in_bounds(
     scale = empty((batch,), torch.float32, device)
     zero = empty((batch,), torch.int32, device) if asymmetric else None
     programs = batch * cdiv(x.C, BLOCK_CHANNELS)
-    chunk_pixels, chunks = chunked(math.prod(out.shape[1:-1]), programs, 1 << 15, device, per_sm=12)
+    chunk_pixels, chunks = chunked(math.prod(out.shape[1:-1]), BLOCK_PIXELS, programs, 1 << 15, device, PER_SM)
     launch(
         quantize_samples,
         (programs, chunks),
@@ -175,7 +189,7 @@ def quantize_in_bounds(
         padding=padding,
         chunk_pixels=chunk_pixels,
         SILU=silu,
-        BLOCK_BOUNDS=max(128, next_power_of_2(bounds.shape[1])),
+        BLOCK_BOUNDS=max(32, next_power_of_2(bounds.shape[1])),
         BLOCK_PIXELS=BLOCK_PIXELS,
         BLOCK_C=BLOCK_CHANNELS,
     )
@@ -183,13 +197,18 @@ def quantize_in_bounds(
 
 
 @jit
-def load_joined(x: Joined, rows: Value, live: Value, channels: Value) -> Value:
-    """Zero outside the tensors."""
-    y = tl.load(x.first + rows * x.split + channels, live & (channels < x.split), 0.0)
-    if x.second is not None:
-        pointers = x.second + rows * (x.C - x.split) + channels - x.split
-        y = tl.where(channels < x.split, y, tl.load(pointers, live & (channels >= x.split) & (channels < x.C), 0.0))
-    return y
+def load_joined(
+    x: Joined, top: Value, rows: Value, live: Value, channels: Value, LAST_USE: tl.constexpr = False
+) -> Value:
+    """Zero outside the tensors. `rows` count from `top`, so that only its offset takes 64 bits."""
+    if x.second is None:
+        starts = x.first + channels
+        stride = x.C
+    else:
+        starts = tl.where(channels < x.split, x.first + channels, x.second + (channels - x.split))
+        stride = tl.where(channels < x.split, x.split, x.C - x.split)
+    pointers = starts + top.to(tl.int64) * stride + rows * stride
+    return tl.load(pointers, live & (channels < x.C), 0.0, eviction_policy="evict_first" if LAST_USE else "")
 
 
 @jit
@@ -198,28 +217,43 @@ def apply_silu(x: Value) -> Value:
 
 
 @jit
-def _gained(x: Joined, gain: Value, rows: Value, live: Value, channels: Value) -> Value:
-    y = load_joined(x, rows, live, channels).to(tl.float32)
+def load_affine(affine: Value, sample: Value, channels: Value, C: Value) -> Value:
+    own = affine + sample * 3 * C + channels
+    exists = channels < C
+    return tl.load(own, exists, 0.0), tl.load(own + C, exists, 0.0), tl.load(own + 2 * C, exists, 0.0)
+
+
+@jit
+def _gained(
+    x: Joined, gain: Value, top: Value, rows: Value, live: Value, channels: Value, LAST_USE: tl.constexpr = False
+) -> Value:
+    y = load_joined(x, top, rows, live, channels, LAST_USE).to(tl.float32)
     # Loaded in the shape of `y`, the gains get its layout and need no shuffle.
     return y * tl.load(tl.broadcast_to(gain + channels, y.shape), channels < x.C, 0.0)
 
 
 @jit
-def store_rows(head: Value, tail: Value, out: Value, scale: Value, rows: Value, live: Value, C: Value) -> None:
-    """Writes whole rows that are held as two blocks. Given `scale`, each is quantized to its own range."""
+def block_channels(block: tl.constexpr, BLOCK_C: tl.constexpr) -> Value:
+    return block * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+
+
+@jit
+def store_rows(blocks: Value, out: Value, scale: Value, rows: Value, live: Value, C: Value) -> None:
+    """Writes whole rows that are held as a tuple of blocks. Given `scale`, each is quantized to its own range."""
     if scale is not None:
-        peak = tl.maximum(tl.max(tl.abs(head), 1), tl.max(tl.abs(tail), 1))
-        step = tl.maximum(peak / 127, KERNEL_MIN_SCALE)[:, None]
+        peaks = tl.abs(blocks[0])
+        for block in tl.static_range(1, len(blocks)):
+            peaks = tl.maximum(peaks, tl.abs(blocks[block]))
+        step = tl.maximum(tl.max(peaks, 1) / 127, KERNEL_MIN_SCALE)[:, None]
         tl.store(scale + rows, step, live)
-        head *= 1 / step
-        tail *= 1 / step
-    head_channels = tl.arange(0, head.shape[1])[None, :]
-    tail_channels = head.shape[1] + tl.arange(0, tail.shape[1])[None, :]
-    # Eight to a thread, as they were loaded: sixteen bytes of int8 would take a shuffle.
-    head_pointers = tl.max_contiguous(out + rows * C + head_channels, (1, 8))
-    tail_pointers = tl.max_contiguous(out + rows * C + tail_channels, (1, 8))
-    tl.store(head_pointers, rounded_for(out, head), live)
-    tl.store(tail_pointers, rounded_for(out, tail), live & (tail_channels < C))
+    for block in tl.static_range(len(blocks)):
+        if scale is None:
+            values = rounded_for(out, blocks[block])
+        else:
+            values = rounded_for(out, blocks[block] * (1 / step), CLAMP=False)
+        channels = block_channels(block, values.shape[1])
+        # Eight to a thread, as they were loaded: sixteen bytes of int8 would take a shuffle.
+        tl.store(tl.max_contiguous(out + rows * C + channels, (1, 8)), values, live & (channels < C))
 
 
 @jit(do_not_specialize=["rows"])
@@ -230,15 +264,17 @@ def quantize_rows(
     scale: Value,
     rows: Value,
     BLOCK_ROWS: tl.constexpr,
-    HEAD: tl.constexpr,
-    TAIL: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
     """A program holds BLOCK_ROWS whole rows, so it reads them once."""
-    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    live = row < rows
-    head = _gained(x, gain, row, live, tl.arange(0, HEAD)[None, :])
-    tail = _gained(x, gain, row, live, HEAD + tl.arange(0, TAIL)[None, :])
-    store_rows(head, tail, out, scale, row, live, x.C)
+    top = tl.program_id(0).to(tl.int64) * BLOCK_ROWS
+    row = tl.arange(0, BLOCK_ROWS)[:, None]
+    live = top + row < rows
+    blocks = ()
+    for block in tl.static_range(BLOCKS):
+        blocks += (_gained(x, gain, top, row, live, block_channels(block, BLOCK_C), LAST_USE=True),)
+    store_rows(blocks, out, scale, top + row, live, x.C)
 
 
 @jit
@@ -266,7 +302,7 @@ def measure_samples(
     high = tl.zeros((BLOCK_PIXELS, BLOCK_C), tl.float32)
     for start in range(first, tl.minimum(first + chunk_pixels, pixels), BLOCK_PIXELS):
         pixel = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
-        y = _gained(x, gain, sample * pixels + pixel, pixel < pixels, channels[None, :])
+        y = _gained(x, gain, sample * pixels + first, pixel - first, pixel < pixels, channels[None, :])
         low = tl.minimum(low, y)
         high = tl.maximum(high, y)
     own = bounds + 2 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
@@ -275,14 +311,12 @@ def measure_samples(
 
 
 @jit
-def _load_padded(
-    x: Joined, sample: Value, padded: Value, end: Value, channels: Value, height: Value, width: Value, padding: Value
+def _load_inside(
+    x: Joined, sample: Value, line: Value, column: Value, channels: Value, height: Value, width: Value
 ) -> Value:
-    """The pixels at these places of the padded image, and which of them are not padding."""
-    line = padded // (width + 2 * padding) - padding
-    column = padded % (width + 2 * padding) - padding
-    inside = (padded < end) & (line >= 0) & (line < height) & (column >= 0) & (column < width)
-    return load_joined(x, (sample * height + line) * width + column, inside, channels[None, :]), inside
+    """The pixels at these places, and which of them are not padding."""
+    inside = (line >= 0) & (line < height) & (column >= 0) & (column < width)
+    return load_joined(x, (sample * height + line) * width, column, inside, channels), inside
 
 
 @jit(do_not_specialize=["bound_count", "height", "width", "padding"])
@@ -309,19 +343,21 @@ def quantize_samples(
     It loads one block of pixels ahead, so the first load runs while the range is found.
     """
     sample, block, channels = sample_and_channels(x.C, BLOCK_C)
-    padded_pixels = (height + 2 * padding) * (width + 2 * padding)
+    channels = channels[None, :]
+    padded_width = width + 2 * padding
+    padded_pixels = (height + 2 * padding) * padded_width
     first = tl.program_id(1) * chunk_pixels
-    end = tl.minimum(first + chunk_pixels, padded_pixels)
     block_pixels = tl.arange(0, BLOCK_PIXELS)[:, None]
-    ahead, inside_ahead = _load_padded(x, sample, first + block_pixels, end, channels, height, width, padding)
+    line = (first + block_pixels) // padded_width - padding
+    column = (first + block_pixels) % padded_width - padding
+    ahead, inside_ahead = _load_inside(x, sample, line, column, channels, height, width)
 
     exists = channels < x.C
     gains = tl.load(gain + channels, exists, 0.0)
     if affine is not None:
-        own = affine + sample * 3 * x.C + channels
-        mean = tl.load(own, exists, 0.0)[None, :]
-        slope = tl.load(own + x.C, exists, 0.0)[None, :]
-        offset = tl.load(own + 2 * x.C, exists, 0.0)[None, :]
+        mean, slope, offset = load_affine(affine, sample, channels, x.C)
+        slope *= 0.5 if SILU else 1.0
+        offset = offset * (0.5 if SILU else 1.0) - mean * slope
 
     each = tl.arange(0, BLOCK_BOUNDS)
     pairs = bounds + 2 * (sample * bound_count + each)
@@ -335,21 +371,27 @@ def quantize_samples(
         zero_point = tl.floor(-127.5 - low / step)
         tl.store(zero + sample, zero_point.to(tl.int32), leads)
     tl.store(scale + sample, step, leads)
-    gains = (gains / step)[None, :]
+    gains *= 1 / step
 
+    end = tl.minimum(first + chunk_pixels, padded_pixels)
     for start in range(first, end, BLOCK_PIXELS):
-        padded = start + block_pixels
         y = ahead.to(tl.float32)
         inside = inside_ahead
-        ahead, inside_ahead = _load_padded(x, sample, padded + BLOCK_PIXELS, end, channels, height, width, padding)
+        column += BLOCK_PIXELS % padded_width  # a division for each pixel would cost more than all else
+        wraps = column >= width + padding
+        column -= tl.where(wraps, padded_width, 0)
+        line += BLOCK_PIXELS // padded_width + wraps
+        lines = tl.where(start + BLOCK_PIXELS < end, line, -1)
+        ahead, inside_ahead = _load_inside(x, sample, lines, column, channels, height, width)
         if affine is not None:
-            y = (y - mean) * slope + offset
-        if SILU:
-            y = apply_silu(y)
-        y = tl.where(inside, y, 0.0) * gains
+            y = y * slope + offset
+        if SILU:  # of twice this; far more exact than 8 bits
+            y += y * fast_tanh(y)
+        y = tl.where(inside, y, 0.0)
         if zero is None:
-            values = rounded_for(out, y)
+            values = rounded_for(out, y * gains)
         else:
-            values = nearest_integer(tl.minimum(tl.maximum(y + zero_point, -128.0), 127.0)).to(tl.int8)
-        pointers = out + (sample * padded_pixels + padded) * x.C + channels[None, :]
-        tl.store(tl.max_contiguous(pointers, (1, 8)), values, (padded < padded_pixels) & exists[None, :])
+            values = nearest_integer(tl.minimum(tl.maximum(y * gains + zero_point, -128.0), 127.0)).to(tl.int8)
+        padded = start + block_pixels
+        pointers = out + (sample * padded_pixels + padded) * x.C + channels
+        tl.store(tl.max_contiguous(pointers, (1, 8)), values, (padded < padded_pixels) & exists)

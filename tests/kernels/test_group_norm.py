@@ -7,9 +7,9 @@ from onediff_sd.kernels.group_norm import group_norm, reference
 from tests.kernels.common import DTYPES, RANGES, assert_matches, consumer, randn
 
 
-@pytest.fixture(autouse=True, params=["whole", "in pieces"])
+@pytest.fixture(autouse=True, params=["whole", "in chunks"])
 def groups_are_held(request, monkeypatch):
-    if request.param == "in pieces":
+    if request.param == "in chunks":
         monkeypatch.setattr(module, "MAX_WHOLE_GROUP", 0)
 
 

@@ -4,6 +4,8 @@ Triton does not exist for every platform. Without it those files still import, a
 references: kernels are then plain functions that nothing calls.
 """
 
+from __future__ import annotations
+
 import importlib.util
 from typing import TYPE_CHECKING
 
@@ -29,6 +31,40 @@ else:
 
     def constexpr(value: object) -> object:
         return value
+
+
+ON_GPU = constexpr(not INTERPRETED)
+
+
+@jit
+def fast_tanh(x: Value) -> Value:
+    """One instruction, with a relative error of 2**-11."""
+    if ON_GPU:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        y = 1 - 2 / (1 + tl.exp(2 * x))
+    return y
+
+
+@jit
+def loads_started() -> None:
+    """Goes before the load that is needed first, so that the others wait for memory along with it.
+
+    To save registers, the assembler would start each only when it is needed. It moves none past a barrier.
+    """
+    tl.debug_barrier()
+
+
+@jit
+def from_here(x: Value) -> Value:
+    """`x`, whose load is not waited for until here.
+
+    Triton moves a block between threads as soon as it is loaded, so loads would run one after another.
+    """
+    if ON_GPU and x.numel >= 128:  # a smaller one is loaded by the threads that need it
+        REGISTERS: tl.constexpr = "=h,0" if x.dtype.primitive_bitwidth == 16 else "=r,0"
+        x = tl.inline_asm_elementwise("", REGISTERS, [x], x.dtype, is_pure=False, pack=1)
+    return x
 
 
 def cdiv(size: int, block: int) -> int:
