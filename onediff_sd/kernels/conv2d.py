@@ -9,8 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onediff_sd.kernels import tiles
-from onediff_sd.kernels.epilogue import VARYING, Accumulator, Epilogue, Output, Region, finish, preload, rescaled
+from onediff_sd.kernels import thin_conv2d, tiles
+from onediff_sd.kernels.epilogue import (
+    VARYING,
+    Accumulator,
+    Epilogue,
+    Output,
+    Region,
+    finish,
+    load_addend,
+    load_terms,
+    rescaled,
+)
 from onediff_sd.kernels.gemm import epilogue_of, launch_gemm, load_rows, row_source, split_range
 from onediff_sd.kernels.int8 import Activation, Quantized, Weight, values_of
 from onediff_sd.kernels.jit.gpu import gpu_of
@@ -53,9 +63,21 @@ def conv2d(
     outputs, _, *taps = values_of(weight).shape
     sides = [(side + 2 * padding - tap) // stride + 1 for side, tap in zip(x.shape[1:3], taps)]
     out = empty((x.shape[0], *sides, outputs), x.dtype, x.device)
+    if isinstance(x, Tensor) and isinstance(weight, Tensor):
+        if shift is None and residual is None and stride == 1 and thin_conv2d.suits(weight):
+            return thin_conv2d.convolve(x, weight, bias, padding, out)
+        x, weight = _widened_for_tma(x, weight)
     addend = residual if shift is None else shift  # the kernel adds one tensor
     convolve(x, weight, epilogue_of(x, weight, out, bias, addend), out, stride, (padding, padding))
     return out if shift is None or residual is None else out + residual.reshape(out.shape)
+
+
+def _widened_for_tma(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A latent or an image gets channels of zeros. Loaded one by one, its few would take several times as long."""
+    missing = -x.shape[-1] % 8
+    if not (missing and gpu_of(x.device).hopper):
+        return x, weight
+    return F.pad(x, (0, missing)), F.pad(weight.movedim(1, -1), (0, missing)).movedim(-1, 1)
 
 
 def _still_to_pad(x: Activation, padding: int) -> int:
@@ -184,8 +206,10 @@ def conv2d_gemm(
     extra_left = left + BLOCK_N
     extra_columns = extra_left + tl.arange(0, extra_acc.shape[1])
     extra_region = Region(rows, live, extra_columns, N, (sample, line, column, extra_left))
-    preloaded = preload(region, epilogue) if PRELOAD else None
-    extra_preloaded = preload(extra_region, epilogue) if PRELOAD else None
+    terms = load_terms(region, epilogue)
+    extra_terms = load_terms(extra_region, epilogue)
+    addend = load_addend(region, epilogue) if PRELOAD else None
+    extra_addend = load_addend(extra_region, epilogue) if PRELOAD else None
 
     first, last = split_range(TAPS * tl.cdiv(C, BLOCK_K))
     for step in range(first, last):
@@ -209,6 +233,6 @@ def conv2d_gemm(
             extra_acc = tl.dot(a, extra_b.T, extra_acc, out_dtype=SUM)
         acc = tl.dot(a, b.T, acc, out_dtype=SUM)
 
-    main = Accumulator(acc, region, preloaded)
-    extra = Accumulator(extra_acc, extra_region, extra_preloaded)
+    main = Accumulator(acc, region, terms, addend)
+    extra = Accumulator(extra_acc, extra_region, extra_terms, extra_addend)
     finish(main, extra, epilogue, output, EXTRA_N, SPLIT_K)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onediff_sd.kernels import attention, linear
 from onediff_sd.kernels.attention import Heads, attend, is_packed, locate, store_head
-from onediff_sd.kernels.epilogue import Epilogue, Region, activated
+from onediff_sd.kernels.epilogue import Epilogue, Region, activated, arrived, load_terms
 from onediff_sd.kernels.gemm import epilogue_of
 from onediff_sd.kernels.int8 import Int8Weight, Quantized, values_of
 from onediff_sd.kernels.jit.gpu import gpu_of
@@ -88,13 +88,14 @@ def project_and_attend(
     """A program's GEMM tile is BLOCK_M queries of one head. Columns past the head's size are zeroed."""
     sample, head, first = locate(heads, out.tokens, BLOCK_M)
     top = (sample * out.tokens + first).to(tl.int32)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-    for k in range(0, K, BLOCK_K):
-        acc = tl.dot(x.load([top, k]), weight.load([head * D, k]).T, acc, out_dtype=tl.int32)
     tokens = first + tl.arange(0, BLOCK_M)
     d = tl.arange(0, BLOCK_N)
     region = Region(top + tl.arange(0, BLOCK_M), tokens < out.tokens, head * D + d, heads * D, None)
-    q = activated(acc, region, None, epilogue, out.pointer, False)
+    terms = load_terms(region, epilogue)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    for k in range(0, K, BLOCK_K):
+        acc = tl.dot(x.load([top, k]), weight.load([head * D, k]).T, acc, out_dtype=tl.int32)
+    q = activated(acc, region, arrived(terms), epilogue, out.pointer, False)
     if D < BLOCK_N:
         q = tl.where((d < D)[None, :], q, 0.0)
     store_head(attend(q, key, value, sample, head, scale, D, True), out, sample, head, tokens, D)

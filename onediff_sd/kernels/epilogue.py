@@ -14,7 +14,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Weight, scale_of, times_runs
-from onediff_sd.kernels.jit.language import Value, jit, tl
+from onediff_sd.kernels.jit.language import Value, from_here, jit, tl
 
 
 def rescaled(sums: Tensor, x: Activation, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -69,7 +69,7 @@ class Region(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Inside a kernel: a region's terms, shaped to broadcast over it."""
+    """Inside a kernel: a region's terms, for each row or column. One that is absent is a scalar."""
 
     x_scale: Value
     x_zero: Value
@@ -88,21 +88,38 @@ def load_terms(region: Region, epilogue: Epilogue) -> Terms:
     run = region.rows // epilogue.rows_per_scale
     exists = region.columns < region.N
     if epilogue.x_scale is not None:
-        x_scale = tl.load(epilogue.x_scale + run, region.live)[:, None]
+        x_scale = tl.load(epilogue.x_scale + run, region.live)
     if epilogue.x_zero is not None:
-        x_zero = tl.load(epilogue.x_zero + run, region.live)[:, None]
-        w_sums = tl.load(epilogue.w_sums + region.columns, exists)[None, :]
+        x_zero = tl.load(epilogue.x_zero + run, region.live)
+        w_sums = tl.load(epilogue.w_sums + region.columns, exists)
     if epilogue.w_scale is not None:
-        w_scale = tl.load(epilogue.w_scale + region.columns, exists)[None, :]
+        w_scale = tl.load(epilogue.w_scale + region.columns, exists, 0.0)
     if epilogue.bias is not None:
-        bias = tl.load(epilogue.bias + region.columns, region.columns < epilogue.bias_length, 0.0)[None, :]
+        bias = tl.load(epilogue.bias + region.columns, region.columns < epilogue.bias_length, 0.0)
     return Terms(x_scale, x_zero, w_scale, w_sums, bias)
 
 
 @jit
+def _along(term: Value, AXIS: tl.constexpr) -> Value:
+    return term if len(term.shape) == 0 else tl.expand_dims(term, 1 - AXIS)
+
+
+@jit
 def rescale(acc: Value, terms: Terms) -> Value:
-    centered = acc - terms.x_zero * terms.w_sums  # exact, in int32
-    return centered.to(tl.float32) * terms.x_scale * terms.w_scale + terms.bias
+    centered = acc - _along(terms.x_zero, 0) * _along(terms.w_sums, 1)  # exact, in int32
+    return centered.to(tl.float32) * _along(terms.x_scale, 0) * _along(terms.w_scale, 1) + _along(terms.bias, 1)
+
+
+@jit
+def arrived(terms: Terms) -> Terms:
+    """Terms that were loaded before a main loop, after it."""
+    return Terms(
+        from_here(terms.x_scale),
+        from_here(terms.x_zero),
+        from_here(terms.w_scale),
+        from_here(terms.w_sums),
+        from_here(terms.bias),
+    )
 
 
 @jit
@@ -121,20 +138,8 @@ def load_addend(region: Region, epilogue: Epilogue) -> Value:
 
 
 @jit
-def preload(region: Region, epilogue: Epilogue) -> Value:
-    """All that `finish` would load. A tile with registers to spare hides that wait behind its main loop."""
-    return load_terms(region, epilogue), load_addend(region, epilogue)
-
-
-@jit
-def activated(
-    acc: Value, region: Region, preloaded: Value, epilogue: Epilogue, out: Value, GELU: tl.constexpr
-) -> Value:
+def activated(acc: Value, region: Region, terms: Terms, epilogue: Epilogue, out: Value, GELU: tl.constexpr) -> Value:
     """A region's output, but for its addend."""
-    if preloaded is None:
-        terms = load_terms(region, epilogue)
-    else:
-        terms, _ = preloaded
     y = rescale(acc, terms)
     if GELU:  # the form with tanh; (1 + tanh(u)) / 2 is sigmoid(2u)
         y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))
@@ -151,11 +156,7 @@ def plus_addend(y: Value, region: Region, preloaded: Value, epilogue: Epilogue, 
     if addend_tma is not None:
         y += addend_tma.load(region.corner).reshape(y.shape)
     elif epilogue.addend is not None:
-        if preloaded is None:
-            addend = load_addend(region, epilogue)
-        else:
-            _, addend = preloaded
-        y += addend
+        y += load_addend(region, epilogue) if preloaded is None else from_here(preloaded)
     return y
 
 
@@ -174,7 +175,8 @@ class Accumulator(NamedTuple):
 
     sums: Value
     region: Region
-    preloaded: Value  # from `preload`, or None
+    terms: Terms  # loaded before that loop, which hides their wait
+    addend: Value  # likewise if the tile has registers to spare, or None
 
 
 @jit
@@ -195,11 +197,11 @@ def finish(
         extra_y = extra.sums
     else:
         # Both accumulators go through each stage together, so that their loads overlap.
-        y = activated(main.sums, main.region, main.preloaded, epilogue, out, GELU)
-        extra_y = activated(extra.sums, extra.region, extra.preloaded, epilogue, out, GELU)
-        y = plus_addend(y, main.region, main.preloaded, epilogue, output.addend_tma)
+        y = activated(main.sums, main.region, arrived(main.terms), epilogue, out, GELU)
+        extra_y = activated(extra.sums, extra.region, arrived(extra.terms), epilogue, out, GELU)
+        y = plus_addend(y, main.region, main.addend, epilogue, output.addend_tma)
         if EXTRA_N:
-            extra_y = plus_addend(extra_y, extra.region, extra.preloaded, epilogue, output.extra_addend_tma)
+            extra_y = plus_addend(extra_y, extra.region, extra.addend, epilogue, output.extra_addend_tma)
     store(y, main.region, out, output.tma)
     if EXTRA_N:
         store(extra_y, extra.region, out, output.extra_tma)
@@ -214,11 +216,18 @@ def _gelu(x: Value) -> Value:
 
 
 @jit
-def apply_geglu(values: Value, gates: Value, region: Region, epilogue: Epilogue, gain: Value) -> Value:
-    """The layer has 2N outputs, whose second half are the gates. `gain` is that of the next layer, or None."""
+def load_geglu_terms(region: Region, epilogue: Epilogue) -> Value:
+    """Those of the values and of the gates. The layer has 2N outputs, whose second half are the gates."""
     gates_region = Region(region.rows, region.live, region.N + region.columns, 2 * region.N, region.corner)
-    y = _gelu(rescale(gates, load_terms(gates_region, epilogue)))
-    y *= rescale(values, load_terms(region, epilogue))
+    terms = load_terms(region, epilogue)
+    gates = load_terms(gates_region, epilogue)
+    return terms, gates
+
+
+@jit
+def apply_geglu(values: Value, gates: Value, region: Region, terms: Terms, gate_terms: Terms, gain: Value) -> Value:
+    """`gain` is that of the next layer, or None."""
+    y = _gelu(rescale(gates, gate_terms)) * rescale(values, terms)
     if gain is not None:
         y *= tl.load(gain + region.columns, region.columns < region.N, 0.0)[None, :]
     return y

@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 from onediff_sd.kernels import tiles
-from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, plus_addend, preload, store
+from onediff_sd.kernels.epilogue import (
+    VARYING,
+    Epilogue,
+    Output,
+    Region,
+    activated,
+    arrived,
+    load_addend,
+    load_terms,
+    plus_addend,
+    store,
+)
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, scale_of
 from onediff_sd.kernels.jit.language import TensorDescriptor, Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
@@ -152,7 +163,8 @@ def sum_splits(
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     region = Region(rows, rows < output.M, columns, output.N, None)
-    preloaded = preload(region, epilogue)
+    terms = load_terms(region, epilogue)
+    addend = load_addend(region, epilogue)
     inside = region.live[:, None] & (columns < output.N)[None, :]
     acc = tl.zeros((BLOCK_M, BLOCK_N), sums.dtype.element_ty)
     for first in range(0, splits, 4):
@@ -160,5 +172,5 @@ def sum_splits(
             split_rows = ((first + i) * output.M + rows)[:, None]
             offsets = split_rows * output.N + columns[None, :]
             acc += tl.load(sums + offsets, inside & (split_rows < splits * output.M), 0)
-    y = activated(acc, region, preloaded, epilogue, output.pointer, False)
-    store(plus_addend(y, region, preloaded, epilogue, None), region, output.pointer, None)
+    y = activated(acc, region, arrived(terms), epilogue, output.pointer, False)
+    store(plus_addend(y, region, addend, epilogue, None), region, output.pointer, None)

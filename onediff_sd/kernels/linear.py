@@ -15,14 +15,16 @@ from onediff_sd.kernels.epilogue import (
     Region,
     apply_geglu,
     finish,
-    preload,
+    load_addend,
+    load_geglu_terms,
+    load_terms,
     rescaled,
     store,
 )
 from onediff_sd.kernels.gemm import epilogue_of, launch_gemm, load_rows, row_source, split_range
-from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, rounded_for, values_of
-from onediff_sd.kernels.jit.gpu import Gpu, gpu_of, triton_release
-from onediff_sd.kernels.jit.language import INTERPRETED, Value, cdiv, jit, tl
+from onediff_sd.kernels.int8 import FP8, Activation, Int8Weight, Quantized, Weight, rounded_for, values_of
+from onediff_sd.kernels.jit.gpu import Gpu, gpu_of, has_gluon
+from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.quantize import quantize, written_for
@@ -34,7 +36,7 @@ CUBLAS_MULTIPLICATIONS = 1 << 36
 CUBLAS_DEPTH = 2048
 PERSISTENT_TILES = 3.0  # for each SM, from which the persistent kernel is faster
 PERSISTENT_GEGLU_DEPTH = 512  # a shorter main loop cannot hide the other consumer's GEGLU
-GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+COOPERATIVE_TILES = (0.6, 1.0)  # for each SM, between which the cooperative kernel is faster
 
 
 def reference(
@@ -90,12 +92,18 @@ def linear(
     gemm = tiles.Gemm((len(rows),), len(matrix), rows[0].nbytes, geglu=geglu, splittable=linear_epilogue)
     tma = gpu.hopper and gemm.depth % 16 == 0
     epilogue = epilogue_of(x, weight, out, bias, residual, gate)
-    if tma and rows.dtype == torch.int8 and residual is None and gate is None and _suits_persistent(gpu, gemm, out):
+    gluon = tma and has_gluon(gpu) and out.element_size() <= 2 and outputs * out.element_size() % 16 == 0
+    if gluon and rows.dtype == torch.int8 and residual is None and gate is None and _suits_persistent(gpu, gemm):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only this needs Gluon
 
         next_gain = to.gain if to else None
         launch_persistent(rows, matrix, epilogue, next_gain, out.view(-1, outputs), geglu, gelu)
         return Quantized(out, None, x.dtype) if to else out
+    if gluon and rows.dtype != FP8 and _suits_cooperative(gpu, gemm):
+        from onediff_sd.kernels.cooperative_gemm import launch_cooperative
+
+        launch_cooperative(rows, matrix, epilogue, out.view(-1, outputs), gelu)
+        return out
 
     tile = tiles.choose(gpu, gemm)
     if geglu and tma:
@@ -128,12 +136,14 @@ def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
     return rows.element_size() == 2 and ((bare and wide) or huge)
 
 
-def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, out: Tensor) -> bool:
-    """Gluon's interface is experimental, so it is used only with the releases that we have run."""
-    aligned = out.element_size() <= 2 and out.shape[-1] * out.element_size() % 16 == 0
+def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm) -> bool:
     enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
-    enough &= not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH
-    return aligned and enough and not INTERPRETED and triton_release() in GLUON_RELEASES
+    return enough and (not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH)
+
+
+def _suits_cooperative(gpu: Gpu, gemm: tiles.Gemm) -> bool:
+    least, most = COOPERATIVE_TILES
+    return not gemm.geglu and least * gpu.sms <= cdiv(gemm.rows, 128) * cdiv(gemm.columns, 160) <= most * gpu.sms
 
 
 def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
@@ -216,8 +226,11 @@ def linear_gemm(
     region = Region(rows, rows < M, left + tl.arange(0, WIDTH if GEGLU else BLOCK_N), N, (top, left))
     extra_left = left + BLOCK_N
     extra_region = Region(rows, rows < M, extra_left + tl.arange(0, extra_acc.shape[1]), N, (top, extra_left))
-    preloaded = preload(region, epilogue) if PRELOAD else None
-    extra_preloaded = preload(extra_region, epilogue) if PRELOAD else None
+    if not GEGLU:  # whose tiles have no registers to spare
+        terms = load_terms(region, epilogue)
+        extra_terms = load_terms(extra_region, epilogue)
+    addend = load_addend(region, epilogue) if PRELOAD else None
+    extra_addend = load_addend(extra_region, epilogue) if PRELOAD else None
 
     first, last = split_range(tl.cdiv(K, BLOCK_K))
     for step in range(first, last):
@@ -234,9 +247,10 @@ def linear_gemm(
 
     if GEGLU:
         values, gates = acc.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1).split()
-        y = apply_geglu(values, gates, region, epilogue, next_gain)
+        terms, gate_terms = load_geglu_terms(region, epilogue)
+        y = apply_geglu(values, gates, region, terms, gate_terms, next_gain)
         store(rounded_for(output.pointer, y), region, output.pointer, output.tma)
     else:
-        main = Accumulator(acc, region, preloaded)
-        extra = Accumulator(extra_acc, extra_region, extra_preloaded)
+        main = Accumulator(acc, region, terms, addend)
+        extra = Accumulator(extra_acc, extra_region, extra_terms, extra_addend)
         finish(main, extra, epilogue, output, EXTRA_N, SPLIT_K, GELU)

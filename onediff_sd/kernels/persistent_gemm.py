@@ -15,22 +15,39 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, apply_geglu
+from onediff_sd.kernels.epilogue import (
+    VARYING,
+    Epilogue,
+    Output,
+    Region,
+    activated,
+    apply_geglu,
+    load_geglu_terms,
+    load_terms,
+)
 from onediff_sd.kernels.int8 import rounded_for
 from onediff_sd.kernels.jit.gpu import gpu_of
+from onediff_sd.kernels.jit.hopper import (
+    SHARED_BYTES,
+    Ring,
+    acquire,
+    barriers,
+    buffers,
+    claim,
+    descriptor,
+    new_ring,
+    release,
+    tma_load,
+    tma_store,
+    wait_for_inputs,
+)
 from onediff_sd.kernels.jit.language import Value, cdiv
 from onediff_sd.kernels.jit.launch import launch
 
 TILE = gl.constexpr(128)  # rows, columns, and bytes of K a step
 HALF = gl.constexpr(64)
 GROUP = gl.constexpr(32)  # rows of tiles that share a column of weights, while their own rows stay in L2
-SHARED_BYTES = 224 << 10
-
-# Triton renamed these between the releases that we support.
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 def launch_persistent(
@@ -43,31 +60,24 @@ def launch_persistent(
     launch(
         linear_persistent,
         (min(tiles, gpu_of(x.device).sms),),
-        x=_descriptor(x, TILE.value, TILE.value),
-        weight=_descriptor(weight, HALF.value, TILE.value),
+        x=descriptor(x, TILE.value, TILE.value),
+        weight=descriptor(weight, HALF.value, TILE.value),
         K=x.shape[1],
         epilogue=epilogue,
         next_gain=next_gain,
-        output=Output(out, len(out), out.shape[1], tma=_descriptor(out, TILE.value, width)),
+        output=Output(out, len(out), out.shape[1], tma=descriptor(out, TILE.value, width)),
         GEGLU=geglu,
         GELU=gelu,
         STAGES=(SHARED_BYTES - staging) // (2 * TILE.value**2),
     )
 
 
-def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    size = matrix.element_size()
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=min(128, columns * size), element_bitwidth=8 * size, rank=2)
-    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], [rows, columns], layout)
-
-
-class Ring(NamedTuple):
-    """The stages in shared memory. A barrier's phase flips each time round."""
+class Stages(NamedTuple):
+    """Inside the kernel: the operands in shared memory."""
 
     x: Value  # [STAGES, TILE, TILE]
     weight: Value
-    full: Value  # a barrier for each stage, which TMA completes
-    empty: Value  # and one that its consumer does
+    ring: Ring
     steps: Value  # along K, for one tile
 
 
@@ -86,43 +96,39 @@ def _corner(tile: Value, output: Output) -> Value:
 
 
 @gluon.jit
-def _produce(x: Value, weight: Value, ring: Ring, output: Output, GEGLU: gl.constexpr) -> None:
-    STAGES: gl.constexpr = ring.x.shape[0]
+def _produce(x: Value, weight: Value, stages: Stages, output: Output, GEGLU: gl.constexpr) -> None:
     count = 0
     for tile in range(gl.program_id(0), _tile_count(output), gl.num_programs(0)):
         top, left = _corner(tile, output)
         second = left + (output.N if GEGLU else HALF)  # the gates' weights, or the tile's other half
-        for step in range(ring.steps):
-            stage = count % STAGES
-            full = ring.full.index(stage)
-            mbarrier.wait(ring.empty.index(stage), ((count // STAGES) & 1) ^ 1)
-            mbarrier.expect(full, 2 * TILE * TILE)
-            tma_load(x, [top, step * TILE], full, ring.x.index(stage))
-            tma_load(weight, [left, step * TILE], full, ring.weight.index(stage).slice(0, HALF))
-            tma_load(weight, [second, step * TILE], full, ring.weight.index(stage).slice(HALF, HALF))
+        for step in range(stages.steps):
+            stage, full = claim(stages.ring, count, 2 * TILE * TILE)
+            tma_load(weight, [left, step * TILE], full, stages.weight.index(stage).slice(0, HALF))
+            tma_load(weight, [second, step * TILE], full, stages.weight.index(stage).slice(HALF, HALF))
+            if count == 0:
+                wait_for_inputs()
+            tma_load(x, [top, step * TILE], full, stages.x.index(stage))
             count += 1
 
 
 @gluon.jit
-def _multiply(ring: Ring, count: Value, others_turn: Value) -> Value:
+def _multiply(stages: Stages, count: Value, others_turn: Value) -> Value:
     """One tile's main loop, from the ring's step `count` on. Each `wgmma` runs on into the next step."""
-    STAGES: gl.constexpr = ring.x.shape[0]
     acc = gl.zeros([TILE, TILE], gl.int32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 32]))
-    for step in range(count, count + ring.steps):
-        stage = step % STAGES
-        mbarrier.wait(ring.full.index(stage), (step // STAGES) & 1)
-        b = ring.weight.index(stage).permute((1, 0))
-        acc = hopper.warpgroup_mma_wait(1, deps=[hopper.warpgroup_mma(ring.x.index(stage), b, acc, is_async=True)])
-        mbarrier.arrive(ring.empty.index((step + STAGES - 1) % STAGES), pred=step > count)
+    for step in range(count, count + stages.steps):
+        stage = acquire(stages.ring, step)
+        b = stages.weight.index(stage).permute((1, 0))
+        acc = hopper.warpgroup_mma_wait(1, deps=[hopper.warpgroup_mma(stages.x.index(stage), b, acc, is_async=True)])
+        release(stages.ring, step - 1, step > count)
     mbarrier.arrive(others_turn)
     acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-    mbarrier.arrive(ring.empty.index((count + ring.steps - 1) % STAGES))
+    release(stages.ring, count + stages.steps - 1)
     return acc
 
 
 @gluon.jit
 def _consume(
-    ring: Ring,
+    stages: Stages,
     turns: Value,
     staging: Value,
     epilogue: Epilogue,
@@ -134,34 +140,31 @@ def _consume(
 ) -> None:
     WIDTH: gl.constexpr = output.tma.block_shape[1]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32])
+    wait_for_inputs()
     for tile in range(gl.program_id(0) + WHO * gl.num_programs(0), _tile_count(output), 2 * gl.num_programs(0)):
         done = tile // gl.num_programs(0)  # by both consumers
-        mbarrier.wait(turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
-        acc = _multiply(ring, done * ring.steps, turns.index(1 - WHO))
-
         top, left = _corner(tile, output)
         rows = top + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
         region = Region(rows, rows < output.M, left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)), output.N, None)
         if GEGLU:
+            terms, gate_terms = load_geglu_terms(region, epilogue)
+        else:
+            terms = load_terms(region, epilogue)
+        mbarrier.wait(turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
+        acc = _multiply(stages, done * stages.steps, turns.index(1 - WHO))
+
+        if GEGLU:
             values, gates = acc.reshape(TILE, 2, HALF).permute(0, 2, 1).split()
             values = gl.convert_layout(values, LAYOUT, assert_trivial=True)
             gates = gl.convert_layout(gates, LAYOUT, assert_trivial=True)
-            y = rounded_for(output.pointer, apply_geglu(values, gates, region, epilogue, next_gain))
+            y = rounded_for(output.pointer, apply_geglu(values, gates, region, terms, gate_terms, next_gain))
         else:
-            y = activated(acc, region, None, epilogue, output.pointer, GELU)
+            y = activated(acc, region, terms, epilogue, output.pointer, GELU)
         tma.store_wait(0)  # for this consumer's last tile to leave its buffer
         staging.index(WHO).store(y)
         hopper.fence_async_shared()
         tma_store(output.tma, [top, left], staging.index(WHO))
     tma.store_wait(0)
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr) -> Value:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=1)
-    return barriers
 
 
 @gluon.jit(do_not_specialize=VARYING)
@@ -177,20 +180,14 @@ def linear_persistent(
     STAGES: gl.constexpr,
 ) -> None:
     """output[M, N] = epilogue(x[M, K] @ weight[N, K].T). With GEGLU, a tile is 64 values and then their gates."""
-    ring = Ring(
-        gl.allocate_shared_memory(gl.int8, [STAGES, TILE, TILE], x.layout),
-        gl.allocate_shared_memory(gl.int8, [STAGES, TILE, TILE], weight.layout),
-        _barriers(STAGES),
-        _barriers(STAGES),
-        gl.cdiv(K, TILE),
-    )
-    turns = _barriers(2)
-    staging = gl.allocate_shared_memory(output.tma.dtype, [2, TILE, output.tma.block_shape[1]], output.tma.layout)
+    stages = Stages(buffers(x, STAGES), buffers(x, STAGES), new_ring(STAGES, 1), gl.cdiv(K, TILE))
+    turns = barriers(2, 1)
+    staging = buffers(output.tma, 2)
     gl.warp_specialize(
         [
-            (_consume, (ring, turns, staging, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU)),
-            (_consume, (ring, turns, staging, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU)),
-            (_produce, (x, weight, ring, output, GEGLU)),
+            (_consume, (stages, turns, staging, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU)),
+            (_consume, (stages, turns, staging, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU)),
+            (_produce, (x, weight, stages, output, GEGLU)),
         ],
         [4, 1],  # the warps of each partition after the first
         [232, 40],  # and their registers

@@ -23,7 +23,7 @@ def wide_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> T
     chunk = max(1, MAX_SCORES // keys)
     for q, k, v, head in zip(*(x.flatten(0, 1) for x in (query, key, value, out))):
         for rows, result in zip(q.split(chunk), head.split(chunk)):
-            scores = _in_float32(rows, k.T)
+            scores = float32_product(rows, k.T)
             weights = empty(scores.shape, v.dtype, v.device)
             totals = empty((len(rows), 1), torch.float32, v.device)
             launch(
@@ -37,11 +37,11 @@ def wide_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> T
                 scale=scale * math.log2(math.e),
                 BLOCK=min(8192, max(1024, next_power_of_2(keys))),
             )
-            torch.div(_in_float32(weights, v), totals, out=result)
+            torch.div(float32_product(weights, v), totals, out=result)
     return out
 
 
-def _in_float32(a: Tensor, b: Tensor) -> Tensor:
+def float32_product(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float()
 
 

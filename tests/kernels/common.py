@@ -5,6 +5,7 @@ import torch
 
 from onediff_sd.kernels import tiles
 from onediff_sd.kernels.int8 import FP8, Int8Weight, Quantized, rounded
+from onediff_sd.kernels.jit.gpu import gpu_of, has_gluon
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter cannot compute in bfloat16.
@@ -78,3 +79,12 @@ def every_tile(on_hopper):
     """Runs a test on these tiles and on the other cards', each with its card's `loads`."""
     pairs = [*((90, tile) for tile in on_hopper), *((86, tile) for tile in tiles.OTHERS)]
     return pytest.mark.parametrize(("loads", "tile"), pairs, indirect=["loads"], ids=str)
+
+
+# Gluon cannot be interpreted. Without such a GPU, `jit/test_build.py` compiles its kernels.
+ON_HOPPER = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        DEVICE == "cuda" and not has_gluon(gpu_of(torch.device(DEVICE))), reason="needs Gluon on Hopper"
+    ),
+]

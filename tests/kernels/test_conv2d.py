@@ -76,3 +76,12 @@ def test_an_input_with_a_zero_point_is_padded_with_true_zeros(loads, monkeypatch
     expected = F.conv2d(floats, weight.dequantize().double(), bias.double(), stride, 1)
     assert_matches(conv2d(quantized, weight, bias, stride, 1), expected.movedim(1, -1).half())
     assert_matches(reference(quantized, weight, bias, stride, 1), expected.movedim(1, -1).half())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "taps", "padding"), [(3, (3, 3), 1), (4, (3, 3), 0), (1, (1, 5), 2)])
+def test_few_outputs_take_one_plain_gemm(monkeypatch, dtype, outputs, taps, padding):
+    monkeypatch.delattr("onediff_sd.kernels.conv2d.convolve")
+    x, weight = operands((2, 9, 7, 136), (outputs, 136, *taps), None, runs=1, dtype=dtype)
+    for bias in (None, randn(outputs, dtype=dtype)):
+        assert_matches(conv2d(x, weight, bias, 1, padding), reference(x, weight, bias, 1, padding))

@@ -1,20 +1,16 @@
-"""Gluon cannot be interpreted, so these need a Hopper GPU. Without one, `jit/test_build.py` compiles the kernel."""
-
 import pytest
 import torch
 
 from onediff_sd.kernels import linear as module
 from onediff_sd.kernels.linear import linear, reference
-from tests.kernels.common import DTYPES, assert_matches, consumer, operands, randn
+from tests.kernels.common import DTYPES, ON_HOPPER, assert_matches, consumer, operands, randn
 
-pytestmark = pytest.mark.gpu
+pytestmark = ON_HOPPER
 SHAPES = [(1, 16, 16), (131, 208, 1040), (4300, 1200, 96), (1500, 4112, 400)]  # rows, columns, depth
 
 
 @pytest.fixture(autouse=True)
 def always_persistent(monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(module, "PERSISTENT_TILES", 0)
     monkeypatch.setattr(module, "PERSISTENT_GEGLU_DEPTH", 0)
     monkeypatch.delattr(module, "launch_gemm")

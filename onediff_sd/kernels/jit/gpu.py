@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from onediff_sd.errors import notice_once
-from onediff_sd.kernels.jit.language import HAS_TRITON
+from onediff_sd.kernels.jit.language import HAS_TRITON, INTERPRETED
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 HOPPER_CAPABILITY = 90
 VERIFIED = {(90, "3.6"), (90, "3.9")}  # GPU generations and Triton releases on which the op tests have passed
+GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
 class Gpu(NamedTuple):
@@ -45,6 +46,11 @@ def has_kernels(device: torch.device) -> bool:
         return True
     notice_once(f"{reason}, so PyTorch's slower ops run in place of the fused kernels.")
     return False
+
+
+def has_gluon(gpu: Gpu) -> bool:
+    """Gluon's interface is experimental, so it is used only with the releases that we have run."""
+    return gpu.hopper and not INTERPRETED and triton_release() in GLUON_RELEASES
 
 
 def triton_version() -> str:

@@ -187,6 +187,9 @@ def dense(x: Tensor | None) -> Tensor | None:
 
 
 def tma_descriptor(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
+    return TensorDescriptor(x, x.shape, tma_strides(x), list(block))
+
+
+def tma_strides(x: Tensor) -> list[int]:
     """An axis of size one may come with a stride that TMA would refuse, so it is given another."""
-    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride())]
-    return TensorDescriptor(x, x.shape, [*strides, 1], list(block))
+    return [*(stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride())), 1]

@@ -1,0 +1,102 @@
+"""What the Gluon kernels share: TMA descriptors, and the barriers of a ring of shared-memory stages."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from onediff_sd.kernels.jit.language import Value
+from onediff_sd.kernels.jit.launch import tma_strides
+
+SHARED_BYTES = 224 << 10
+
+# Triton renamed these between the releases that we support.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+def descriptor(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """For blocks of its last two axes."""
+    size = x.element_size()
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=min(128, columns * size), element_bitwidth=8 * size, rank=x.ndim)
+    return TensorDescriptor(x, list(x.shape), tma_strides(x), [*[1] * (x.ndim - 2), rows, columns], layout)
+
+
+@gluon.jit
+def buffers(source: Value, COUNT: gl.constexpr) -> Value:
+    """Room in shared memory for so many of a descriptor's blocks."""
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Value:
+    room = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(room.index(index), count=ARRIVALS)
+    return room
+
+
+class Ring(NamedTuple):
+    """Two barriers for each stage. Steps take the stages in turn, and a barrier's phase flips each time round."""
+
+    full: Value  # which TMA completes
+    empty: Value  # and which the stage's readers do
+
+
+@gluon.jit
+def new_ring(STAGES: gl.constexpr, READERS: gl.constexpr) -> Value:
+    return Ring(barriers(STAGES, 1), barriers(STAGES, READERS))
+
+
+@gluon.jit
+def claim(ring: Ring, step: Value, BYTES: gl.constexpr) -> Value:
+    """The producer waits for a step's stage. Returns it, and the barrier for the copies into it."""
+    STAGES: gl.constexpr = ring.full.shape[0]
+    stage = step % STAGES
+    mbarrier.wait(ring.empty.index(stage), ((step // STAGES) & 1) ^ 1)
+    mbarrier.expect(ring.full.index(stage), BYTES)
+    return stage, ring.full.index(stage)
+
+
+@gluon.jit
+def acquire(ring: Ring, step: Value) -> Value:
+    """A consumer waits for a step's copies. Returns their stage."""
+    STAGES: gl.constexpr = ring.full.shape[0]
+    mbarrier.wait(ring.full.index(step % STAGES), (step // STAGES) & 1)
+    return step % STAGES
+
+
+@gluon.jit
+def release(ring: Ring, step: Value, pred: Value = True) -> None:
+    mbarrier.arrive(ring.empty.index(step % ring.empty.shape[0]), pred=pred)
+
+
+@gluon.jit
+def wait_for_inputs() -> None:
+    """For the kernel before this one to end. Where a kernel has no such wait, `build` puts one first."""
+    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def matrix(room: Value, index: Value) -> Value:
+    """One of the `buffers`, without its block's leading axes of size one."""
+    block = room.index(index)
+    return block.reshape([block.shape[-2], block.shape[-1]])
+
+
+@gluon.constexpr_function
+def sums_layout(columns: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+    """That of a warpgroup's accumulator, for operands of this type."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.jit
+def as_operand(x: Value, COLUMNS: gl.constexpr) -> Value:
+    """16-bit `x`, which lies as an accumulator does, as the left operand of a product with so many columns."""
+    return gl.convert_layout(x, gl.DotOperandLayout(0, sums_layout(COLUMNS, x.dtype), 2))
