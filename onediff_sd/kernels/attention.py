@@ -1,6 +1,6 @@
 """Attention to a few keys, such as a prompt's 77 tokens, where SDPA's kernels are mostly overhead.
 
-A very wide head goes to `wide_attention`, and all else to SDPA.
+A very wide head goes to `wide_attention`, many keys in bfloat16 to `flash_attention`, and all else to SDPA.
 """
 
 from __future__ import annotations
@@ -8,16 +8,19 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onediff_sd.kernels.jit.gpu import gpu_of, has_gluon
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, next_power_of_2, tl
-from onediff_sd.kernels.jit.launch import empty, launch
+from onediff_sd.kernels.jit.launch import empty, launch, tma_strides
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.wide_attention import wide_attention
 
 MAX_KEYS = 256
 MAX_HEAD_SIZE = 128
+FLASH_HEAD_SIZES = range(40, 129, 8)
 BLOCK_QUERIES = 64
 STEP_KEYS = 80
 WIDE_HEAD = 384
@@ -55,6 +58,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
     alike = query.element_size() == 2 and keys > 0 and key.shape == value.shape == (batch, heads, keys, head_size)
     if alike and head_size >= WIDE_HEAD and queries * keys >= MIN_WIDE_SCORES:
         return wide_attention(query, key, value, factor)
+    if (
+        alike
+        and query.dtype == torch.bfloat16
+        and suits_flash(query.device, keys, head_size)
+        and all(map(_is_aligned, (query, key, value)))
+    ):
+        return by_flash(query, key, value, scale, query.dtype)
     fits = keys <= MAX_KEYS and head_size <= MAX_HEAD_SIZE
     if not (alike and fits and all(map(is_packed, (query, key, value)))):
         return reference(query, key, value, scale)
@@ -74,6 +84,27 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
         ONE_STEP=keys <= STEP_KEYS,
     )
     return out
+
+
+def suits_flash(device: torch.device, keys: int, head_size: int) -> bool:
+    return has_gluon(gpu_of(device)) and keys > MAX_KEYS and head_size in FLASH_HEAD_SIZES
+
+
+def by_flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
+    """The operands are bfloat16, and the result is `dtype`."""
+    from onediff_sd.kernels.flash_attention import launch_flash  # only this needs Gluon
+
+    batch, heads, queries, head_size = query.shape
+    out = empty((batch, queries, heads, head_size), dtype, query.device).transpose(1, 2)
+    launch_flash(query, key, value, out, head_size**-0.5 if scale is None else scale)
+    return out
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """For TMA."""
+    return (
+        x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(stride % 8 == 0 < stride for stride in tma_strides(x)[:3])
+    )
 
 
 @jit

@@ -42,6 +42,11 @@ def calls(gpu):
     linear.linear(*operands((8192, 640), (640, 640), None, runs=1), randn(640), randn(8192, 640))
     wide = operands((4096, 512), (4096, 512), "measured", runs=4096)
     linear.linear(*wide, randn(4096), geglu=True)
+    linear.linear(*operands((1536, 640), (1280, 640), "measured", runs=1536), randn(1280), randn(1536, 1280))
+    if gpus.has_gluon(gpu):
+        for head_size in (64, 128):
+            attention.by_flash(*randn(3, 1, 2, 300, head_size, dtype=torch.bfloat16), None, torch.float16)
+    conv2d.conv2d(randn(1, 8, 8, 128), randn(3, 128, 3, 3), randn(3), 1, 1)
     attention.wide_attention(*randn(3, 1, 1, 16, 16), scale=1.0)
     tokens_and_layer = operands((2, 64, 1280), (1280, 1280), "measured", runs=128)
     prompt = randn(2, 77, 20, 64).transpose(1, 2)
@@ -87,6 +92,7 @@ def main(gpu):
             "parameters": len(re.findall(r"^\s*\.param .*_param_\d+", outputs["ptx"], re.M)),
             "passed": sum(kind != "constexpr" for kind, _ in variant.parameters) + 2 * sum(ranks) + 2,
             "has_a_path": b"onediff_sd/kernels" in outputs["cubin"],
+            "waits": build.WAIT in outputs["ptx"],
             "loop": "".join(loops),
         })  # fmt: skip
         return mock.Mock()
@@ -102,6 +108,7 @@ def main(gpu):
         mock.patch.object(linear, "gpu_of", return_value=gpu),
         mock.patch.object(cross_attention, "gpu_of", return_value=gpu),
         mock.patch.object(conv2d, "gpu_of", return_value=gpu),
+        mock.patch.object(attention, "gpu_of", return_value=gpu),
         torch.no_grad(),
     ):
         calls(gpu)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import fx
 
+from onediff_sd.compiler.passes.attention import fuse_attention
 from onediff_sd.compiler.passes.channels_last import sink_permutes
-from onediff_sd.compiler.passes.cross_attention import fuse_cross_attention
 from onediff_sd.compiler.passes.epilogues import fuse_epilogues
 from onediff_sd.compiler.passes.lower import lower_layers
 from onediff_sd.compiler.passes.merge_linears import merge_linears
@@ -28,7 +28,7 @@ def fuse(graph: fx.Graph, int8: Mapping[str, Int8Weight], narrow: bool = False) 
     defer_residuals(prune(graph), int8)
     merge_linears(prune(graph), int8)
     quantize_inputs(prune(graph), int8)
-    fuse_cross_attention(prune(graph), int8)
+    fuse_attention(prune(graph), int8)
     fuse_upsampling(prune(graph))
     if narrow:
         narrow_to_bfloat16(prune(graph), int8)

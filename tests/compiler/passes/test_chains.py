@@ -34,23 +34,35 @@ def test_a_unet_runs_on_fused_ops_from_its_first_convolution_on(config):
     found = Counter(ops[ops.index("conv2d") :])
     assert found.pop("silu") == 1  # of the time embedding, for all its projections
     assert {op.partition("+")[0] for op in found} == {
-        "conv2d", "upsampled_conv2d", "linear", "group_norm", "layer_norm", "attention", "cross_attention",
+        "conv2d", "upsampled_conv2d", "linear", "group_norm", "layer_norm", "self_attention", "cross_attention",
         "quantize",
     }  # fmt: skip
     blocks = sum(name.endswith("transformer_blocks.0") for name, _ in unet.named_modules())
     assert found["layer_norm+to"] == 3 * blocks
     assert found["quantize+to"] == 2 * blocks  # the attentions' outputs
-    assert found["cross_attention"] == blocks
+    assert found["self_attention"] == found["cross_attention"] == blocks
     assert found["linear+geglu+to"] == blocks
     assert found["group_norm+skip+silu+to"] == 4
-    # In each block proj_in and Q/K/V; one for all K and V, and one for the time.
+    # In each block proj_in; one for all K and V, and one for the time.
     shortcuts = sum(name.endswith("conv_shortcut") for name, _ in unet.named_modules())
-    assert found["linear"] == 2 * blocks + 2 + shortcuts
+    assert found["linear"] == blocks + 2 + shortcuts
 
     graph = graph_of(compiled)
     name_layers(graph)
     labels = [node.args[0] for node in graph.nodes if node.target is torch.cuda.nvtx.range_push]
     assert {"conv_in", "mid_block.attentions.0.transformer_blocks.0.attn1.to_q and 2 more"} <= set(labels)
+
+
+@torch.no_grad()
+def test_diffusers_own_fused_projections_reach_self_attention():
+    unet = models.unet()
+    arguments = step_arguments(unet, 2, seed=0)
+    quantize_module(unet, measure(unet, lambda: unet(**arguments)))
+    unet.fuse_qkv_projections()
+    compiled = od.oneflow_compile(unet)
+    assert models.relative_error(compiled(**arguments)[0], unet(**arguments)[0]) < 0.02
+    assert "self_attention" in ops_of(compiled)
+    assert "attention" not in ops_of(compiled)
 
 
 @pytest.fixture(autouse=True, scope="module")

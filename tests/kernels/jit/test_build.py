@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import onediff_sd.kernels
-from onediff_sd.kernels.jit.gpu import triton_release
-from onediff_sd.kernels.linear import GLUON_RELEASES
+from onediff_sd.kernels.jit.gpu import GLUON_RELEASES, triton_release
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227}
+GLUON = {"linear_persistent", "linear_cooperative", "flash_attention"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)
@@ -23,12 +23,13 @@ def test_every_kernel_compiles_for(capability):
     sources = "".join(path.read_text() for path in Path(onediff_sd.kernels.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"\blaunch(?:_gemm)?\(\s*(\w+),", sources)) - {"kernel"}
     launched -= set() if capability == 90 else {"fold_taps", "project_and_attend"}
-    launched -= set() if capability == 90 and triton_release() in GLUON_RELEASES else {"linear_persistent"}
+    launched -= set() if capability == 90 and triton_release() in GLUON_RELEASES else GLUON
     assert {kernel["kernel"] for kernel in compiled} == launched
     for kernel in compiled:
         assert kernel["shared"] <= SHARED_KB[capability] * 1024
         assert kernel["parameters"] == kernel["passed"]  # our launcher lays them out as Triton does
         assert not kernel["has_a_path"]
+        assert kernel["waits"] == (capability == 90)
 
     for gemm in (kernel for kernel in compiled if kernel["kernel"].endswith("_gemm")):
         loop = gemm["loop"]
