@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +25,23 @@ Key = tuple[Executable, Shapes]
 MAX_SEEN = 256
 
 _recording = threading.Lock()  # PyTorch records one graph at a time
+_serials = itertools.count()
+_on_prelude: ContextVar[Callable[[list[object]], None] | None] = ContextVar("on_prelude", default=None)
+
+
+def end_prelude(results: list[object]) -> None:
+    """In a graph, the mark after its prelude. `results` are all that the rest reads of that."""
+    if on_prelude := _on_prelude.get():
+        on_prelude(results)
+
+
+@dataclass(eq=False)
+class Prelude:
+    """A CUDA graph of its own, for the work that an image's steps share."""
+
+    graph: torch.cuda.CUDAGraph
+    results: list[object]  # held, so that no later work takes their memory
+    token: object | None = None  # of the inputs and weights that they now stand for
 
 
 @dataclass(eq=False)
@@ -33,6 +52,8 @@ class Recording:
     pool: Hashable
     device: torch.device
     memory: Tensor | None  # of its arena
+    prelude: Prelude | None
+    serial: int = field(default_factory=_serials.__next__)
 
     @property
     def size(self) -> int:
@@ -99,8 +120,12 @@ class CudaGraphs:
         sizes: tuple[float, ...],
         inputs: list[Tensor],
         limit: int,
+        token: object | None = None,
     ) -> list[object]:
-        """Outputs that the caller owns. At most `limit` recordings are kept."""
+        """Outputs that the caller owns. At most `limit` recordings are kept.
+
+        A prelude is skipped if it last ran for the same `token`.
+        """
         shapes = (tuple(tensor.shape for tensor in inputs), sizes)
         key = (executable, shapes)
         if key not in self.recordings or limit < 1:
@@ -116,8 +141,18 @@ class CudaGraphs:
         recording = self.recordings[key]
         if inputs:
             torch._foreach_copy_(recording.inputs, inputs)
-        recording.graph.replay()
+        self._replay(recording, token)
         return _owned(recording.outputs)
+
+    def _replay(self, recording: Recording, token: object | None) -> None:
+        for other in self.recordings.values():
+            if other.prelude and other.serial > recording.serial:  # its results may lie in this one's working memory
+                other.prelude.token = None
+        prelude = recording.prelude
+        if prelude and (token is None or token is not prelude.token):
+            prelude.graph.replay()
+            prelude.token = token
+        recording.graph.replay()
 
     def forget(self, executable: Executable) -> None:
         self.recordings = OrderedDict(item for item in self.recordings.items() if item[0][0] is not executable)
@@ -145,7 +180,6 @@ class CudaGraphs:
         else:
             inputs = [tensor.clone() for tensor in inputs]
             hosts = [held for held in self.recordings.values() if held.size >= _size(inputs)]
-        graph = torch.cuda.CUDAGraph()
         pool: Any = hosts[0].pool if hosts else None
         buffers = shared
         memory = None
@@ -155,13 +189,14 @@ class CudaGraphs:
                 buffers = shared or SharedMemory()
                 held, size = _warm_up(executable, fixed, inputs, buffers)  # noqa: RUF059 (it keeps the buffers alive)
                 memory = self._arena_memory(size, executable.device)
-            arena = contextlib.nullcontext() if memory is None else Arena(memory)
-            with torch.cuda.graph(graph, pool, side_stream(executable.device), "thread_local"):
-                with arena:
+
+            def run() -> list[object]:
+                with contextlib.nullcontext() if memory is None else Arena(memory):
                     outputs = executable(fixed, inputs)
-                if buffers:
-                    outputs = buffers.holding(outputs, "output")
-        recording = Recording(graph, inputs, outputs, graph.pool(), executable.device, memory)
+                return buffers.holding(outputs, "output") if buffers else outputs
+
+            prelude, graph, outputs = _capture(run, pool, executable.device, split=buffers is None)
+        recording = Recording(graph, inputs, outputs, graph.pool(), executable.device, memory, prelude)
         if shared:
             shared.recordings.add(recording)
         return recording
@@ -185,6 +220,31 @@ class CudaGraphs:
 @functools.cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # not of the pool that callers' streams are dealt from in turn
+
+
+def _capture(
+    run: Callable[[], list[object]], pool: Any, device: torch.device, split: bool
+) -> tuple[Prelude | None, torch.cuda.CUDAGraph, list[object]]:
+    """With `split`, a second CUDA graph begins where `run` ends its prelude."""
+    prelude = None
+    graph = torch.cuda.CUDAGraph()
+    capturing = contextlib.ExitStack()
+
+    def begin_second(results: list[object]) -> None:
+        nonlocal prelude, graph
+        capturing.close()
+        prelude = Prelude(graph, results)
+        graph = torch.cuda.CUDAGraph()
+        capturing.enter_context(torch.cuda.graph(graph, prelude.graph.pool(), side_stream(device), "thread_local"))
+
+    token = _on_prelude.set(begin_second if split else None)
+    try:
+        with capturing:
+            capturing.enter_context(torch.cuda.graph(graph, pool, side_stream(device), "thread_local"))
+            outputs = run()
+    finally:
+        _on_prelude.reset(token)
+    return prelude, graph, outputs
 
 
 def _warm_up(

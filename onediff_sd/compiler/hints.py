@@ -52,6 +52,10 @@ class Hints:
         """The arguments that `forward` empties, and that no caller reads afterwards."""
         return ()
 
+    def steady_arguments(self, module: nn.Module) -> Collection[str]:
+        """Those that mostly stay the same over an image's steps. A wrong guess costs a little time, and no more."""
+        return ()
+
     def owns_hook(self, hook: Callable[..., object]) -> bool:
         """Whether a forward hook is one that the module installs for itself when it needs it."""
         return False

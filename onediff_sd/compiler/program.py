@@ -1,6 +1,6 @@
 """A capture made ready to run on one device, with one choice of 8-bit layers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler.capture.capturing import Capture
 from onediff_sd.compiler.passes import fuse, step_cache
+from onediff_sd.compiler.passes.hoist import hoist
 from onediff_sd.compiler.passes.inline_sizes import inline_sizes
 from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.compiler.passes.rejoin import rejoin
@@ -42,6 +43,7 @@ class Program:
         narrow: bool,
         backend: Backend,
         cut: Cut = WHOLE,
+        steady: Collection[str] = (),
     ) -> None:
         self.device = device
         self.graph = to_fx(capture.nodes, device)
@@ -56,7 +58,9 @@ class Program:
             (step_cache.take_feature if cut.takes_feature else step_cache.return_feature)(self.graph)
         step_cache.drop_outputs(self.graph, cut.dropped_outputs)
         prune(self.graph)
+        self.prelude_inputs: list[str] = []
         if backend.fuses and device.type == "cuda":
+            self.prelude_inputs = hoist(self.graph, steady)
             name_layers(self.graph)
         if backend.symbolic:
             inline_sizes(self.graph)
@@ -92,10 +96,10 @@ class Programs:
     def serve(self, int8: Mapping[str, Int8Weight]) -> bool:
         return _layers(int8) == self._layers
 
-    def get(self, capture: Capture, cut: Cut, device: torch.device) -> Program:
+    def get(self, capture: Capture, cut: Cut, device: torch.device, steady: Collection[str]) -> Program:
         key = (capture, cut, device)
         if key not in self.made:
-            self.made[key] = Program(capture, self.int8, device, self._narrow, self._backend, cut)
+            self.made[key] = Program(capture, self.int8, device, self._narrow, self._backend, cut, steady)
         return self.made[key]
 
 

@@ -28,6 +28,7 @@ from onediff_sd.compiler.hints import Hints, Obstacle
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
+from onediff_sd.compiler.steady import in_one_image, token_for
 from onediff_sd.compiler.step_caching import Feature, Step, step_for
 from onediff_sd.compiler.weights import acts_on_its_own, int8_of, storage_of
 from onediff_sd.errors import log
@@ -222,8 +223,9 @@ class Runtime:
         made = self.programs.made.get((graph, cut, device))
         if made:
             return made
+        steady = () if self._is_part else self.compiler.hints.steady_arguments(self.module)  # parts share memory
         with _plain_mode(device):
-            return self.programs.get(graph, cut, device)
+            return self.programs.get(graph, cut, device, steady)
 
     def run(
         self,
@@ -246,7 +248,12 @@ class Runtime:
                     self.cuda_graphs.forget(program.executable)
             sizes, inputs = program.inputs(tensors, graph.values_for(view.state.guards, numbers) or {})
             limit = options.max_cached_graph_size if options.use_graph else 0
-            outputs = self.cuda_graphs.run(program.executable, self.bindings.weights(program), sizes, inputs, limit)
+            token = None
+            if program.prelude_inputs and in_one_image():
+                read = [tensors[path] for path in program.prelude_inputs]
+                token = token_for(self.module, read, (view.revision(), self.compiler.rebinds))
+            weights = self.bindings.weights(program)
+            outputs = self.cuda_graphs.run(program.executable, weights, sizes, inputs, limit, token)
         if cut != WHOLE:
             numbers = numbers | {CUT: [cut.returns_feature, cut.takes_feature, *cut.dropped_outputs]}
         others = [example for example in graph.examples if _shapes(example) != _shapes(numbers)]

@@ -13,6 +13,7 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 
 from onediff_sd.compiler.options import OneflowCompileOptions
+from onediff_sd.compiler.steady import one_image
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation import image_files, ip_adapter, jobs, model_loading, prompts, sampling, start_images
 from onediff_sd.generation.loras import check_lora, set_loras
@@ -137,7 +138,7 @@ class Engine:
         pipe.scheduler = scheduler_for(self._own_scheduler, first.scheduler, first.steps, first.timestep_spacing)
         enable_step_cache(pipe, first.cache_interval or 1)
 
-        with explaining_out_of_memory(), self._running(pipe), torch.no_grad():
+        with explaining_out_of_memory(), self._running(pipe), torch.no_grad(), one_image():
             arguments |= ip_adapter.prepare(pipe, first, guided=guided)
             arguments |= prompts.encode_prompts(
                 pipe,

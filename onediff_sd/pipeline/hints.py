@@ -25,6 +25,7 @@ ANY_SIZE = DENOISERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjecti
 INTEGER_TIMESTEPS = {"UNet1DModel", "UNet2DModel", "PriorTransformer"}
 CACHE_ARGUMENTS = {"use_cache", "past_key_values"}
 LORA_ARGUMENTS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
+STEADY_ARGUMENTS = ("encoder_hidden_states", "added_cond_kwargs", "controlnet_cond")
 LATENT_SIZES = ("num_frames", "height", "width")
 # By PEFT's adapters, IP-Adapter, `fuse_qkv_projections` and textual inversion.
 ADDED = re.compile(r"\b(lora|hada|lokr|oft)_|processor\.|encoder_hid_proj|to_(added_)?q?kv\.|token_embedding")
@@ -109,6 +110,9 @@ class DiffusersHints(Hints):
 
     def uses_up(self, module: nn.Module) -> Collection[str]:
         return ("down_intrablock_additional_residuals",) if _name(module) in DENOISERS else ()  # a T2I-Adapter's
+
+    def steady_arguments(self, module: nn.Module) -> Collection[str]:
+        return STEADY_ARGUMENTS if _name(module) in DENOISERS else ()
 
     def owns_hook(self, hook: Callable[..., object]) -> bool:
         return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import FunctionType
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from onediff_sd.compiler.module import CompiledModule
+from onediff_sd.compiler.steady import one_image
 from onediff_sd.pipeline.host_scheduler import scheduler_members
 from onediff_sd.pipeline.overriding import override
 from onediff_sd.pipeline.pixels import image_processor_members, input_device
@@ -56,7 +58,9 @@ def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
         _override_members(pipe)  # any may have been replaced since
         token = input_device.set(_common_gpu(pipe) if is_stock and hasattr(pipe, "unet") else None)
         try:
-            return kind.__call__(pipe, *args, **kwargs)
+            has_callback = kwargs.get("callback_on_step_end") or kwargs.get("callback")  # which may write to anything
+            with one_image() if is_stock and not has_callback else contextlib.nullcontext():
+                return kind.__call__(pipe, *args, **kwargs)
         finally:
             input_device.reset(token)
 

@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 import onediff_sd as od
+from onediff_sd.backends.cuda_graphs import end_prelude
 
-RANGES = (torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop)
+MARKS = (torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop, end_prelude)
 
 
 class Function(nn.Module):
@@ -48,7 +49,7 @@ def graph_of(compiled):
 def ops_of(compiled):
     """The names of the ops in its fused graph, each with the epilogues it has taken on."""
     epilogues = ("skip", "silu", "geglu", "shift", "residual", "to")
-    calls = (node for node in graph_of(compiled).nodes if node.op == "call_function" and node.target not in RANGES)
+    calls = (node for node in graph_of(compiled).nodes if node.op == "call_function" and node.target not in MARKS)
     return [
         "+".join([node.target.__name__.split(".")[0], *(e for e in epilogues if e in node.kwargs)]) for node in calls
     ]

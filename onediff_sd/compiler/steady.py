@@ -1,0 +1,51 @@
+"""How a pipeline tells its compiled modules that an image is being made, so that their preludes run once for it."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from operator import is_
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+
+class Reading(NamedTuple):
+    """What a prelude last read."""
+
+    tensors: Sequence[Tensor]
+    state: Hashable
+    token: object
+
+
+_readings: ContextVar[dict[int, Reading] | None] = ContextVar("readings", default=None)
+
+
+@contextlib.contextmanager
+def one_image() -> Iterator[None]:
+    """The caller vouches that nothing inside writes to an argument through an alias, which advances no version."""
+    token = _readings.set({})
+    try:
+        yield
+    finally:
+        _readings.reset(token)
+
+
+def in_one_image() -> bool:
+    return _readings.get() is not None
+
+
+def token_for(module: nn.Module, tensors: Sequence[Tensor], weights: Hashable) -> object | None:
+    """Inside `one_image`, the same object for as long as these stay the same. None where that cannot be told."""
+    readings = _readings.get()
+    if readings is None or any(map(Tensor.is_inference, tensors)) or _has_foreign_hooks(module):
+        return None
+    state = (weights, *((tensor.data_ptr(), tensor._version) for tensor in tensors))
+    last = readings.get(id(module))
+    if last is None or last.state != state or not all(map(is_, last.tensors, tensors)):
+        last = readings[id(module)] = Reading(tensors, state, object())
+    return last.token
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return not all(getattr(hook, "__module__", "").startswith("onediff_sd.") for hook in hooks)
