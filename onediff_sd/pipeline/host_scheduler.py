@@ -77,6 +77,8 @@ class _CoefficientsOnTheHost(TorchFunctionMode):
             return func(*args)
         kwargs = kwargs or {}
         if func is Tensor.to and args[0].is_cpu:
+            if not kwargs and len(args) == 2 and isinstance(args[1], torch.device):
+                return _place(*args)
             target = args[0].new_empty(0).to(*args[1:], **kwargs)  # reads the arguments, and copies nothing
             return _place(args[0].to(target.dtype), target.device)
         if func in FACTORIES and kwargs.get("device") is not None:

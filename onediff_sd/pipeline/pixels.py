@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,6 +42,8 @@ def image_processor_members(kind: type[VaeImageProcessor]) -> dict[str, object]:
             return kind.preprocess(self, image, *args, **kwargs)
         if isinstance(image[0] if isinstance(image, list) and image else image, Image.Image):
             self = copy.copy(self)
+            self.resize = _unless_it_fits(functools.partial(kind.resize, self))
+            self.convert_to_rgb = lambda image: image if image.mode == "RGB" else kind.convert_to_rgb(image)
             self.pil_to_numpy = np.stack
             self.numpy_to_pt = functools.partial(_from_bytes, device=device)
         # Tensors and arrays go too, since a pipeline multiplies its image by its mask.
@@ -59,6 +62,16 @@ def image_processor_members(kind: type[VaeImageProcessor]) -> dict[str, object]:
         return kind.postprocess(self, image, output_type, do_denormalize)
 
     return {"preprocess": preprocess, "postprocess": postprocess}
+
+
+def _unless_it_fits(resize: Callable[..., object]) -> Callable[..., object]:
+    """Pillow would copy such an image, which takes a millisecond at 1024 x 1024."""
+
+    def resized(image: object, height: int, width: int, resize_mode: str = "default") -> object:
+        fits = resize_mode == "default" and isinstance(image, Image.Image) and image.size == (width, height)
+        return image if fits else resize(image, height, width, resize_mode=resize_mode)
+
+    return resized
 
 
 def _from_bytes(pixels: np.ndarray, device: torch.device) -> Tensor:

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onediff_sd.pipeline.quick_properties import all_modules, quick_properties
 from onediff_sd.quant.weights.tensor import QuantizedWeight
 
 # The memory of each VAE's float32 weights. It is empty while the VAE uses them.
 _float32_memory: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
-def vae_members(kind: Any) -> dict[str, object]:
+def vae_members(kind: type[nn.Module]) -> dict[str, object]:
     @functools.wraps(kind.to)
     def to(vae: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         arguments = [*args, *kwargs.values()]
@@ -39,28 +40,12 @@ def vae_members(kind: Any) -> dict[str, object]:
         _float32_memory.pop(vae, None)
         return kind._apply(vae, *args, **kwargs)
 
-    def dtype(vae: nn.Module) -> torch.dtype:
-        """diffusers' search for a casting hook takes a millisecond, and pipelines ask several times an image."""
-        first = next(vae.parameters())
-        has_hooks = any("_diffusers_hook" in vars(module) for module in _modules(vae))
-        is_plain = first.is_floating_point() and not has_hooks and not vae._keep_in_fp32_modules
-        return first.dtype if is_plain else kind.dtype.fget(vae)
-
-    members = {"to": to, "_apply": apply}
-    return members | {"dtype": property(dtype)} if hasattr(kind, "_keep_in_fp32_modules") else members
-
-
-def _modules(root: nn.Module) -> list[nn.Module]:
-    """Several times quicker than `Module.modules`, which names each."""
-    modules = [root]
-    for module in modules:
-        modules += [child for child in module._modules.values() if child is not None]
-    return modules
+    return {"to": to, "_apply": apply} | quick_properties(kind)
 
 
 def _weights_if_all(vae: nn.Module, dtype: torch.dtype) -> list[nn.Parameter]:
     """Its weights, if the VAE holds nothing but plain or 8-bit weights of this type. Otherwise none."""
-    modules = _modules(vae)
+    modules = all_modules(vae)
     by_id = {id(weight): weight for module in modules for weight in module._parameters.values() if weight is not None}
     known = (nn.Parameter, QuantizedWeight)
     plain = all(type(weight) in known and weight.dtype == dtype and weight.grad is None for weight in by_id.values())

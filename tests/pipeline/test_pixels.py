@@ -47,3 +47,15 @@ def test_start_images_are_the_same_but_on_the_pipelines_device(device, config, i
     finally:
         input_device.reset(token)
     torch.testing.assert_close(actual, expected.to(device), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("resize_mode", ["default", "fill", "crop"])
+@pytest.mark.parametrize("sides", [(16, 24), (24, 16)])
+def test_start_images_are_resized_as_diffusers_resizes_them(sides, resize_mode):
+    plain, fast = processors()
+    token = input_device.set(torch.device("cpu"))
+    try:
+        actual = fast.preprocess(EVERY_LEVEL, *sides, resize_mode=resize_mode)
+    finally:
+        input_device.reset(token)
+    assert torch.equal(actual, plain.preprocess(EVERY_LEVEL, *sides, resize_mode=resize_mode))
