@@ -5,8 +5,11 @@ of their own, and their scans joined. The result is byte for byte the file that 
 """
 
 import functools
-import io
+import os
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from typing import IO
 
 from PIL import Image
 
@@ -25,15 +28,26 @@ def encode(image: Image.Image, quality: int) -> bytes:
     _, scan = _segment(strips[0], START_OF_SCAN)
     header = bytearray(strips[0][:scan])
     header[frame + 5 : frame + 7] = image.height.to_bytes(2, "big")  # after the marker, the length and the precision
-    scans = LAST_RESTART.join(strip[scan : -len(END_OF_IMAGE)] for strip in strips)
-    return b"".join([header, scans, END_OF_IMAGE])
+    parts: list[bytes | bytearray | memoryview] = [header]
+    for strip in strips:
+        parts += [memoryview(strip)[scan : -len(END_OF_IMAGE)], LAST_RESTART]
+    parts[-1] = END_OF_IMAGE
+    return b"".join(parts)
 
 
 def _strip(image: Image.Image, quality: int, top: int) -> bytes:
     strip = image.crop((0, top, image.width, min(top + STRIP_HEIGHT, image.height)))
-    file = io.BytesIO()
-    strip.save(file, "jpeg", quality=quality, subsampling="4:2:0", restart_marker_rows=1)
-    return file.getvalue()
+    with _nameless_file() as file:
+        strip.save(file, "jpeg", quality=quality, subsampling="4:2:0", restart_marker_rows=1)
+        file.seek(0)
+        return file.read()
+
+
+def _nameless_file() -> IO[bytes]:
+    """Pillow gives up the GIL only while it encodes to a file descriptor."""
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("strip"), "w+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _segment(contents: bytes, marker: bytes) -> tuple[int, int]:
