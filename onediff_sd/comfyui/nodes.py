@@ -114,7 +114,7 @@ def _plan(patcher: TwinPatcher, part: str, probe: Callable[[], object] | None, d
     if probe is None:
         log.warning("%s stays at 16 bits: 8 bits are for Stable Diffusion's UNets and for Flux.", name)
         return
-    patcher.load_half()
+    patcher.load_for_checking()
     try:
         patcher.twin.weights.plan(part, probe, dtype)
     except OneDiffError as error:

@@ -36,6 +36,7 @@ SETTINGS = (
     "wrappers",
 )
 LOADING_MARKS = (".weight_function", ".bias_function", ".comfy_cast_weights", ".comfy_force_cast_weights")
+CHECKING_BYTES = 24  # for each weight of the layer that is compared with its 8-bit form: six copies in float32
 
 
 class Unsupported(Exception):
@@ -78,9 +79,11 @@ class TwinPatcher(ModelPatcher):
     def model_size(self) -> int:
         return self.twin.weights.size
 
-    def load_half(self) -> None:
-        """Takes no more of the GPU than the 8-bit model will. ComfyUI brings in each other layer as it runs."""
-        self._most_loaded = self.model_size() / 2
+    def load_for_checking(self) -> None:
+        """Leaves out as much as checking a layer takes, up to half. ComfyUI brings those layers in as they run."""
+        largest = max(weight.numel() for weight in self.model.parameters())
+        size = self.model_size()
+        self._most_loaded = max(size - CHECKING_BYTES * largest, size / 2)
         try:
             model_management.load_models_gpu([self])
         finally:
