@@ -48,6 +48,7 @@ class Engine:
         self.settings = self._settings()
         self._own_scheduler = self.pipe.scheduler
         self._pipelines = {type(self.pipe).__name__: self.pipe}  # one for each job, around the same modules
+        self._offloaded: DiffusionPipeline | None = None  # the one whose offloading hooks the modules have
         self._lock = threading.RLock()
         self._saved_captures = 0
         if self.options.load_graph:
@@ -164,11 +165,13 @@ class Engine:
     def _running(self, pipe: DiffusionPipeline) -> Iterator[None]:
         """Whatever stops a call halfway, the next finds the modules as a whole call leaves them."""
         vae_dtype = next(pipe.vae.parameters()).dtype
-        if self.options.offload:
-            pipe.enable_model_cpu_offload(device=self.device)  # the order of the hooks is each pipeline's own
         try:
+            if self.options.offload and pipe is not self._offloaded:
+                pipe.enable_model_cpu_offload(device=self.device)  # the order of the hooks is each pipeline's own
+                self._offloaded = pipe
             yield
         except BaseException:
+            self._offloaded = None
             if pipe.vae.dtype != vae_dtype:  # SDXL's pipelines widen it for a while
                 pipe.vae.to(vae_dtype)
             pipe.maybe_free_model_hooks()
