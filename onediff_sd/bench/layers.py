@@ -77,7 +77,8 @@ class Layer(NamedTuple):
         quantized = Quantized(x, None, torch.float16)
         int8_weights = [Int8Weight(weight, ones * 1e-5, ones, static=True) for weight in weights]
         if self.geglu:
-            options["to"] = int8_weights[0]
+            gain = 300 * ones[: len(ones) // 2]  # enough that the outputs do not all round to zero
+            options["to"] = Int8Weight(weights[0], ones, gain, static=True)
         return [functools.partial(op, quantized, weight, bias, **options) for weight in int8_weights]
 
 

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
+from onediff_sd.bench import layers as bench_layers
 from onediff_sd.bench import tile_timings
 from onediff_sd.kernels import linear, tiles
+from onediff_sd.kernels.int8 import values_of
+from onediff_sd.kernels.jit import gpu
 from tests.kernels.common import DEVICE, operands
 
 KERNELS = ("right", "wrong")
@@ -70,3 +74,19 @@ def test_the_layers_come_at_both_widths():
     geglu = {(layer.x, layer.weight, layer.int8) for layer in layers if layer.geglu}
     assert geglu >= {((2, 4096, 320), (2560, 320), int8) for int8 in (False, True)}
     assert not any(layer.int8 for layer in layers if layer.weight[1] == 4)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("kind", [{"geglu": True}, {"residual": True}, {"stride": 2, "residual": True}], ids=str)
+def test_a_layers_operands_suit_the_reference_that_unverified_gpus_check_against(monkeypatch, int8, kind):
+    class OnThisDevice(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            kwargs = kwargs or {}
+            return function(*args, **kwargs | ({"device": DEVICE} if "device" in kwargs else {}))
+
+    monkeypatch.setattr(gpu, "has_kernels", lambda device: False)
+    weight = (32, 320, 3, 3) if "stride" in kind else (32, 320)
+    with OnThisDevice():
+        result = bench_layers.Layer((2, 4, 4, 320), weight, int8, **kind).runs(ours=True)[0]()
+    assert values_of(result).isfinite().all()
+    assert (values_of(result) != 0).float().mean() > 0.5
