@@ -15,13 +15,14 @@ from diffusers import DiffusionPipeline
 from torch import Tensor
 
 import onediff_sd as od
-from onediff_sd.compiler.step_forecast import POLICY, Policy, full_steps, steps_of_the_same_cost
+from onediff_sd.compiler.step_forecast import POLICY, Policy
+from onediff_sd.compiler.step_schedule import full_step_count, steps_of_the_same_cost
 from onediff_sd.generation.schedulers import SCHEDULERS, scheduler_for
 from onediff_sd.pipeline.step_cache import enable_with_policy
 from onediff_sd.quant.calibration.prompts import CHECK_PROMPTS, DEMO_PROMPTS, read_prompts
 from onediff_sd.quant.calibration.runs import accepts
 
-SEED = 1  # the default policy was chosen on other seeds
+SEED = 7  # the default policy was chosen on other seeds
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def mean(values: Tensor) -> str:
 
 
 def policy(text: str) -> Policy:
-    early, late, moves, ridge, correction = text.split(",")
-    return Policy(float(early), float(late), int(moves), float(ridge), float(correction))
+    knee, power, moves, ridge, corrected = text.split(",")
+    return Policy(float(knee), float(power), int(moves), float(ridge), int(corrected))
 
 
 def print_rows(subject: Subject, steps: int, intervals: list[int], policies: list[Policy]) -> None:
@@ -81,7 +82,7 @@ def print_rows(subject: Subject, steps: int, intervals: list[int], policies: lis
         for candidate in policies:
             cached = psnrs(subject.generate(steps, interval, candidate), expected)
             name = "default" if candidate == POLICY else ",".join(map(str, vars(candidate).values()))
-            full = len(full_steps(steps, interval))
+            full = full_step_count(steps, interval)
             cells = [steps, interval, name, full, mean(cached), f"{cached.min():.1f}"]
             cells += [fewer, mean(plain), mean(cached - plain)]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
@@ -94,10 +95,10 @@ def main() -> None:
     add("model", help="demo, a folder or a hub id")
     add("--steps", type=int, nargs="+", default=[30])
     add("--intervals", type=int, nargs="+", default=[2, 3])
-    add("--policies", type=policy, nargs="+", default=[POLICY], metavar="EARLY,LATE,MOVES,RIDGE,CORRECTION")
+    add("--policies", type=policy, nargs="+", default=[POLICY], metavar="KNEE,POWER,MOVES,RIDGE,CORRECTED")
     add("--scheduler", choices=SCHEDULERS, help="default: the model's own")
     add("--bits", type=int, choices=(8, 16), default=16)
-    add("--images", type=int, default=48, help="all in one batch")
+    add("--images", type=int, default=384, help="all in one batch")
     add("--seed", type=int, default=SEED)
     add("--device", help="default: cuda in float16 if there is one, else cpu in float32")
     args = parser.parse_args()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from torch import Tensor, nn
 
 from onediff_sd.compiler.step_forecast import StepCache
+from onediff_sd.compiler.step_schedule import levels_of
 from onediff_sd.errors import notice_once
 from onediff_sd.utils.types import Kwargs
 
@@ -25,7 +26,7 @@ class CachedSteps:
         schedule = options["sample_sigmas"].tolist()
         index = step_index(schedule, options["sigmas"].max().item())
         if self._cache is None or index < self._index:  # some samplers go back to more noise
-            self._cache = StepCache(len(schedule) - 1, self._interval)
+            self._cache = StepCache(len(schedule) - 1, lambda: levels_of(schedule[:-1]), self._interval)
         if index != self._index:
             self._calls.clear()
         self._index = index

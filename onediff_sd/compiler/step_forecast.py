@@ -1,9 +1,9 @@
-"""Which steps of one image run in full, and the forecast of the deep feature that the others get."""
+"""The forecast of the deep feature that cached steps get, and the cache that follows one image."""
 
 import bisect
 import contextlib
-import math
-from collections.abc import Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from onediff_sd.compiler.step_caching import Feature, Step, caching
 from onediff_sd.compiler.step_correction import Call, shortfall
+from onediff_sd.compiler.step_schedule import Levels, full_step_count, full_steps
 
-MIN_FULL_STEPS = 8  # with fewer, plain steps come closer
-CACHED_COST = 0.12  # of a full step, for comparing; in a full-size model it is less
 DAMPING = 0.8  # of the trend that a forecast follows where the latents tell nothing
 FADING_STEPS = 4  # so many from the end, a correction is halved: the last steps undo much of an error themselves
 
@@ -23,11 +22,11 @@ FADING_STEPS = 4  # so many from the end, a correction is halved: the last steps
 class Policy:
     """`scripts/measure_step_cache.py` compares these."""
 
-    early: float = 1.3  # above 1, full steps lie closer together at the start, where the layout is decided
-    late: float = 1.25  # above 1, they also do at the end
+    knee: float = 2.0  # the noise level above which a step's size counts relatively; raising it favours early steps
+    power: float = 1.0  # with which a forecast's error grows over its distance
     moves: int = 4  # how many of the last moves a forecast mixes
     ridge: float = 1e-4  # how firmly it holds to the trend, against the latents' last move
-    correction: float = 1.0  # how much of the cached steps' shortfall the next full step makes up
+    corrected: int = 2  # the most cached steps in a row that a full step makes up for; over more, it overshoots
 
 
 POLICY = Policy()
@@ -46,27 +45,6 @@ class History(NamedTuple):
     last: State
     moves: list[State]  # the oldest first
     calls: list[Call]  # the last full step's, then those of the cached steps since
-
-
-def full_steps(steps: int, interval: int, policy: Policy = POLICY) -> list[int]:
-    """One in `interval` on average. A forecast needs the first two, and nothing would mend an error in the last."""
-    count = max(math.ceil(steps / interval), MIN_FULL_STEPS)
-    if count >= steps:
-        return list(range(steps))
-    chosen = [0]
-    for rank in range(1, count):
-        share = (rank - 1) / (count - 2)
-        warped = 1 - (1 - share**policy.early) ** policy.late
-        earliest = chosen[-1] + 1
-        latest = steps - (count - rank)
-        chosen.append(min(max(round(1 + warped * (steps - 2)), earliest), latest))
-    return chosen
-
-
-def steps_of_the_same_cost(steps: int, interval: int) -> int:
-    """How many plain steps could run instead."""
-    full = len(full_steps(steps, interval))
-    return round(full + CACHED_COST * (steps - full))
 
 
 def forecast(history: History, index: int, latents: Tensor, policy: Policy) -> Tensor:
@@ -100,17 +78,20 @@ class StepCache:
     A branch is any key that tells apart the calls of one step, such as the two halves of guidance.
     """
 
-    def __init__(self, steps: int, interval: int, policy: Policy = POLICY) -> None:
+    def __init__(self, steps: int, levels: Callable[[], Levels], interval: int, policy: Policy = POLICY) -> None:
+        """`levels` is called once the loop runs: some pipelines set their timesteps only inside it."""
         self.steps = steps
-        self.full_steps = full_steps(steps, interval, policy)
+        self.can_gain = full_step_count(steps, interval) < steps
         self.skipped_calls = 0
         self.has_had_feature = False
+        self._levels = levels
+        self._interval = interval
         self._policy = policy
         self._histories: dict[Hashable, History] = {}  # by branch
 
-    @property
-    def can_gain(self) -> bool:
-        return len(self.full_steps) < self.steps
+    @functools.cached_property
+    def full_steps(self) -> tuple[int, ...]:
+        return full_steps(self._levels(), self._interval, self._policy.knee, self._policy.power)
 
     def will_skip(self, index: int, branch: Hashable = None) -> bool:
         """Unless the call or the module turns out to have changed."""
@@ -145,10 +126,10 @@ class StepCache:
             return output
         *earlier, now = history.calls
         history.calls[:] = [now]
-        if len(earlier) < 2:
+        if not 1 <= len(earlier) - 1 <= self._policy.corrected:
             return output
         remaining = max(self.steps - 1 - index, 0)
-        weight = self._policy.correction * remaining / (remaining + FADING_STEPS)
+        weight = remaining / (remaining + FADING_STEPS)
         total = now.output + weight * shortfall(earlier[0], earlier[1:], now)
         return total.view(output.shape).to(output.dtype)
 

@@ -9,7 +9,7 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from onediff_sd.compiler.module import uncompiled
-from onediff_sd.compiler.step_forecast import full_steps, steps_of_the_same_cost
+from onediff_sd.compiler.step_schedule import full_step_count, steps_of_the_same_cost
 from onediff_sd.errors import log
 from onediff_sd.pipeline.compiling import oneflow_compile
 from onediff_sd.pipeline.step_cache import enable_step_cache
@@ -31,7 +31,7 @@ def try_step_caching(pipe: DiffusionPipeline, verdict: Verdict, call: Arguments,
     steps = call.get("num_inference_steps")
     if not steps or call.keys() & {"timesteps", "sigmas"}:  # those would leave no way to ask for fewer steps
         return []
-    intervals = [interval for interval in INTERVALS if len(full_steps(steps, interval)) < steps]
+    intervals = [interval for interval in INTERVALS if full_step_count(steps, interval) < steps]
     if not intervals:
         return []
     try:

@@ -17,6 +17,7 @@ from onediff_sd.errors import OneDiffError
 from onediff_sd.pipeline.cached_loop import CachedLoop
 from onediff_sd.pipeline.compiling import compiled_parts
 from onediff_sd.pipeline.graph_folder import DENOISERS
+from onediff_sd.pipeline.noise_levels import noise_levels
 from onediff_sd.pipeline.overriding import override
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
             return kind.progress_bar(pipe, iterable, total)
         check_cacheable(pipe)
         parts = cast(dict[str, nn.Module], compiled_parts(pipe))  # each is mixed into a module's class
-        loop = CachedLoop(parts, StepCache(steps, *settings))
+        loop = CachedLoop(parts, StepCache(steps, lambda: noise_levels(pipe, steps), *settings))
         return _FollowedBar(kind.progress_bar(pipe, iterable, total), loop)
 
     return {"progress_bar": progress_bar}

@@ -5,7 +5,7 @@ import dataclasses
 
 from PIL import Image
 
-from onediff_sd.compiler.step_forecast import MIN_FULL_STEPS
+from onediff_sd.compiler.step_schedule import MIN_FULL_STEPS
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.engine import Engine
 from onediff_sd.generation.request import Request

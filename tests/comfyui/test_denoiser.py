@@ -10,7 +10,8 @@ from onediff_sd.comfyui.denoiser import Denoiser, DenoiserWrapper
 from onediff_sd.comfyui.graphs import compile_saving
 from onediff_sd.comfyui.steps import step_index
 from onediff_sd.compiler import graph_file
-from onediff_sd.compiler.step_forecast import full_steps
+from onediff_sd.compiler.step_forecast import POLICY
+from onediff_sd.compiler.step_schedule import full_steps
 from tests.comfyui.stand_in import WIDTH, Block, Model, options
 
 
@@ -158,7 +159,8 @@ def test_each_prompt_has_a_step_cache_of_its_own_until_the_run_ends(tmp_path):
     def call(prompt, step, x):
         return model(x, None, options(wrapper, sigma=schedule[step].item(), sample_sigmas=schedule, uuids=[prompt]))
 
-    cached = max(set(range(12)) - set(full_steps(12, 2)))
+    full = full_steps(tuple(schedule[:-1].tolist()), 2, POLICY.knee, POLICY.power)
+    cached = max(set(range(12)) - set(full))
     for step in range(cached):  # an input that stays is forecast exactly, unless it gets another's feature
         for prompt, x in inputs.items():
             assert_close(call(prompt, step, x), model(x, None, options()))

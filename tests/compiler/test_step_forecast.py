@@ -1,4 +1,4 @@
-"""The schedule, and the forecast, with a stand-in for the compiled module."""
+"""The forecast and the correction, with a stand-in for the compiled module."""
 
 import itertools
 import math
@@ -7,12 +7,16 @@ import pytest
 import torch
 
 from onediff_sd.compiler.step_caching import Feature, step_for
-from onediff_sd.compiler.step_forecast import DAMPING, FADING_STEPS, MIN_FULL_STEPS, Policy, StepCache, full_steps
+from onediff_sd.compiler.step_forecast import DAMPING, FADING_STEPS, Policy, StepCache
 from tests.models import relative_error
 
 MODULE = torch.nn.Identity()
 STEPS = 30
 EXACT = Policy(ridge=1e-6)  # a ridge pulls the forecast towards the trend
+
+
+def levels():
+    return tuple(12 * 0.85**index for index in range(STEPS))
 
 
 def call(cache, index, latents, feature, branch=None, origin="graph"):
@@ -47,18 +51,8 @@ def swinging(index, batch=2):
     return start + 0.1 * index * drift + 0.1 * math.sin(2.5 * index) * swing
 
 
-@pytest.mark.parametrize("interval", [2, 3, 5, 10])
-def test_one_step_in_the_interval_runs_in_full(interval):
-    for steps in range(1, 200):
-        chosen = full_steps(steps, interval)
-        assert len(chosen) == min(steps, max(math.ceil(steps / interval), MIN_FULL_STEPS))
-        assert chosen == sorted(set(chosen))
-        assert chosen[:2] == [0, 1][:steps]
-        assert chosen[-1] == steps - 1
-
-
 def test_a_feature_that_is_linear_in_the_latents_is_forecast_in_each_branch(device):
-    cache = StepCache(STEPS, 2, EXACT)
+    cache = StepCache(STEPS, levels, 2, EXACT)
     layers = {branch: torch.randn(8, 5, device=device) for branch in ("prompt", "negative")}
     for index in range(STEPS):
         latents = swinging(index).to(device)
@@ -70,8 +64,8 @@ def test_a_feature_that_is_linear_in_the_latents_is_forecast_in_each_branch(devi
 
 
 def test_a_sample_gets_the_forecast_that_it_would_get_alone():
-    together = StepCache(STEPS, 2)
-    alone = StepCache(STEPS, 2)
+    together = StepCache(STEPS, levels, 2)
+    alone = StepCache(STEPS, levels, 2)
     for index in range(STEPS):
         latents = torch.cat([swinging(index, batch=1), torch.randn(1, 4, 8)])
         forecast = call(together, index, latents, latents.sin())
@@ -81,7 +75,7 @@ def test_a_sample_gets_the_forecast_that_it_would_get_alone():
 
 
 def test_where_the_latents_stand_still_the_forecast_follows_the_trend():
-    cache = StepCache(STEPS, 2)
+    cache = StepCache(STEPS, levels, 2)
     for index in range(STEPS):
         forecast = call(cache, index, torch.zeros(1, 4), torch.full((1, 1), float(index)))
         last = max(step for step in cache.full_steps if step <= index)
@@ -92,7 +86,7 @@ def test_where_the_latents_stand_still_the_forecast_follows_the_trend():
 @pytest.mark.gpu
 def test_neither_a_forecast_nor_a_correction_waits_for_the_gpu():
     latents = [swinging(index).cuda() for index in range(STEPS)]
-    cache = StepCache(STEPS, 2)
+    cache = StepCache(STEPS, levels, 2)
     torch.cuda.set_sync_debug_mode("error")
     try:
         sampled(cache, latents, torch.sin, off_by=1)
@@ -102,7 +96,7 @@ def test_neither_a_forecast_nor_a_correction_waits_for_the_gpu():
 
 
 def test_no_forecast_spans_a_change():
-    cache = StepCache(STEPS, 3)
+    cache = StepCache(STEPS, levels, 3)
     features = [torch.full((2, 1), 100.0 * (index >= 12)) for index in range(STEPS)]
     forecasts = [call(cache, index, swinging(index), features[index], origin=index >= 12) for index in range(STEPS)]
     assert forecasts[12:14] == [None, None]
@@ -111,14 +105,14 @@ def test_no_forecast_spans_a_change():
 
 
 def test_a_branch_that_missed_a_full_step_makes_up_for_it():
-    cache = StepCache(STEPS, 3)
+    cache = StepCache(STEPS, levels, 3)
     late = max(set(range(STEPS)) - set(cache.full_steps))
     for index in (0, 1, late):
         assert call(cache, index, swinging(index), swinging(index)) is None
 
 
 def test_a_repeated_index_is_no_move():
-    cache = StepCache(STEPS, 2, EXACT)
+    cache = StepCache(STEPS, levels, 2, EXACT)
     for index in (half // 2 for half in range(2 * STEPS)):
         forecast = call(cache, index, swinging(index), swinging(index))
         assert forecast is None or relative_error(forecast, swinging(index)) < 1e-3
@@ -127,36 +121,37 @@ def test_a_repeated_index_is_no_move():
 
 @pytest.mark.parametrize("interval", [2, 3])
 def test_a_full_step_makes_up_for_the_cached_ones_before_it(device, interval):
-    cache = StepCache(STEPS, interval)
+    cache = StepCache(STEPS, levels, interval)
     path = straight(device)
     errors = sampled(cache, path, torch.neg, off_by=1) + path
     for last, index in itertools.pairwise(cache.full_steps):
         remaining = STEPS - 1 - index
-        owed = (index - last - 1) * remaining / (remaining + FADING_STEPS)
+        cached = index - last - 1
+        owed = (cached if cached <= Policy().corrected else 0) * remaining / (remaining + FADING_STEPS)
         torch.testing.assert_close(errors[index], torch.full_like(errors[index], -owed), rtol=0, atol=1e-3)
         torch.testing.assert_close(errors[last + 1 : index], torch.ones_like(errors[last + 1 : index]))
 
 
 def test_a_sample_that_gets_fresh_noise_in_each_step_is_not_corrected():
-    cache = StepCache(STEPS, 2)
+    cache = StepCache(STEPS, levels, 2)
     line = torch.arange(STEPS)[:, None] * torch.randn(4096)
     path = torch.stack([line, torch.randn(STEPS, 4096).cumsum(0)], dim=1)
-    errors = (sampled(cache, path, torch.neg, off_by=1) + path)[cache.full_steps]
+    errors = (sampled(cache, path, torch.neg, off_by=1) + path)[list(cache.full_steps)]
     assert errors[:, 0].min() < -0.5
     assert not errors[:, 1].any()
 
 
 def test_latents_that_stand_still_are_not_corrected():
-    cache = StepCache(STEPS, 2)
+    cache = StepCache(STEPS, levels, 2)
     outputs = sampled(cache, torch.zeros(STEPS, 1, 4, dtype=torch.float16), torch.cos, off_by=1)
     assert outputs.dtype == torch.float16
-    assert (outputs[cache.full_steps] == 1).all()
+    assert (outputs[list(cache.full_steps)] == 1).all()
 
 
 @pytest.mark.parametrize("change", ["forget", "origin"])
 def test_no_correction_spans_a_change(change):
-    cache = StepCache(STEPS, 3)
-    when = cache.full_steps[4]
+    cache = StepCache(STEPS, levels, 2)
+    when = next(index for last, index in itertools.pairwise(cache.full_steps) if index == last + 2)
     for index, latents in enumerate(straight()[: when + 1]):
         if index == when and change == "forget":
             cache.forget()

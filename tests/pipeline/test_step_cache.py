@@ -12,17 +12,32 @@ import torch
 
 import onediff_sd as od
 from onediff_sd.compiler.step_caching import step_for
-from onediff_sd.compiler.step_forecast import Policy, full_steps
+from onediff_sd.compiler.step_forecast import POLICY, Policy
+from onediff_sd.compiler.step_schedule import full_steps, steps_of_the_same_cost
 from onediff_sd.errors import notice_once
+from onediff_sd.pipeline.noise_levels import noise_levels
 from onediff_sd.pipeline.step_cache import enable_with_policy
 from tests import models, transformer_pipelines
 from tests.models import relative_error
 
 STEPS = 12
-FULL = full_steps(STEPS, 2)
-SCHEDULE = [index not in FULL for index in range(STEPS)]  # whether each step is skipped
-LATE = max(index for index in range(STEPS) if SCHEDULE[index])
 ONLY_DENOISERS = ["vae", "text_encoder", "text_encoder_2"]
+
+
+def schedule_of(pipe):
+    """Whether each step of its last image was due to be skipped."""
+    full = full_steps(noise_levels(pipe, STEPS), 2, POLICY.knee, POLICY.power)
+    return [index not in full for index in range(STEPS)]
+
+
+def usual_schedule():
+    pipe = models.sd_pipeline()
+    pipe.scheduler.set_timesteps(STEPS)
+    return schedule_of(pipe)
+
+
+SCHEDULE = usual_schedule()
+LATE = max(index for index in range(STEPS) if SCHEDULE[index])
 
 
 @pytest.fixture(scope="module")
@@ -92,13 +107,19 @@ def test_a_seed_repeats_and_disabling_restores_the_image(device):
     assert not pipe.unet._forward_hooks and not pipe.unet._forward_pre_hooks
 
 
-def test_the_correction_brings_the_image_closer(pipe):
-    corrected = generate(pipe, steps=20)
-    enable_with_policy(pipe, 2, Policy(correction=0))
-    forecast_alone = generate(pipe, steps=20)
-    od.disable_step_cache(pipe)
-    uncached = generate(pipe, steps=20)
-    assert relative_error(corrected, uncached) < 0.8 * relative_error(forecast_alone, uncached)
+def test_the_demo_comes_4_db_closer_than_with_plain_steps_of_the_same_cost():
+    pipe = od.compile_pipe(od.load_pipeline("demo", bits=16, device="cpu"), ignores=ONLY_DENOISERS)
+    call = {"prompt": ["a red star on snow", "a blue ring on sand"] * 4, "height": 128, "width": 128}
+    uncached = generate(pipe, steps=30, **call)
+
+    def decibels(steps):
+        return -10 * (generate(pipe, steps=steps, **call) - uncached).square().flatten(1).mean(1).log10().mean()
+
+    plain = decibels(steps_of_the_same_cost(30, 2))
+    enable_with_policy(pipe, 2, Policy(corrected=0))
+    forecast_alone = decibels(30)
+    od.enable_step_cache(pipe)
+    assert decibels(30) > max(plain + 4, forecast_alone)
 
 
 def test_an_interrupted_image_leaves_nothing_behind(pipe):
@@ -136,19 +157,19 @@ def test_img2img_has_a_schedule_for_the_steps_that_it_runs(pipe):
     img2img = sibling(pipe, diffusers.StableDiffusionImg2ImgPipeline)
     od.enable_step_cache(img2img)
     start = {"image": torch.rand(1, 3, 32, 32), "strength": 0.5}
-    assert skips(pipe.unet, lambda: generate(img2img, steps=2 * STEPS, **start))[0] == SCHEDULE
+    assert skips(pipe.unet, lambda: generate(img2img, steps=2 * STEPS, **start))[0] == schedule_of(img2img)
 
 
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        (diffusers.HeunDiscreteScheduler, [skipped for skipped in SCHEDULE for _ in range(2)][:-1]),
-        (diffusers.PNDMScheduler, [False, *SCHEDULE]),
+        (diffusers.HeunDiscreteScheduler, lambda due: [skipped for skipped in due for _ in range(2)][:-1]),
+        (diffusers.PNDMScheduler, lambda due: [False, *due]),
     ],
 )
 def test_a_scheduler_that_repeats_timesteps(pipe, kind, expected):
     pipe.scheduler = kind.from_config(pipe.scheduler.config, skip_prk_steps=True)
-    assert skips(pipe.unet, lambda: generate(pipe))[0] == expected
+    assert skips(pipe.unet, lambda: generate(pipe))[0] == expected(schedule_of(pipe))
 
 
 @pytest.mark.parametrize("change", ["lora", "lora scale", "prompt"])
@@ -208,7 +229,7 @@ def test_the_two_calls_of_guidance_do_not_mix():
     # With this scale the negative prompt has no effect, unless its feature goes to the other call.
     negative = {"negative_prompt": "snow", "true_cfg_scale": 1 + 1e-6}
     skipped, guided = skips(pipe.transformer, lambda: generate(pipe, **usual, **negative))
-    assert skipped == [skipped for skipped in SCHEDULE for _ in range(2)]
+    assert skipped == [skipped for skipped in schedule_of(pipe) for _ in range(2)]
     assert relative_error(guided, alone) < 1e-5
 
 
@@ -217,7 +238,7 @@ def test_a_pipeline_that_iterates_over_its_progress_bar():
     unet = diffusers.UNet2DModel(8, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks)
     pipe = od.compile_pipe(diffusers.DDIMPipeline(unet.eval(), diffusers.DDIMScheduler()))
     od.enable_step_cache(pipe)
-    assert skips(pipe.unet, lambda: pipe(num_inference_steps=STEPS))[0] == SCHEDULE
+    assert skips(pipe.unet, lambda: pipe(num_inference_steps=STEPS))[0] == schedule_of(pipe)
     assert not pipe.unet._forward_hooks
 
 

@@ -1,0 +1,45 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onediff_sd.compiler.step_schedule import MIN_FULL_STEPS, full_steps, levels_of, steps_of_the_same_cost
+
+KNEE = 2.0
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.floats(0, math.inf), min_size=1, max_size=60), st.sampled_from([2, 3, 5, 10]))
+def test_one_step_in_the_interval_runs_in_full_whatever_the_levels(levels, interval):
+    steps = len(levels)
+    chosen = full_steps(tuple(levels), interval, KNEE, 1)
+    assert len(chosen) == min(steps, max(math.ceil(steps / interval), MIN_FULL_STEPS))
+    assert list(chosen) == sorted(set(chosen))
+    assert chosen[:2] == (0, 1)[:steps]
+    assert chosen[-1] < steps
+
+
+def test_no_other_choice_leaves_less_error():
+    levels = np.sort(np.random.default_rng(0).lognormal(0, 1.5, 14))[::-1].tolist()
+
+    def error(full):
+        total = 0
+        for index, (level, following) in enumerate(itertools.pairwise([*levels, 0])):
+            last = max(step for step in full if step <= index)
+            total += math.log(levels[last] / level) * math.log((level + KNEE) / (following + KNEE))
+        return total
+
+    others = [(0, 1, *rest) for rest in itertools.combinations(range(2, 14), MIN_FULL_STEPS - 2)]
+    assert full_steps(tuple(levels), 2, KNEE, 1) == min(others, key=error)
+
+
+def test_a_flow_models_sigmas_become_levels():
+    assert levels_of([1.0, 0.75, 0.5, 0.2]) == pytest.approx([1000, 3, 1, 0.25])
+    assert levels_of([14.6, 0.5]) == (14.6, 0.5)
+
+
+def test_plain_steps_of_the_same_cost():
+    assert [steps_of_the_same_cost(30, interval) for interval in (1, 2, 3)] == [30, 17, 12]
