@@ -106,10 +106,12 @@ class CudaGraphs:
     shrinks, so all its recordings go when its largest does.
     """
 
-    def __init__(self, shared: SharedMemory | None = None) -> None:
+    def __init__(self, shared: SharedMemory | None = None, any_layout: bool = False) -> None:
+        """With `any_layout`, outputs lie as the graph leaves them."""
         self.recordings: OrderedDict[Key, Recording] = OrderedDict()
         self.in_order = shared.in_order if shared else StreamOrder()
         self._shared = shared
+        self._output_format = torch.preserve_format if any_layout else torch.contiguous_format
         self._moving = False  # whether the weights have ever moved from under a recording
         self._seen: set[Key] = set()  # since they last did
 
@@ -130,10 +132,10 @@ class CudaGraphs:
         key = (executable, shapes)
         if key not in self.recordings or limit < 1:
             fixed = [*weights, *sizes]
-            inputs = [tensor.contiguous() for tensor in inputs]
+            inputs = executable.laid_out(inputs)
             executable.prepare(fixed, inputs, shapes)
             if limit < 1 or self._would_be_in_vain(key) or not _can_record(executable):
-                return _owned(executable(fixed, inputs))
+                return self._owned(executable(fixed, inputs))
             while len(self.recordings) >= limit:
                 self._drop(next(iter(self.recordings)))
             self.recordings[key] = self._record(executable, fixed, inputs)
@@ -142,7 +144,7 @@ class CudaGraphs:
         if inputs:
             torch._foreach_copy_(recording.inputs, inputs)
         self._replay(recording, token)
-        return _owned(recording.outputs)
+        return self._owned(recording.outputs)
 
     def _replay(self, recording: Recording, token: object | None) -> None:
         for other in self.recordings.values():
@@ -153,6 +155,9 @@ class CudaGraphs:
             prelude.graph.replay()
             prelude.token = token
         recording.graph.replay()
+
+    def _owned(self, outputs: list[object]) -> list[object]:
+        return [x.clone(memory_format=self._output_format) if isinstance(x, Tensor) else x for x in outputs]
 
     def forget(self, executable: Executable) -> None:
         self.recordings = OrderedDict(item for item in self.recordings.items() if item[0][0] is not executable)
@@ -271,7 +276,3 @@ def _can_record(executable: Executable) -> bool:
 def _size(inputs: list[Tensor]) -> int:
     """Working memory grows with it."""
     return sum(tensor.numel() for tensor in inputs)
-
-
-def _owned(outputs: list[object]) -> list[object]:
-    return [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in outputs]

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from onediff_sd.backends.interface import Backend, Executable
 from onediff_sd.errors import log
+from onediff_sd.ir.rewrite import aten, order_of
 from onediff_sd.kernels import tiles
 from onediff_sd.kernels.jit import gpu, launch
 from onediff_sd.kernels.jit.driver import Binary
@@ -77,6 +78,7 @@ class OpByOp(Executable):
         self._kernels = kernels
         self._chooser = chooser
         self._prepared: set[Hashable] = set()
+        self._read_channels_last = list(map(_is_read_channels_last, graph.find_nodes(op="placeholder")))
         code = graph.python_code("self")
         exec(compile(code.src, "<onediff_sd graph>", "exec"), code.globals)
         self._forward = code.globals["forward"]
@@ -84,6 +86,13 @@ class OpByOp(Executable):
     def __call__(self, fixed: Sequence[object], inputs: list[Tensor]) -> list[object]:
         with tiles.choosing(self._chooser):
             return self._forward(None, *fixed, *inputs)
+
+    def laid_out(self, inputs: list[Tensor]) -> list[Tensor]:
+        """One that comes channels-last and is only read so, as a ControlNet's residual is, stays as it lies."""
+        pairs = zip(inputs, self._read_channels_last[len(self._read_channels_last) - len(inputs) :])
+        return [
+            x if last and x.is_contiguous(memory_format=torch.channels_last) else x.contiguous() for x, last in pairs
+        ]
 
     def prepare(self, fixed: Sequence[object], inputs: list[Tensor], shapes: Hashable) -> None:
         if not gpu.has_kernels(self.device) or shapes in self._prepared:
@@ -99,3 +108,7 @@ class OpByOp(Executable):
         if len(self._prepared) >= MAX_PREPARED:
             self._prepared.clear()
         self._prepared.add(shapes)
+
+
+def _is_read_channels_last(x: fx.Node) -> bool:
+    return all(user.target is aten.permute.default and order_of(user) == [0, 2, 3, 1] for user in x.users)

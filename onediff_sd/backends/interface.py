@@ -33,6 +33,10 @@ class Executable(ABC):
     def prepare(self, fixed: list[Any], inputs: list[Tensor], shapes: Hashable) -> None:
         """Build and load all that these shapes need, and draw nothing from the random generator."""
 
+    def laid_out(self, inputs: list[Tensor]) -> list[Tensor]:
+        """As a call takes them."""
+        return [tensor.contiguous() for tensor in inputs]
+
     def keeping_generators(self) -> contextlib.AbstractContextManager[None]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled=self.random)
 

@@ -44,6 +44,10 @@ class Hints:
         """Whether a module of these parts still runs uncompiled once its convolutions' weights are channels-last."""
         return False
 
+    def returns_any_layout(self, module: nn.Module) -> bool:
+        """Whether its outputs may stay channels-last, because they only go into another model."""
+        return False
+
     def own_name(self, weight: str) -> str | None:
         """A weight's path in the bare model, or None if users add or resize it and still call that the same model."""
         return weight

@@ -94,7 +94,7 @@ class Runtime:
         self.compiler = compiler
         self.narrow = compiler.hints.widened_for_range(module)
         self._is_part = shared is not None  # the Python around it may write through what it returns
-        self.cuda_graphs = CudaGraphs(shared)
+        self.cuda_graphs = CudaGraphs(shared, compiler.hints.returns_any_layout(module))
         self.programs = Programs({}, self.narrow, compiler.backend)
         self.bindings = Bindings()
         self.last_view: View | None = None
@@ -251,7 +251,7 @@ class Runtime:
             token = None
             if program.prelude_inputs and in_one_image():
                 read = [tensors[path] for path in program.prelude_inputs]
-                token = token_for(self.module, read, (view.revision(), self.compiler.rebinds))
+                token = token_for(self, self.module, read, (view.revision(), self.compiler.rebinds))
             weights = self.bindings.weights(program)
             outputs = self.cuda_graphs.run(program.executable, weights, sizes, inputs, limit, token)
         if cut != WHOLE:

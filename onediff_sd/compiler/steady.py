@@ -34,15 +34,15 @@ def in_one_image() -> bool:
     return _readings.get() is not None
 
 
-def token_for(module: nn.Module, tensors: Sequence[Tensor], weights: Hashable) -> object | None:
+def token_for(reader: object, module: nn.Module, tensors: Sequence[Tensor], weights: Hashable) -> object | None:
     """Inside `one_image`, the same object for as long as these stay the same. None where that cannot be told."""
     readings = _readings.get()
     if readings is None or any(map(Tensor.is_inference, tensors)) or _has_foreign_hooks(module):
         return None
     state = (weights, *((tensor.data_ptr(), tensor._version) for tensor in tensors))
-    last = readings.get(id(module))
+    last = readings.get(id(reader))
     if last is None or last.state != state or not all(map(is_, last.tensors, tensors)):
-        last = readings[id(module)] = Reading(tensors, state, object())
+        last = readings[id(reader)] = Reading(tensors, state, object())
     return last.token
 
 

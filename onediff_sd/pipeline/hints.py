@@ -100,6 +100,9 @@ class DiffusersHints(Hints):
         kinds = set(map(type, parts))
         return all(kind.__module__.startswith(LIBRARIES) for kind in kinds) and any(map(_library_bases, kinds))
 
+    def returns_any_layout(self, module: nn.Module) -> bool:
+        return _name(module) == "ControlNetModel"
+
     def unwrap(self, module: nn.Module) -> Unwrapped | None:
         if "_hf_hook" in vars(module) or getattr(vars(module).get("_diffusers_hook"), "hooks", None):
             raise Obstacle("has an offloading or caching hook")

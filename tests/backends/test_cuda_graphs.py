@@ -1,13 +1,16 @@
-"""Recordings under the allocator that ComfyUI uses, which is chosen when a process starts."""
-
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
+import onediff_sd as od
+from onediff_sd.bench.architectures import step_arguments
+from tests import models
 from tests.cli.common import ROOT
 
+# The allocator that ComfyUI uses is chosen when a process starts.
 SCRIPT = """
 import torch
 from onediff_sd.compiler.hints import Hints
@@ -38,3 +41,22 @@ def test_under_cuda_malloc_async_a_recording_leaves_nothing_allocated():
     done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "captured allocation" not in done.stderr
+
+
+@torch.no_grad()
+def test_a_controlnets_residuals_reach_the_unet_without_a_transpose(device):
+    unet = od.oneflow_compile(models.unet().to(device))
+    arguments = step_arguments(unet, 2, seed=0)
+    image = torch.rand(2, 3, *(8 * side for side in arguments["sample"].shape[2:]), device=device)
+    down, middle = od.oneflow_compile(models.controlnet().to(device))(**arguments, controlnet_cond=image)
+    assert all(x.is_contiguous(memory_format=torch.channels_last) for x in (*down, middle))
+
+    def denoised(layout):
+        residuals = [x.contiguous(memory_format=layout) for x in down]
+        return unet(**arguments, down_block_additional_residuals=residuals, mid_block_additional_residual=middle)[0]
+
+    assert torch.equal(denoised(torch.channels_last), denoised(torch.contiguous_format))
+    (program,) = unet._compiled.runtime.programs.made.values()
+    inputs = [down[0]] * len(program.input_types)
+    kept = {path for path, x in zip(program.input_types, program.executable.laid_out(inputs)) if x is down[0]}
+    assert {path for path in program.input_types if "residual" in path} <= kept

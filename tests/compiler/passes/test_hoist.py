@@ -55,17 +55,21 @@ def test_a_controlnets_prelude_embeds_its_image():
 def test_a_token_lasts_only_while_nothing_can_have_changed():
     module = torch.nn.Identity()
     x = torch.ones(2)
-    assert token_for(module, [x], 0) is None
+    assert token_for(module, module, [x], 0) is None
     with one_image():
-        tokens = [token_for(module, [x], 0)]
-        assert token_for(module, [x], 0) is tokens[0]
-        tokens += [token_for(module, [x], 1), token_for(module, [x.add_(1)], 1), token_for(module, [x.detach()], 1)]
+        tokens = [token_for(module, module, [x], 0)]
+        assert token_for(module, module, [x], 0) is tokens[0]
+        tokens += [
+            token_for(module, module, [x], 1),
+            token_for(module, module, [x.add_(1)], 1),
+            token_for(module, module, [x.detach()], 1),
+        ]
         with torch.inference_mode():
-            assert token_for(module, [torch.ones(2)], 1) is None
+            assert token_for(module, module, [torch.ones(2)], 1) is None
         with module.register_forward_pre_hook(lambda *_: None):
-            assert token_for(module, [x], 1) is None
+            assert token_for(module, module, [x], 1) is None
     with one_image():
-        tokens.append(token_for(module, [x], 1))
+        tokens.append(token_for(module, module, [x], 1))
     assert len(set(tokens)) == 5
 
 
