@@ -6,7 +6,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 KINDS = {  # the first that matches
-    "convolution": ("conv2d", "fold_taps"),
+    "convolution": ("conv2d",),
     "attention": ("attention", "attend", "sdpa", "flash", "fmha"),
     "linear": ("linear", "gemm", "nvjet"),
     "norms": ("_norm_",),

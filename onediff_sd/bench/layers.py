@@ -73,12 +73,11 @@ class Layer(NamedTuple):
             options["geglu"] = self.geglu
         if not self.int8:
             return [functools.partial(op, x, weight, bias, **options) for weight in weights]
-        ones = torch.ones(self.weight[0], device="cuda")
-        quantized = Quantized(x, None, torch.float16)
-        int8_weights = [Int8Weight(weight, ones * 1e-5, ones, static=True) for weight in weights]
-        if self.geglu:
-            gain = 300 * ones[: len(ones) // 2]  # enough that the outputs do not all round to zero
-            options["to"] = Int8Weight(weights[0], ones, gain, static=True)
+        scale = torch.full(self.weight[:1], 1e-5, device="cuda")
+        gain = torch.ones(self.weight[1], device="cuda")
+        int8_weights = [Int8Weight(weight, scale, gain, static=False) for weight in weights]
+        ranges = torch.ones(len(x) if self.stride else math.prod(self.x[:-1]), device="cuda")
+        quantized = Quantized(x, ranges, torch.float16, zero=None if int8_weights[0].sums is None else ranges.int())
         return [functools.partial(op, quantized, weight, bias, **options) for weight in int8_weights]
 
 

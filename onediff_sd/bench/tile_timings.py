@@ -46,7 +46,7 @@ def distinct_layers(models: Iterable[str], batches: Sequence[int]) -> list[Layer
 
 
 def build_trials(layers: Iterable[Layer]) -> dict[Layer, list[Trial]]:
-    """On the current GPU. A layer that takes no tile, because cuBLAS or a Gluon kernel has it, is left out."""
+    """On the current GPU. A layer that takes no tile, because cuBLAS or the persistent kernel has it, is left out."""
     log.info("Building each candidate's kernels. That takes minutes the first time.")
     with launch.precompile() as precompilation:  # so that all are built side by side
         trials = {layer: _trials(layer, precompilation) for layer in layers}

@@ -6,6 +6,7 @@ A very wide head goes to `wide_attention`, many keys in bfloat16 to `flash_atten
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels.jit.gpu import gpu_of, has_gluon
-from onediff_sd.kernels.jit.language import Value, cdiv, jit, next_power_of_2, tl
+from onediff_sd.kernels.jit.language import Value, cdiv, from_here, jit, next_power_of_2, tl
 from onediff_sd.kernels.jit.launch import empty, launch, tma_strides
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.wide_attention import wide_attention
@@ -21,6 +22,7 @@ from onediff_sd.kernels.wide_attention import wide_attention
 MAX_KEYS = 256
 MAX_HEAD_SIZE = 128
 FLASH_HEAD_SIZES = range(40, 129, 8)
+FLASH_QUERIES = 128  # for each SM; with fewer, SDPA is faster
 BLOCK_QUERIES = 64
 STEP_KEYS = 80
 WIDE_HEAD = 384
@@ -58,12 +60,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
     alike = query.element_size() == 2 and keys > 0 and key.shape == value.shape == (batch, heads, keys, head_size)
     if alike and head_size >= WIDE_HEAD and queries * keys >= MIN_WIDE_SCORES:
         return wide_attention(query, key, value, factor)
-    if (
-        alike
-        and query.dtype == torch.bfloat16
-        and suits_flash(query.device, keys, head_size)
-        and all(map(_is_aligned, (query, key, value)))
-    ):
+    flash = alike and query.dtype == torch.bfloat16 and suits_flash(query.device, query.shape, keys)
+    if flash and all(map(_is_aligned, (query, key, value))):
         return by_flash(query, key, value, scale, query.dtype)
     fits = keys <= MAX_KEYS and head_size <= MAX_HEAD_SIZE
     if not (alike and fits and all(map(is_packed, (query, key, value)))):
@@ -86,8 +84,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
     return out
 
 
-def suits_flash(device: torch.device, keys: int, head_size: int) -> bool:
-    return has_gluon(gpu_of(device)) and keys > MAX_KEYS and head_size in FLASH_HEAD_SIZES
+def suits_flash(device: torch.device, shape: Sequence[int], keys: int) -> bool:
+    """`shape` is that of the queries."""
+    gpu = gpu_of(device)
+    enough = keys > MAX_KEYS and math.prod(shape[:3]) > FLASH_QUERIES * gpu.sms
+    return enough and shape[3] in FLASH_HEAD_SIZES and has_gluon(gpu)
 
 
 def by_flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
@@ -124,49 +125,47 @@ def locate(heads: Value, queries: Value, BLOCK_M: tl.constexpr) -> Value:
     return (tile // tiles).to(tl.int64), tl.program_id(0) % heads, tile % tiles * BLOCK_M
 
 
+class Step(NamedTuple):
+    """Inside a kernel: 64 keys and 16 extra ones, so that one step covers a prompt, and their values."""
+
+    k: Value
+    extra_k: Value
+    v: Value
+    extra_v: Value
+    length: Value  # of the keys from the first of these on
+
+
 @jit
-def attend(
-    q: Value,
-    key: Heads,
-    value: Heads,
-    sample: Value,
-    head: Value,
-    scale: Value,
-    D: tl.constexpr,
-    ONE_STEP: tl.constexpr,
-) -> Value:
-    """FlashAttention for a block of one head's queries. `scale` is for powers of two.
+def load_step(
+    key: Heads, value: Heads, sample: Value, head: Value, start: Value, D: tl.constexpr, BLOCK_D: tl.constexpr
+) -> Step:
+    tokens = start + tl.arange(0, 64)
+    extra_tokens = start + 64 + tl.arange(0, 16)
+    return Step(
+        _load(key, sample, head, tokens, D, BLOCK_D),
+        _load(key, sample, head, extra_tokens, D, BLOCK_D),
+        _load(value, sample, head, tokens, D, BLOCK_D),
+        _load(value, sample, head, extra_tokens, D, BLOCK_D),
+        key.tokens - start,
+    )
 
-    A step takes 64 keys and 16 extra ones, so that one step covers a prompt.
+
+@jit
+def attend(q: Value, step: Step, scale: Value, peak: Value) -> Value:
+    """One step of FlashAttention. `scale` is for powers of two, and `peak` is the highest score so far.
+
+    Returns the weighted values, the weights' sum, and the new peak, which both are relative to.
     """
-    BLOCK_M: tl.constexpr = q.shape[0]
-    BLOCK_D: tl.constexpr = q.shape[1]
-    peak = tl.full((BLOCK_M,), -1e38, tl.float32)
-    total = tl.zeros((BLOCK_M,), tl.float32)
-    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for start in range(0, 1 if ONE_STEP else key.tokens, 80):
-        tokens = start + tl.arange(0, 64)
-        extra_tokens = start + 64 + tl.arange(0, 16)
-        k = _load(key, sample, head, tokens, D, BLOCK_D)
-        extra_k = _load(key, sample, head, extra_tokens, D, BLOCK_D)
-        v = _load(value, sample, head, tokens, D, BLOCK_D)
-        extra_v = _load(value, sample, head, extra_tokens, D, BLOCK_D)
-        scores = tl.where((tokens < key.tokens)[None, :], tl.dot(q, k.T) * scale, float("-inf"))
-        extra_scores = tl.where((extra_tokens < key.tokens)[None, :], tl.dot(q, extra_k.T) * scale, float("-inf"))
-
-        new_peak = tl.maximum(peak, tl.maximum(tl.max(scores, 1), tl.max(extra_scores, 1)))
-        p = tl.exp2(scores - new_peak[:, None])
-        extra_p = tl.exp2(extra_scores - new_peak[:, None])
-        if not ONE_STEP:
-            fade = tl.exp2(peak - new_peak)
-            peak = new_peak
-            total *= fade
-            acc *= fade[:, None]
-        total += tl.sum(p, 1) + tl.sum(extra_p, 1)
-        acc = tl.dot(p.to(q.dtype), v, acc)
-        acc = tl.dot(extra_p.to(q.dtype), extra_v, acc)
-
-    return acc * (1 / total)[:, None]
+    scores = tl.dot(q, from_here(step.k).T) * scale
+    extra_scores = tl.dot(q, from_here(step.extra_k).T) * scale
+    scores = tl.where((tl.arange(0, 64) < step.length)[None, :], scores, float("-inf"))
+    extra_scores = tl.where((tl.arange(64, 80) < step.length)[None, :], extra_scores, float("-inf"))
+    peak = tl.maximum(peak, tl.maximum(tl.max(scores, 1), tl.max(extra_scores, 1)))
+    p = tl.exp2(scores - peak[:, None])
+    extra_p = tl.exp2(extra_scores - peak[:, None])
+    weighted = tl.dot(p.to(q.dtype), from_here(step.v))
+    weighted = tl.dot(extra_p.to(q.dtype), from_here(step.extra_v), weighted)
+    return weighted, tl.sum(p, 1) + tl.sum(extra_p, 1), peak
 
 
 @jit
@@ -192,5 +191,14 @@ def attention_few_keys(
     """A program takes BLOCK_M queries of one head."""
     sample, head, first = locate(heads, query.tokens, BLOCK_M)
     tokens = first + tl.arange(0, BLOCK_M)
+    step = load_step(key, value, sample, head, 0, D, BLOCK_D)
     q = _load(query, sample, head, tokens, D, BLOCK_D)
-    store_head(attend(q, key, value, sample, head, scale, D, ONE_STEP), out, sample, head, tokens, D)
+    acc, total, peak = attend(q, step, scale, -1e38)
+    if not ONE_STEP:
+        for start in range(80, key.tokens, 80):
+            weighted, more, higher = attend(q, load_step(key, value, sample, head, start, D, BLOCK_D), scale, peak)
+            fade = tl.exp2(peak - higher)
+            acc = acc * fade[:, None] + weighted
+            total = total * fade + more
+            peak = higher
+    store_head(acc * (1 / total)[:, None], out, sample, head, tokens, D)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,12 +20,23 @@ from onediff_sd.kernels.epilogue import (
     load_terms,
     rescaled,
 )
-from onediff_sd.kernels.gemm import epilogue_of, launch_gemm, load_rows, row_source, split_range
+from onediff_sd.kernels.gemm import (
+    CONSUMER_ROWS,
+    cooperates,
+    epilogue_of,
+    launch_gemm,
+    load_rows,
+    row_source,
+    split_range,
+)
 from onediff_sd.kernels.int8 import Activation, Quantized, Weight, values_of
 from onediff_sd.kernels.jit.gpu import gpu_of
-from onediff_sd.kernels.jit.language import Value, jit, tl
-from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
+from onediff_sd.kernels.jit.language import INTERPRETED, Value, jit, tl
+from onediff_sd.kernels.jit.launch import dense, empty, stepping, tma_descriptor
 from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
+
+MAX_TMA_STRIDE = 8
 
 
 def reference(
@@ -68,7 +78,7 @@ def conv2d(
             return thin_conv2d.convolve(x, weight, bias, padding, out)
         x, weight = _widened_for_tma(x, weight)
     addend = residual if shift is None else shift  # the kernel adds one tensor
-    convolve(x, weight, epilogue_of(x, weight, out, bias, addend), out, stride, (padding, padding))
+    _convolve(x, weight, epilogue_of(x, weight, out, bias, addend), out, stride, padding)
     return out if shift is None or residual is None else out + residual.reshape(out.shape)
 
 
@@ -84,40 +94,30 @@ def _still_to_pad(x: Activation, padding: int) -> int:
     return padding - x.padding if isinstance(x, Quantized) else padding
 
 
-def loads_by_tma(x: Activation) -> bool:
+def _loads_by_tma(x: Activation) -> bool:
     return gpu_of(x.device).hopper and x.shape[-1] * values_of(x).element_size() % 16 == 0
 
 
-class Geometry(NamedTuple):
-    """A kernel's argument: a convolution's sizes, in pixels."""
-
-    height: Value
-    width: Value
-    out_height: Value
-    out_width: Value
-    stride: Value
-    pad_top: Value
-    pad_left: Value
-    log_patch_height: Value  # a patch's sides are powers of two
-    log_patch_width: Value
-
-
-def convolve(
-    x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, stride: int, padding: tuple[int, int]
-) -> None:
-    """`padding` is that above and to the left. `out` may have gaps if `x` loads by TMA and the stride is 1."""
+def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, stride: int, padding: int) -> None:
     pixels = dense(values_of(x))
     filters = dense(values_of(weight).movedim(1, -1))
     outputs, tall, wide, channels = filters.shape
-    tma = loads_by_tma(x)
-    patches = tma and stride == 1
+    tma = _loads_by_tma(x)
+    patches = tma and stride <= (1 if INTERPRETED else MAX_TMA_STRIDE)
     shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
-    gemm = tiles.Gemm(shape, outputs, channels * pixels.element_size(), tall * wide, splittable=out.is_contiguous())
+    gemm = tiles.Gemm(shape, outputs, channels * pixels.element_size(), tall * wide)
     tile = tiles.choose(gpu_of(x.device), gemm)
     if gemm.depth <= 32:  # a latent or an image: most of a longer step would be padding
         tile = tile._replace(k=32, splits=1)
-    patch = tiles.block(tile.m, shape) if patches else (1, 1, 1)
+    cooperative = patches and cooperates(gpu_of(x.device), gemm, tile, pixels, out)
+    patch = tiles.block(CONSUMER_ROWS if cooperative else tile.m, shape) if patches else (1, 1, 1)
     log_patch = [side.bit_length() - 1 for side in patch[1:]]
+    geometry = Geometry._make([*pixels.shape[1:3], *out.shape[1:3], stride, padding, *log_patch])
+    if cooperative:
+        from onediff_sd.kernels.cooperative_gemm import launch_cooperative  # only this needs Gluon
+
+        launch_cooperative(pixels, filters, gemm, tile, epilogue, out, geometry=geometry)
+        return
     launch_gemm(
         conv2d_gemm,
         gemm,
@@ -126,11 +126,11 @@ def convolve(
         epilogue,
         out,
         tma_output=patches,
-        x=tma_descriptor(pixels, [*patch, tile.k // pixels.element_size()]) if patches else pixels,
+        x=stepping(tma_descriptor(pixels, [*patch, tile.k // pixels.element_size()]), stride) if patches else pixels,
         weight=row_source(filters.flatten(1), tile.n, tile, tma),
         extra_weight=row_source(filters.flatten(1), tile.extra, tile, tma),
         C=channels,
-        geometry=Geometry._make([*pixels.shape[1:3], *out.shape[1:3], stride, *padding, *log_patch]),
+        geometry=geometry,
         TALL=tall,
         WIDE=wide,
         PATCHES=patches,
@@ -138,27 +138,7 @@ def convolve(
     )
 
 
-@jit
-def _patch(tile: Value, geometry: Geometry, M: Value, BLOCK_M: tl.constexpr) -> Value:
-    """A tile's first sample, line and column, and its pixels' rows in the output with whether each exists."""
-    log_height = geometry.log_patch_height
-    log_width = geometry.log_patch_width
-    down = ((geometry.out_height - 1) >> log_height) + 1
-    across = ((geometry.out_width - 1) >> log_width) + 1
-    sample = tile // (down * across) * (BLOCK_M >> (log_height + log_width))
-    line = (tile // across % down) << log_height
-    column = (tile % across) << log_width
-
-    i = tl.arange(0, BLOCK_M)
-    samples = sample + (i >> (log_height + log_width))
-    lines = line + ((i >> log_width) & ((1 << log_height) - 1))
-    columns = column + (i & ((1 << log_width) - 1))
-    rows = (samples * geometry.out_height + lines) * geometry.out_width + columns
-    live = (rows < M) & (lines < geometry.out_height) & (columns < geometry.out_width)
-    return sample, line, column, rows, live
-
-
-@jit(do_not_specialize=[*VARYING, *(f"geometry.{size}" for size in Geometry._fields)])
+@jit(do_not_specialize=[*VARYING, *VARYING_GEOMETRY])
 def conv2d_gemm(
     x: Value,
     weight: Value,
@@ -191,7 +171,8 @@ def conv2d_gemm(
     tile = tl.program_id(0) // across
     left = tl.program_id(0) % across * (BLOCK_N + EXTRA_N)
     if PATCHES:
-        sample, line, column, rows, live = _patch(tile, geometry, output.M, BLOCK_M)
+        sample, line, column = patch_corner(tile, geometry, BLOCK_M)
+        rows, live = patch_rows((sample, line, column), tl.arange(0, BLOCK_M), geometry, output.M)
     else:  # each row has a place of its own in the input
         rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         live = rows < output.M
@@ -215,10 +196,12 @@ def conv2d_gemm(
     for step in range(first, last):
         tap = step % TAPS
         channel = step // TAPS * BLOCK_K
-        dy = tap // WIDE - geometry.pad_top
-        dx = tap % WIDE - geometry.pad_left
+        dy = tap // WIDE - geometry.padding
+        dx = tap % WIDE - geometry.padding
         if PATCHES:
-            a = x.load([sample, line + dy, column + dx, channel]).reshape(BLOCK_M, BLOCK_K)
+            a = x.load([sample, line * geometry.stride + dy, column * geometry.stride + dx, channel]).reshape(
+                BLOCK_M, BLOCK_K
+            )
         else:
             inside = live & (line + dy >= 0) & (line + dy < geometry.height)
             inside &= (column + dx >= 0) & (column + dx < geometry.width)

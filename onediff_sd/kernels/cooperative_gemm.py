@@ -1,167 +1,301 @@
-"""Hopper's GEMM for layers whose tiles fill the GPU once: warp-specialized, in Gluon.
+"""Hopper's GEMM and convolution for tiles that each have an SM to themselves: warp-specialized, in Gluon.
 
-A program has one tile of 128 x (128 + 32). Its producer warp keeps a ring of shared-memory stages full by
-TMA, and then fetches the residual. Its two consumer warpgroups take 64 rows each. With one tile an SM nothing
-can hide an epilogue, so all that it reads is loaded while the main loop runs.
+No other program hides this one's waits, so they overlap here. The producer warp starts its TMA copies at once, keeps
+a ring of shared-memory stages full, and then fetches the addend. A consumer warpgroup for each 64 rows loads its
+epilogue's terms meanwhile. Tiles and splits are as in `linear_gemm`, but each consumer has a patch of its own.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
-from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, load_terms
+from onediff_sd.kernels import tiles
+from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, load_terms, store
+from onediff_sd.kernels.gemm import CONSUMER_ROWS, output_of, with_descriptors
 from onediff_sd.kernels.jit.hopper import (
+    SHARED_BYTES,
     Ring,
     acquire,
     barriers,
     buffers,
     claim,
     descriptor,
+    matrix,
     new_ring,
     release,
+    sums_layout,
     tma_load,
     tma_store,
     wait_for_inputs,
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
-from onediff_sd.kernels.jit.launch import launch
+from onediff_sd.kernels.jit.launch import launch, stepping
+from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
 
-ROWS = gl.constexpr(64)  # of one consumer
-COLUMNS = gl.constexpr(128)
-EXTRA = gl.constexpr(32)
-STEP_BYTES = gl.constexpr(128)
-STAGES = gl.constexpr(5)
-
-
-def launch_cooperative(x: Tensor, weight: Tensor, epilogue: Epilogue, out: Tensor, gelu: bool) -> None:
-    """`x` is [M, K], `weight` is [N, K], and `out` and any addend are [M, N]. All rows are aligned for TMA."""
-    step = STEP_BYTES.value // x.element_size()
-    blocks = [
-        None if matrix is None else descriptor(matrix, ROWS.value, columns.value)
-        for matrix in (out, epilogue.addend)
-        for columns in (COLUMNS, EXTRA)
-    ]
-    launch(
-        linear_cooperative,
-        (cdiv(len(weight), COLUMNS.value + EXTRA.value), cdiv(len(x), 2 * ROWS.value)),
-        x=descriptor(x, 2 * ROWS.value, step),
-        weight=descriptor(weight, COLUMNS.value, step),
-        extra_weight=descriptor(weight, EXTRA.value, step),
-        steps=cdiv(x.shape[1], step),
-        epilogue=epilogue,
-        output=Output(out, *out.shape, *blocks),
-        GELU=gelu,
-    )
+ROWS = gl.constexpr(CONSUMER_ROWS)
+MAX_STAGES = 8
+NO_GEOMETRY = Geometry._make([None] * len(Geometry._fields))
 
 
-class Stages(NamedTuple):
-    """Inside the kernel: the operands in shared memory."""
+class Depth(NamedTuple):
+    """A kernel's argument: how K is cut up."""
 
-    x: Value
+    channels: Value  # of one tap
+    steps: Value
+    split_steps: Value  # those that each split has at least
+
+
+def launch_cooperative(
+    x: Tensor,
+    weight: Tensor,
+    gemm: tiles.Gemm,
+    tile: tiles.Tile,
+    epilogue: Epilogue,
+    out: Tensor,
+    geometry: Geometry = NO_GEOMETRY,
+    gelu: bool = False,
+) -> None:
+    """`x` is [M, K] and `weight` is [N, K]. Given `geometry`, they are images and [N, tall, wide, channels]."""
+    step = tile.k // x.element_size()
+    steps = gemm.taps * cdiv(x.shape[-1], step)
+    columns = tile.n + tile.extra
+    consumers = tile.m // CONSUMER_ROWS
+    own = tile._replace(m=CONSUMER_ROWS)
+    rows = descriptor(x, [*tiles.block(own.m, gemm.shape), step])
+    staging = tile.m * columns * out.element_size()
+    with output_of(gemm, tile, x.dtype, epilogue, out) as (epilogue, output):
+        across = cdiv(output.N, columns)
+        launch(
+            cooperative_gemm,
+            (cdiv(tiles.programs(own, gemm) // across, consumers), across, tile.splits),
+            x=rows if geometry is NO_GEOMETRY else stepping(rows, geometry.stride),
+            weight=descriptor(weight.flatten(1), [tile.n, step]),
+            extra_weight=descriptor(weight.flatten(1), [tile.extra, step]) if tile.extra else None,
+            depth=Depth(x.shape[-1], steps, steps // tile.splits),
+            geometry=geometry,
+            epilogue=epilogue,
+            output=output if tile.splits > 1 else with_descriptors(output, epilogue, gemm, own, descriptor),
+            TAPS=gemm.taps,
+            WIDE=math.prod(weight.shape[2:-1]),
+            GELU=gelu,
+            CONSUMERS=consumers,
+            STAGES=min(MAX_STAGES, (SHARED_BYTES - staging) // ((tile.m + columns) * tile.k)),
+        )
+
+
+class Part(NamedTuple):
+    """Inside the kernel: what there is for each of a tile's one or two accumulators."""
+
     weight: Value
-    extra_weight: Value
+    stages: Value  # of that
+    left: Value
+
+
+class Shared(NamedTuple):
+    """Inside the kernel."""
+
+    x: Value  # each stage's consumers follow one another
+    parts: Value
     ring: Ring
+    staging: Value  # for each part, where each consumer finds its addend and leaves its result
+    addend_full: Value  # a barrier
+    first: Value  # of this split's steps
     steps: Value
 
 
-class Staging(NamedTuple):
-    """Inside the kernel: where each consumer finds its residual, and leaves its result."""
-
-    main: Value
-    extra: Value
-    full: Value  # a barrier
+@gluon.jit
+def _corner(geometry: Geometry, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> Value:
+    """Of a consumer's rows, in the descriptors' coordinates."""
+    patch = gl.program_id(0) * CONSUMERS + WHO
+    return (patch * ROWS,) if geometry.height is None else patch_corner(patch, geometry, ROWS)
 
 
 @gluon.jit
-def _corner(WHO: gl.constexpr) -> Value:
-    return (2 * gl.program_id(1) + WHO) * ROWS, gl.program_id(0) * (COLUMNS + EXTRA)
-
-
-@gluon.jit
-def _produce(x: Value, weight: Value, extra_weight: Value, stages: Stages, staging: Staging, output: Output) -> None:
-    top, left = _corner(0)
-    if x.dtype != gl.int8:
+def _produce(
+    x: Value,
+    shared: Shared,
+    depth: Depth,
+    geometry: Geometry,
+    output: Output,
+    TAPS: gl.constexpr,
+    WIDE: gl.constexpr,
+    CONSUMERS: gl.constexpr,
+) -> None:
+    corners = ()
+    for who in gl.static_range(CONSUMERS):
+        corners += (_corner(geometry, who, CONSUMERS),)
+    parts = shared.parts
+    EXTRA_BYTES: gl.constexpr = parts[1].weight.block_type.nbytes if len(parts) > 1 else 0
+    if x.dtype != gl.int8:  # only a float weight can be the work of the kernel before
         wait_for_inputs()
-    for step in range(stages.steps):
-        stage, full = claim(stages.ring, step, (2 * ROWS + COLUMNS + EXTRA) * STEP_BYTES)
-        k = step * x.block_shape[1]
-        tma_load(weight, [left, k], full, stages.weight.index(stage))
-        tma_load(extra_weight, [left + COLUMNS, k], full, stages.extra_weight.index(stage))
+    for step in range(shared.steps):
+        tap = (shared.first + step) % TAPS
+        channel = (shared.first + step) // TAPS * x.block_shape[-1]
+        stage, full = claim(
+            shared.ring, step, CONSUMERS * x.block_type.nbytes + parts[0].weight.block_type.nbytes + EXTRA_BYTES
+        )
+        for index in gl.static_range(len(parts)):
+            # Past a tap's last channel this reads the next tap's weights, which meet zeros.
+            tma_load(
+                parts[index].weight,
+                [parts[index].left, tap * depth.channels + channel],
+                full,
+                parts[index].stages.index(stage),
+            )
         if step == 0:
             wait_for_inputs()
-        tma_load(x, [top, k], full, stages.x.index(stage))
+        for who in gl.static_range(CONSUMERS):
+            corner = corners[who]
+            if geometry.height is not None:
+                corner = (
+                    corner[0],
+                    corner[1] * geometry.stride + tap // WIDE - geometry.padding,
+                    corner[2] * geometry.stride + tap % WIDE - geometry.padding,
+                )
+            tma_load(x, corner + (channel,), full, shared.x.index(stage * CONSUMERS + who))  # noqa: RUF005
+
     if output.addend_tma is not None:
-        mbarrier.expect(staging.full, 2 * (output.tma.block_type.nbytes + output.extra_tma.block_type.nbytes))
-        for who in gl.static_range(2):
-            tma_load(output.addend_tma, [top + who * ROWS, left], staging.full, staging.main.index(who))
-            tma_load(
-                output.extra_addend_tma, [top + who * ROWS, left + COLUMNS], staging.full, staging.extra.index(who)
-            )
+        EXTRA_ADDEND: gl.constexpr = output.extra_tma.block_type.nbytes if len(parts) > 1 else 0
+        mbarrier.expect(shared.addend_full, CONSUMERS * (output.tma.block_type.nbytes + EXTRA_ADDEND))
+        for who in gl.static_range(CONSUMERS):
+            for index in gl.static_range(len(parts)):
+                addend = output.extra_addend_tma if index else output.addend_tma
+                tma_load(
+                    addend, corners[who] + (parts[index].left,), shared.addend_full, shared.staging[index].index(who)
+                )
 
 
 @gluon.jit
-def _start(top: Value, left: Value, WIDTH: gl.constexpr, stages: Stages, epilogue: Epilogue, output: Output) -> Value:
-    """An accumulator, its region and its terms."""
-    INT8: gl.constexpr = stages.x.dtype == gl.int8
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32 if INT8 else 16])
-    rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    region = Region(rows, rows < output.M, left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)), output.N, top)
-    return gl.zeros([ROWS, WIDTH], gl.int32 if INT8 else gl.float32, LAYOUT), region, load_terms(region, epilogue)
+def _region(part: Part, corner: Value, geometry: Geometry, output: Output) -> Region:
+    WIDTH: gl.constexpr = part.stages.shape[1]
+    LAYOUT: gl.constexpr = sums_layout(WIDTH, part.stages.dtype)
+    own = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    if geometry.height is None:
+        rows = corner[0] + own
+        live = rows < output.M
+    else:
+        rows, live = patch_rows(corner, own, geometry, output.M)
+    columns = part.left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    return Region(rows, live, columns, output.N, corner + (part.left,))  # noqa: RUF005
+
+
+@gluon.jit
+def _waited(products: Value, PENDING: gl.constexpr) -> Value:
+    sums = warpgroup_mma_wait(PENDING, deps=products)
+    return (sums,) if len(products) == 1 else sums
+
+
+@gluon.jit
+def _multiply(shared: Shared, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> Value:
+    """Each part's sums. A step's `wgmma` run on into the next step."""
+    parts = shared.parts
+    sums = [_zeros(part.stages) for part in parts]
+    for step in range(shared.steps):
+        stage = acquire(shared.ring, step)
+        a = matrix(shared.x, stage * CONSUMERS + WHO)
+        products = ()
+        for index in gl.static_range(len(parts)):
+            products += (
+                warpgroup_mma(a, parts[index].stages.index(stage).permute((1, 0)), sums[index], is_async=True),
+            )
+        sums = _waited(products, len(parts))
+        release(shared.ring, step - 1, step > 0)
+    return _waited(sums, 0)
+
+
+@gluon.jit
+def _zeros(weights: Value) -> Value:
+    WIDTH: gl.constexpr = weights.shape[1]
+    return gl.zeros(
+        [ROWS, WIDTH], gl.int32 if weights.dtype == gl.int8 else gl.float32, sums_layout(WIDTH, weights.dtype)
+    )
 
 
 @gluon.jit
 def _consume(
-    stages: Stages, staging: Staging, epilogue: Epilogue, output: Output, WHO: gl.constexpr, GELU: gl.constexpr
+    shared: Shared,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    output: Output,
+    GELU: gl.constexpr,
+    WHO: gl.constexpr,
+    CONSUMERS: gl.constexpr,
 ) -> None:
-    top, left = _corner(WHO)
+    PARTS: gl.constexpr = len(shared.parts)
+    corner = _corner(geometry, WHO, CONSUMERS)
     wait_for_inputs()
-    acc, region, terms = _start(top, left, COLUMNS, stages, epilogue, output)
-    extra_acc, extra_region, extra_terms = _start(top, left + COLUMNS, EXTRA, stages, epilogue, output)
-    for step in range(stages.steps):
-        stage = acquire(stages.ring, step)
-        a = stages.x.index(stage).slice(WHO * ROWS, ROWS)
-        extra_sum = hopper.warpgroup_mma(a, stages.extra_weight.index(stage).permute((1, 0)), extra_acc, is_async=True)
-        main_sum = hopper.warpgroup_mma(a, stages.weight.index(stage).permute((1, 0)), acc, is_async=True)
-        acc, extra_acc = hopper.warpgroup_mma_wait(2, deps=[main_sum, extra_sum])
-        release(stages.ring, step - 1, step > 0)
-    acc, extra_acc = hopper.warpgroup_mma_wait(0, deps=[acc, extra_acc])
+    regions = [_region(part, corner, geometry, output) for part in shared.parts]
+    terms = [load_terms(region, epilogue) for region in regions]
+    sums = _multiply(shared, WHO, CONSUMERS)
 
-    y = activated(acc, region, terms, epilogue, output.pointer, GELU)
-    extra_y = activated(extra_acc, extra_region, extra_terms, epilogue, output.pointer, GELU)
-    main = staging.main.index(WHO)
-    extra = staging.extra.index(WHO)
-    if output.addend_tma is not None:
-        mbarrier.wait(staging.full, 0)
-        y += main.load(y.type.layout)
-        extra_y += extra.load(extra_y.type.layout)
-    main.store(y.to(main.dtype))
-    extra.store(extra_y.to(main.dtype))
-    hopper.fence_async_shared()
-    tma_store(output.tma, [top, left], main)
-    tma_store(output.extra_tma, [top, left + COLUMNS], extra)
-    tma.store_wait(0)
+    if output.tma is None:  # one split of several
+        own = output.pointer + gl.program_id(2).to(gl.int64) * output.M * output.N
+        for index in gl.static_range(PARTS):
+            store(sums[index], regions[index], own, None)
+    else:
+        if output.addend_tma is not None:
+            mbarrier.wait(shared.addend_full, 0)
+        for index in gl.static_range(PARTS):
+            y = activated(sums[index], regions[index], terms[index], epilogue, output.pointer, GELU)
+            room = matrix(shared.staging[index], WHO)
+            if output.addend_tma is not None:
+                y += room.load(y.type.layout)
+            room.store(y.to(room.dtype))
+        fence_async_shared()
+        for index in gl.static_range(PARTS):
+            tma_store(
+                output.extra_tma if index else output.tma, regions[index].corner, shared.staging[index].index(WHO)
+            )
+        tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["steps", *VARYING])
-def linear_cooperative(
-    x: Value, weight: Value, extra_weight: Value, steps: Value, epilogue: Epilogue, output: Output, GELU: gl.constexpr
+@gluon.jit(do_not_specialize=[*VARYING, *VARYING_GEOMETRY, *(f"depth.{size}" for size in Depth._fields)])
+def cooperative_gemm(
+    x: Value,
+    weight: Value,
+    extra_weight: Value,
+    depth: Depth,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    output: Output,
+    TAPS: gl.constexpr,
+    WIDE: gl.constexpr,
+    GELU: gl.constexpr,
+    CONSUMERS: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:
-    """output[M, N] = epilogue(x[M, K] @ weight[N, K].T)."""
-    ring = new_ring(STAGES, 2)
-    stages = Stages(buffers(x, STAGES), buffers(weight, STAGES), buffers(extra_weight, STAGES), ring, steps)
-    staging = Staging(buffers(output.tma, 2), buffers(output.extra_tma, 2), barriers(1, 1).index(0))
+    """The grid is the tiles down, the tiles across, and the splits of K. The TAPS lie WIDE to a line."""
+    WIDTH: gl.constexpr = weight.block_shape[0]
+    left = gl.program_id(1) * (WIDTH if extra_weight is None else WIDTH + extra_weight.block_shape[0])
+    main = Part(weight, buffers(weight, STAGES), left)
+    parts = (main,) if extra_weight is None else (main, Part(extra_weight, buffers(extra_weight, STAGES), left + WIDTH))
+    staging = () if output.tma is None else (buffers(output.tma, CONSUMERS),)
+    if output.extra_tma is not None:
+        staging += (buffers(output.extra_tma, CONSUMERS),)
+    split = gl.program_id(2)
+    longer = depth.steps - depth.split_steps * gl.num_programs(2)  # the splits that have one step more
+    first = split * depth.split_steps + gl.minimum(split, longer)
+    steps = depth.split_steps + (split < longer).to(gl.int32)
+    ring = new_ring(STAGES, CONSUMERS)
+    shared = Shared(buffers(x, STAGES * CONSUMERS), parts, ring, staging, barriers(1, 1).index(0), first, steps)
     gl.warp_specialize(
         [
-            (_consume, (stages, staging, epilogue, output, gl.constexpr(0), GELU)),
-            (_consume, (stages, staging, epilogue, output, gl.constexpr(1), GELU)),
-            (_produce, (x, weight, extra_weight, stages, staging, output)),
-        ],
-        [4, 1],  # the warps of each partition after the first
-        [232, 40],  # and their registers
+            (_consume, (shared, geometry, epilogue, output, GELU, gl.constexpr(0), CONSUMERS)),
+            (_produce, (x, shared, depth, geometry, output, TAPS, WIDE, CONSUMERS)),
+            (_consume, (shared, geometry, epilogue, output, GELU, gl.constexpr(1), CONSUMERS)),
+        ][: CONSUMERS + 1],
+        [1, 4][:CONSUMERS],  # the warps of each partition after the first
+        [40, 232][:CONSUMERS],  # and their registers
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onediff_sd.kernels import attention, linear
-from onediff_sd.kernels.attention import Heads, attend, is_packed, locate, store_head
+from onediff_sd.kernels.attention import Heads, attend, is_packed, load_step, locate, store_head
 from onediff_sd.kernels.epilogue import Epilogue, Region, activated, arrived, load_terms
 from onediff_sd.kernels.gemm import epilogue_of
 from onediff_sd.kernels.int8 import Int8Weight, Quantized, values_of
@@ -48,6 +48,7 @@ def cross_attention(
         (batch * cdiv(queries, BLOCK_QUERIES) * heads,),
         warps=WARPS,
         stages=STAGES,
+        registers=168,  # three programs to an SM
         x=tma_descriptor(dense(x.values).view(-1, channels), [BLOCK_QUERIES, BLOCK_DEPTH]),
         weight=tma_descriptor(dense(weight.values.flatten(1)), [BLOCK_HEAD, BLOCK_DEPTH]),
         K=channels,
@@ -92,10 +93,12 @@ def project_and_attend(
     d = tl.arange(0, BLOCK_N)
     region = Region(top + tl.arange(0, BLOCK_M), tokens < out.tokens, head * D + d, heads * D, None)
     terms = load_terms(region, epilogue)
+    step = load_step(key, value, sample, head, 0, D, BLOCK_N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
     for k in range(0, K, BLOCK_K):
         acc = tl.dot(x.load([top, k]), weight.load([head * D, k]).T, acc, out_dtype=tl.int32)
     q = activated(acc, region, arrived(terms), epilogue, out.pointer, False)
     if D < BLOCK_N:
         q = tl.where((d < D)[None, :], q, 0.0)
-    store_head(attend(q, key, value, sample, head, scale, D, True), out, sample, head, tokens, D)
+    weighted, total, _ = attend(q, step, scale, -1e38)
+    store_head(weighted * (1 / total)[:, None], out, sample, head, tokens, D)

@@ -216,18 +216,17 @@ def _gelu(x: Value) -> Value:
 
 
 @jit
-def load_geglu_terms(region: Region, epilogue: Epilogue) -> Value:
-    """Those of the values and of the gates. The layer has 2N outputs, whose second half are the gates."""
-    gates_region = Region(region.rows, region.live, region.N + region.columns, 2 * region.N, region.corner)
-    terms = load_terms(region, epilogue)
-    gates = load_terms(gates_region, epilogue)
-    return terms, gates
+def load_gate_terms(region: Region, epilogue: Epilogue) -> Terms:
+    """A GEGLU layer has 2N outputs, whose second half are the gates."""
+    return load_terms(
+        Region(region.rows, region.live, region.N + region.columns, 2 * region.N, region.corner), epilogue
+    )
 
 
 @jit
-def apply_geglu(values: Value, gates: Value, region: Region, terms: Terms, gate_terms: Terms, gain: Value) -> Value:
-    """`gain` is that of the next layer, or None."""
-    y = _gelu(rescale(gates, gate_terms)) * rescale(values, terms)
+def opened(gates: Value, terms: Terms, region: Region, gain: Value) -> Value:
+    """What GEGLU multiplies its values by. `gain` is that of the next layer, or None."""
+    y = _gelu(rescale(gates, terms))
     if gain is not None:
         y *= tl.load(gain + region.columns, region.columns < region.N, 0.0)[None, :]
     return y

@@ -36,6 +36,7 @@ from onediff_sd.kernels.jit.hopper import (
     matrix,
     new_ring,
     release,
+    stage_of,
     sums_layout,
     sync_threads,
     tma_load,
@@ -50,6 +51,14 @@ STAGES = gl.constexpr(4)
 HEADROOM = gl.constexpr(40.0)
 MAX_SUM = gl.constexpr(2.0**90)
 FIRST_TURN = gl.constexpr(10)  # a named barrier that Triton leaves free
+
+
+class Operands(NamedTuple):
+    """A kernel's argument: descriptors."""
+
+    query: Value
+    key: Value
+    value: Value
 
 
 class Sizes(NamedTuple):
@@ -71,10 +80,8 @@ def launch_flash(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: 
     launch(
         flash_attention,
         (cdiv(units, run),),
-        query=descriptor(query, BLOCK.value, width),
-        key=descriptor(key, BLOCK.value, width),
-        value=descriptor(value, BLOCK.value, width),
-        out=descriptor(out.view(query.dtype), BLOCK.value, width),  # it leaves through the queries' buffers
+        operands=Operands(*(descriptor(x, [BLOCK.value, width]) for x in (query, key, value))),
+        out=descriptor(out.view(query.dtype), [BLOCK.value, width]),  # it leaves through the queries' buffers
         sizes=Sizes(heads, queries, key.shape[2], units, run),
         scale=scale * math.log2(math.e),
         HALF=out.dtype != query.dtype,
@@ -118,7 +125,8 @@ def _round(unit: Value, end: Value, sizes: Sizes, CONSUMERS: gl.constexpr) -> Ro
 
 
 @gluon.jit
-def _produce(query: Value, key: Value, value: Value, shared: Shared, sizes: Sizes) -> None:
+def _produce(operands: Operands, shared: Shared, sizes: Sizes) -> None:
+    query, key, value = operands
     CONSUMERS: gl.constexpr = shared.fetched.shape[0]
     blocks = gl.cdiv(sizes.keys, BLOCK)
     unit, end = _own_units(sizes)
@@ -181,64 +189,81 @@ def _attend(
     shift = (gl.max(scores, 1) + HEADROOM)[:, None]
     weights = gl.exp2(scores - shift)
     sums = _threads_sums(weights)
-    p = as_operand(weights.to(q.dtype), WIDTH)
     acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, q.dtype))
+    following = gl.where(consumers > WHO + 1, WHO + 1, 0)
     for step in range(first + 1, first + blocks):
-        keys = matrix(shared.key, acquire(shared.ring, step))
-        values = matrix(shared.value, (step - 1) % STAGES)
-        _turn("sync", WHO, consumers)
-        next_scores = _start_scores(q, keys)
-        next_acc = warpgroup_mma(p, values, acc, is_async=True)
-        _turn("arrive", (WHO + 1) % consumers, consumers)
-        # A wide head's second product is long enough to be worth running beside the exponentials.
-        weights = gl.exp2(warpgroup_mma_wait(1 if WIDTH > 64 else 0, deps=[next_scores]) * scale - shift)
-        sums += _threads_sums(weights)
-        acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
-        release(shared.ring, step - 1)
         p = as_operand(weights.to(q.dtype), WIDTH)
-    acc = warpgroup_mma(p, matrix(shared.value, (first + blocks - 1) % STAGES), acc)
+        keys = matrix(shared.key, acquire(shared.ring, step))
+        values = matrix(shared.value, stage_of(shared.ring, step - 1))
+        _turn("sync", WHO, consumers)
+        if WIDTH > 64:  # the second product is long enough to be worth running beside the exponentials
+            next_scores = _start_scores(q, keys)
+            next_acc = warpgroup_mma(p, values, acc, is_async=True)
+            _turn("arrive", following, consumers)
+            weights = gl.exp2(warpgroup_mma_wait(1, deps=[next_scores]) * scale - shift)
+            acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
+            release(shared.ring, step - 1)
+        else:
+            next_acc = warpgroup_mma(p, values, acc, is_async=True)
+            next_scores = _start_scores(q, keys)
+            _turn("arrive", following, consumers)
+            unscaled, acc, p = warpgroup_mma_wait(0, deps=[next_scores, next_acc, p])
+            release(shared.ring, step - 1)
+            weights = gl.exp2(unscaled * scale - shift)
+        sums += _threads_sums(weights)
+    p = as_operand(weights.to(q.dtype), WIDTH)
+    acc = warpgroup_mma(p, matrix(shared.value, stage_of(shared.ring, first + blocks - 1)), acc)
     release(shared.ring, first + blocks - 1)
     total = gl.sum(sums, 1)
     return acc * _by_row(1 / total, acc), gl.max(total, 0)
 
 
 @gluon.jit
-def _fetch(source: Value, corner: Value, room: Value, barrier: Value, PHASE: gl.constexpr) -> None:
+def _fetch(source: Value, token: Value, now: Round, room: Value, barrier: Value, count: Value) -> None:
+    """`count` loads have used the barrier before."""
     sync_threads()  # all have read what was there
     mbarrier.expect(barrier, source.block_type.nbytes)
-    tma_load(source, corner, barrier, room)
-    mbarrier.wait(barrier, PHASE)
+    tma_load(source, [now.sample, now.head, token, 0], barrier, room)
+    mbarrier.wait(barrier, count & 1)
 
 
 @gluon.jit
 def _attend_rescaling(
-    key: Value, value: Value, shared: Shared, own: Value, now: Round, sizes: Sizes, scale: Value, WHO: gl.constexpr
+    operands: Operands, shared: Shared, own: Value, now: Round, sizes: Sizes, scale: Value, WHO: gl.constexpr
 ) -> Value:
-    """With a running maximum. The ring has moved on, so keys and values come in turn through the queries' buffer."""
+    """With a running maximum. The ring has moved on, so all three operands come in turn through the queries' buffer.
+
+    The queries come anew for each step. Kept in registers, they are overwritten by the code that ptxas 12.8 makes.
+    """
+    room = shared.query.index(own)
     block = matrix(shared.query, own)
+    barrier = shared.fetched.index(WHO)
     WIDTH: gl.constexpr = block.shape[1]
-    q = block.load(gl.DotOperandLayout(0, sums_layout(BLOCK, block.dtype), 2))
     peak = gl.full([BLOCK], -1e38, gl.float32, gl.SliceLayout(1, sums_layout(BLOCK, block.dtype)))
     total = gl.zeros_like(peak)
     acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, block.dtype))
-    for start in range(0, sizes.keys, BLOCK):
-        _fetch(key, [now.sample, now.head, start, 0], shared.query.index(own), shared.fetched.index(WHO), 0)
-        scores = _masked_scores(q, block, sizes.keys - start, scale)
+    blocks = gl.cdiv(sizes.keys, BLOCK)
+    for step in range(blocks):
+        _fetch(operands.query, now.top + WHO * BLOCK, now, room, barrier, 3 * step)
+        q = block.load(gl.DotOperandLayout(0, sums_layout(BLOCK, block.dtype), 2))
+        _fetch(operands.key, step * BLOCK, now, room, barrier, 3 * step + 1)
+        scores = _masked_scores(q, block, sizes.keys - step * BLOCK, scale)
         higher = gl.maximum(peak, gl.max(scores, 1))
         fade = gl.exp2(peak - higher)
         peak = higher
         weights = gl.exp2(scores - peak[:, None])
         total = total * fade + gl.sum(weights, 1)
         p = as_operand(weights.to(block.dtype), WIDTH)
-        _fetch(value, [now.sample, now.head, start, 0], shared.query.index(own), shared.fetched.index(WHO), 1)
+        _fetch(operands.value, step * BLOCK, now, room, barrier, 3 * step + 2)
         acc = warpgroup_mma(p, block, acc * _by_row(fade, acc))
+    sync_threads()
+    mbarrier.arrive(barrier, pred=blocks % 2 == 1)  # back to its first phase
     return acc * _by_row(1 / total, acc)
 
 
 @gluon.jit
 def _consume(
-    key: Value,
-    value: Value,
+    operands: Operands,
     out: Value,
     shared: Shared,
     sizes: Sizes,
@@ -258,8 +283,7 @@ def _consume(
         if now.units > WHO:
             y, highest = _attend(matrix(shared.query, own), shared, rounds * blocks, now.units, sizes, scale, WHO)
             if highest > MAX_SUM:
-                y = _attend_rescaling(key, value, shared, own, now, sizes, scale, WHO)
-            sync_threads()
+                y = _attend_rescaling(operands, shared, own, now, sizes, scale, WHO)
             matrix(shared.query, own).store(y.to(gl.float16 if HALF else out.dtype).to(out.dtype, bitcast=True))
             fence_async_shared()
             tma_store(out, [now.sample, now.head, now.top + WHO * BLOCK, 0], shared.query.index(own))
@@ -275,9 +299,7 @@ def _consume(
 
 @gluon.jit(do_not_specialize=[f"sizes.{size}" for size in Sizes._fields])
 def flash_attention(
-    query: Value,
-    key: Value,
-    value: Value,
+    operands: Operands,
     out: Value,
     sizes: Sizes,
     scale: Value,
@@ -286,21 +308,21 @@ def flash_attention(
 ) -> None:
     """`scale` is for powers of two. With HALF, what is written to `out` is float16."""
     shared = Shared(
-        buffers(query, 2 * CONSUMERS),
+        buffers(operands.query, 2 * CONSUMERS),
         new_ring(2, CONSUMERS),
-        buffers(key, STAGES),
-        buffers(value, STAGES),
+        buffers(operands.key, STAGES),
+        buffers(operands.value, STAGES),
         new_ring(STAGES, CONSUMERS),
         barriers(CONSUMERS, 1),
     )
     REGISTERS: gl.constexpr = 112 if CONSUMERS == 4 else 160
     gl.warp_specialize(
         [
-            (_consume, (key, value, out, shared, sizes, scale, HALF, gl.constexpr(0))),
-            (_produce, (query, key, value, shared, sizes)),
-            (_consume, (key, value, out, shared, sizes, scale, HALF, gl.constexpr(1))),
-            (_consume, (key, value, out, shared, sizes, scale, HALF, gl.constexpr(2))),
-            (_consume, (key, value, out, shared, sizes, scale, HALF, gl.constexpr(3))),
+            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(0))),
+            (_produce, (operands, shared, sizes)),
+            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(1))),
+            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(2))),
+            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(3))),
         ][: CONSUMERS + 1],
         [1, 4, 4, 4][:CONSUMERS],  # the warps of each partition after the first
         [24, REGISTERS, REGISTERS, REGISTERS][:CONSUMERS],  # and their registers

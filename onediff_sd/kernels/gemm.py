@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,10 +22,13 @@ from onediff_sd.kernels.epilogue import (
     plus_addend,
     store,
 )
-from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, scale_of
+from onediff_sd.kernels.int8 import FP8, Activation, Int8Weight, Quantized, Weight, scale_of
+from onediff_sd.kernels.jit.gpu import Gpu, has_gluon
 from onediff_sd.kernels.jit.language import TensorDescriptor, Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
 from onediff_sd.kernels.jit.variant import Kernel
+
+CONSUMER_ROWS = 64  # of one warpgroup, in `cooperative_gemm`
 
 
 def epilogue_of(
@@ -73,7 +78,6 @@ def launch_gemm(
     tma_output: bool,
     **arguments: Any,
 ) -> None:
-    """With split-K, each split writes its sums, and `sum_splits` adds them in order: no atomics."""
     arguments |= {
         "warps": tile.warps,
         "stages": tile.stages,
@@ -87,27 +91,52 @@ def launch_gemm(
         "SPLIT_K": tile.splits > 1,
     }
     grid = (tiles.programs(tile, gemm), tile.splits)
+    with output_of(gemm, tile, operands, epilogue, out) as (epilogue, output):
+        if tma_output and tile.splits == 1 and output.N * out.element_size() % 16 == 0:
+            output = with_descriptors(output, None if tile.preload else epilogue, gemm, tile, tma_descriptor)
+        launch(kernel, grid, epilogue=epilogue, output=output, **arguments)
+
+
+def suits_gluon(gpu: Gpu, gemm: tiles.Gemm, out: Tensor) -> bool:
+    """Those kernels read and write by TMA alone."""
+    aligned = gemm.depth % 16 == 0 and out.shape[-1] * out.element_size() % 16 == 0
+    return has_gluon(gpu) and aligned and out.element_size() <= 2
+
+
+def cooperates(gpu: Gpu, gemm: tiles.Gemm, tile: tiles.Tile, x: Tensor, out: Tensor) -> bool:
+    """Whether `cooperative_gemm` takes this tile. Where programs share an SM, they hide each other's waits."""
+    alone = tiles.programs(tile, gemm) * tile.splits <= gpu.sms
+    return alone and not gemm.geglu and x.dtype != FP8 and suits_gluon(gpu, gemm, out)
+
+
+@contextlib.contextmanager
+def output_of(
+    gemm: tiles.Gemm, tile: tiles.Tile, operands: torch.dtype, epilogue: Epilogue, out: Tensor
+) -> Iterator[tuple[Epilogue, Output]]:
+    """For the launch inside. With split-K, each split writes its sums, and `sum_splits` adds them in order."""
     output = Output(out, gemm.rows, out.shape[-1])
     if tile.splits == 1:
-        if tma_output and output.N * out.element_size() % 16 == 0:
-            output = _with_descriptors(output, epilogue, gemm, tile)
-        launch(kernel, grid, epilogue=epilogue, output=output, **arguments)
+        yield epilogue, output
         return
     dtype = torch.int32 if operands == torch.int8 else torch.float32
     sums = empty((tile.splits, output.M, output.N), dtype, out.device)
-    launch(kernel, grid, epilogue=Epilogue(), output=output._replace(pointer=sums), **arguments)
+    yield Epilogue(), output._replace(pointer=sums)
     grid = (cdiv(output.M, 8), cdiv(output.N, 128))
     launch(sum_splits, grid, sums=sums, splits=tile.splits, epilogue=epilogue, output=output, BLOCK_M=8, BLOCK_N=128)
 
 
-def _with_descriptors(output: Output, epilogue: Epilogue, gemm: tiles.Gemm, tile: tiles.Tile) -> Output:
-    def descriptor(tensor: Tensor | None, columns: int) -> TensorDescriptor | None:
+def with_descriptors(
+    output: Output, epilogue: Epilogue | None, gemm: tiles.Gemm, tile: tiles.Tile, describe: Callable[..., object]
+) -> Output:
+    """For the output, and for the epilogue's addend. `describe` takes a tensor and its block."""
+
+    def descriptor(tensor: Tensor | None, columns: int) -> object:
         if tensor is None or not columns:
             return None
-        return tma_descriptor(tensor.view(*gemm.shape, output.N), [*tiles.block(tile.m, gemm.shape), columns])
+        return describe(tensor.view(*gemm.shape, output.N), [*tiles.block(tile.m, gemm.shape), columns])
 
     addend = None
-    if epilogue.addend is not None and not tile.preload:
+    if epilogue and epilogue.addend is not None:
         # A sample's row is read through strides of zero, so that one kernel serves both kinds of addend.
         addend = epilogue.addend[:, None].expand(-1, epilogue.rows_per_addend, -1)
     return output._replace(

@@ -30,17 +30,17 @@ from onediff_sd.kernels.quantize import (
     load_affine,
     load_joined,
     quantize_in_bounds,
+    rough_silu,
     sample_and_channels,
     written_for,
 )
 
 MOMENTS_PIXELS = 32  # that a program loads at once
 MAX_MOMENTS = 2048  # of a group: its channels times the chunks
-REGISTERS = 128
 PER_SM = 6
 MOMENTS_PER_SM = 16
 MAX_GROUP_WIDTH = 512
-MAX_WHOLE_GROUP = 32768  # elements that one program holds in registers
+MAX_WHOLE_GROUP = 16384  # elements that one program holds in registers
 
 
 def reference(
@@ -77,7 +77,7 @@ class Norm(NamedTuple):
 class Moments(NamedTuple):
     """A kernel's argument: how an image is cut into chunks, and what is known of each."""
 
-    pointer: Value  # [batch, chunks, 4, C]: means, sums of squared deviations, lows and highs
+    pointer: Value  # [batch, chunks, C, 4]: a mean, a sum of squared deviations, a low and a high
     pixels: Value
     chunks: Value
     chunk_pixels: Value
@@ -152,12 +152,12 @@ def _by_chunks(
     block_width = next_power_of_2(x.C // groups)
     most_chunks = MAX_MOMENTS // block_width
     chunk_pixels, chunks = chunked(pixels, MOMENTS_PIXELS, programs, most_chunks, device, MOMENTS_PER_SM)
-    moments = Moments(empty((batch, chunks, 4, x.C), torch.float32, device), pixels, chunks, chunk_pixels)
+    moments = Moments(empty((batch, chunks, x.C, 4), torch.float32, device), pixels, chunks, chunk_pixels)
     launch(
         group_norm_moments,
         (programs, chunks),
         warps=1,
-        registers=REGISTERS,
+        registers=128,  # told that it has them, the assembler starts all the loads at once
         x=x,
         joined=joined,
         moments=moments,
@@ -244,12 +244,25 @@ def group_norm_moments(
         spread += tl.sum(deviation * deviation, 0) + apart * apart * start * share
         mean += apart * share
 
-    own = moments.pointer + (sample * moments.chunks + tl.program_id(1)) * 4 * x.C + channels
-    tl.store(own, mean, exists)
-    tl.store(own + x.C, spread, exists)
-    if EXTREMES:
-        tl.store(own + 2 * x.C, low, exists)
-        tl.store(own + 3 * x.C, high, exists)
+    if not EXTREMES:
+        low = mean
+        high = mean
+    own = moments.pointer + (sample * moments.chunks + tl.program_id(1)) * x.C * 4
+    four = tl.join(tl.join(mean, low), tl.join(spread, high)).reshape(BLOCK_C, 4)
+    tl.store(own + channels[:, None] * 4 + tl.arange(0, 4)[None, :], four, exists[:, None])
+
+
+@jit
+def _pairs(first: Value, second: Value) -> Value:
+    """As [any, 2], so that one pass through shared memory reduces both."""
+    return tl.join(first, second).reshape(first.numel, 2)
+
+
+@jit
+def _store_bounds(lows: Value, highs: Value, bounds: Value) -> None:
+    """This program's lowest and highest."""
+    end = tl.arange(0, 2)
+    tl.store(bounds + 2 * tl.program_id(0) + end, tl.max(_pairs(-lows, highs), 0) * (2 * end - 1))
 
 
 @jit(do_not_specialize=[*VARYING, "groups", "width", "silu"])
@@ -267,41 +280,44 @@ def group_norm_affine(
     """Writes what normalizes one group of one sample, and given `bounds`, the range of its result once gained."""
     C = groups * width
     sample = tl.program_id(0) // groups
-    chunk = tl.arange(0, BLOCK_CHUNKS)[:, None]
-    within = tl.arange(0, BLOCK_C)[None, :]
+    chunk = tl.arange(0, BLOCK_CHUNKS * BLOCK_C) // BLOCK_C
+    within = tl.arange(0, BLOCK_CHUNKS * BLOCK_C) % BLOCK_C
     channels = tl.program_id(0) % groups * width + within
     exists = within < width
     written = (chunk < moments.chunks) & exists
-    own = moments.pointer + (sample * moments.chunks + chunk) * 4 * C + channels
     weight = tl.load(norm.weight + channels, exists, 0.0).to(tl.float32)
     offset = tl.load(norm.bias + channels, exists, 0.0).to(tl.float32)
     if bounds is not None:
         gains = tl.load(norm.gain + channels, exists, 0.0)
-        lows = tl.load(own + 2 * C, written, 0.0)
-        highs = tl.load(own + 3 * C, written, 0.0)
-    spreads = tl.load(own + C, written, 0.0)
+    first = moments.pointer + (sample * moments.chunks * C + tl.program_id(0) % groups * width) * 4
+    offsets = (chunk * C + within)[:, None] * 4 + tl.arange(0, 4)[None, :]
+    four = tl.load(first + offsets, written[:, None], 0.0)
     loads_started()
-    means = tl.load(own, written, 0.0)
+    pivot = tl.load(first)  # one of the means, from which the others' deviations are small
+    means_and_lows, spreads_and_highs = four.reshape(BLOCK_CHUNKS * BLOCK_C, 2, 2).split()
+    means, lows = means_and_lows.split()
+    spreads, highs = spreads_and_highs.split()
 
     counts = tl.where(written, tl.minimum(moments.chunk_pixels, moments.pixels - chunk * moments.chunk_pixels), 0)
-    size = 1.0 * moments.pixels * width
-    mean = tl.sum(counts * means) / size
-    variance = tl.sum(spreads + counts * (means - mean) * (means - mean)) / size
+    apart = means - pivot
+    sums = tl.sum(_pairs(counts * apart, spreads + counts * apart * apart), 0)
+    drift, square = (sums / moments.pixels / width).split()
+    mean = pivot + drift
+    variance = square - drift * drift
     slope = weight * tl.rsqrt(tl.maximum(variance, 0.0) + norm.eps)
     terms = affine + sample * 3 * C + channels
-    tl.store(terms, mean, exists)
-    tl.store(terms + C, slope, exists)
-    tl.store(terms + 2 * C, offset, exists)
+    tl.store(terms, mean, exists & (chunk == 0))
+    tl.store(terms + C, slope, exists & (chunk == 0))
+    tl.store(terms + 2 * C, offset, exists & (chunk == 0))
     if bounds is not None:
         one_end = (lows - mean) * slope + offset
         other_end = (highs - mean) * slope + offset
         low = tl.minimum(one_end, other_end)
         high = tl.maximum(one_end, other_end)
         if silu:  # it falls until -1.278, and rises from there
-            low = apply_silu(tl.minimum(tl.maximum(low, -1.2784645), high))
-            high = apply_silu(high)
-        tl.store(bounds + 2 * tl.program_id(0), tl.min(tl.where(written, low * gains, 0.0)))
-        tl.store(bounds + 2 * tl.program_id(0) + 1, tl.max(tl.where(written, high * gains, 0.0)))
+            low = rough_silu(tl.minimum(tl.maximum(low, -1.2784645), high) / 2)
+            high = rough_silu(high / 2)
+        _store_bounds(tl.where(written, low * gains, 0.0), tl.where(written, high * gains, 0.0), bounds)
 
 
 @jit(do_not_specialize=["pixels"])
@@ -380,5 +396,4 @@ def group_norm_whole(
     tl.store(out + rows * x.C + channels, rounded_for(out, y), live)
     if bounds is not None:
         gained = tl.where(live, y * gains, 0.0)
-        tl.store(bounds + 2 * tl.program_id(0), tl.min(gained))
-        tl.store(bounds + 2 * tl.program_id(0) + 1, tl.max(gained))
+        _store_bounds(gained, gained, bounds)

@@ -58,7 +58,7 @@ def layer_norm(
     rows = math.prod(x.shape[:-1])
     channels = x.shape[-1]
     layout = RowBlocks.of(channels)
-    block_rows = max(2, layout.rows)  # which share the loads of the weights
+    block_rows = 2 * layout.rows  # which share the loads of the weights
     out = empty(x.shape, to.values.dtype if to else x.dtype, x.device)
     scale = empty((rows,), torch.float32, x.device) if to and not to.static else None
     total = None if skip is None else empty(x.shape, x.dtype, x.device)
@@ -112,6 +112,14 @@ def _affine(weight: Value, bias: Value, gain: Value, sample: Value, channels: Va
     return slope, offset
 
 
+@jit
+def _twice(term: Value) -> Value:
+    """A thread has two rows, which share its terms."""
+    if len(term.shape) == 2 and term.shape[0] > 1:
+        term = tl.join(term, term).permute(2, 0, 1).reshape(2 * term.shape[0], term.shape[1])
+    return term
+
+
 @jit(do_not_specialize=["sample_rows"])
 def layer_norm_rows(
     x: Value,
@@ -144,9 +152,9 @@ def layer_norm_rows(
     terms = ()
     for block in tl.static_range(BLOCKS):
         channels = block_channels(block, BLOCK_C)
-        if BLOCK_C < 256:  # a warp has several rows; loaded in their shape, the terms need no shuffle
-            channels = tl.broadcast_to(channels, (BLOCK_ROWS, BLOCK_C))
-        terms += (_affine(weight, bias, gain, sample, channels, C),)
+        # Loaded in the shape of the rows that lie across a warp, the terms need no shuffle.
+        slope, offset = _affine(weight, bias, gain, sample, tl.broadcast_to(channels, (BLOCK_ROWS // 2, BLOCK_C)), C)
+        terms += ((_twice(slope), _twice(offset)),)
     loads_started()
 
     inputs = ()

@@ -13,17 +13,26 @@ from onediff_sd.kernels.epilogue import (
     Epilogue,
     Output,
     Region,
-    apply_geglu,
     finish,
     load_addend,
-    load_geglu_terms,
+    load_gate_terms,
     load_terms,
+    opened,
+    rescale,
     rescaled,
     store,
 )
-from onediff_sd.kernels.gemm import epilogue_of, launch_gemm, load_rows, row_source, split_range
-from onediff_sd.kernels.int8 import FP8, Activation, Int8Weight, Quantized, Weight, rounded_for, values_of
-from onediff_sd.kernels.jit.gpu import Gpu, gpu_of, has_gluon
+from onediff_sd.kernels.gemm import (
+    cooperates,
+    epilogue_of,
+    launch_gemm,
+    load_rows,
+    row_source,
+    split_range,
+    suits_gluon,
+)
+from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, rounded_for, values_of
+from onediff_sd.kernels.jit.gpu import Gpu, gpu_of
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
 from onediff_sd.kernels.jit.op import op
@@ -36,7 +45,6 @@ CUBLAS_MULTIPLICATIONS = 1 << 36
 CUBLAS_DEPTH = 2048
 PERSISTENT_TILES = 3.0  # for each SM, from which the persistent kernel is faster
 PERSISTENT_GEGLU_DEPTH = 512  # a shorter main loop cannot hide the other consumer's GEGLU
-COOPERATIVE_TILES = (0.6, 1.0)  # for each SM, between which the cooperative kernel is faster
 
 
 def reference(
@@ -92,20 +100,19 @@ def linear(
     gemm = tiles.Gemm((len(rows),), len(matrix), rows[0].nbytes, geglu=geglu, splittable=linear_epilogue)
     tma = gpu.hopper and gemm.depth % 16 == 0
     epilogue = epilogue_of(x, weight, out, bias, residual, gate)
-    gluon = tma and has_gluon(gpu) and out.element_size() <= 2 and outputs * out.element_size() % 16 == 0
-    if gluon and rows.dtype == torch.int8 and residual is None and gate is None and _suits_persistent(gpu, gemm):
-        from onediff_sd.kernels.persistent_gemm import launch_persistent  # only this needs Gluon
+    if residual is None and gate is None and _suits_persistent(gpu, gemm, rows, out):
+        from onediff_sd.kernels.persistent_gemm import launch_persistent  # only these need Gluon
 
         next_gain = to.gain if to else None
         launch_persistent(rows, matrix, epilogue, next_gain, out.view(-1, outputs), geglu, gelu)
         return Quantized(out, None, x.dtype) if to else out
-    if gluon and rows.dtype != FP8 and _suits_cooperative(gpu, gemm):
+    tile = tiles.choose(gpu, gemm)
+    if cooperates(gpu, gemm, tile, rows, out):
         from onediff_sd.kernels.cooperative_gemm import launch_cooperative
 
-        launch_cooperative(rows, matrix, epilogue, out.view(-1, outputs), gelu)
+        launch_cooperative(rows, matrix, gemm, tile, epilogue, out, gelu=gelu)
         return out
 
-    tile = tiles.choose(gpu, gemm)
     if geglu and tma:
         weights = tma_descriptor(matrix.unflatten(0, (2, -1)), [2, tile.n // 2, tile.k // rows.element_size()])
     else:
@@ -136,14 +143,10 @@ def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
     return rows.element_size() == 2 and ((bare and wide) or huge)
 
 
-def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm) -> bool:
+def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, out: Tensor) -> bool:
     enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
-    return enough and (not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH)
-
-
-def _suits_cooperative(gpu: Gpu, gemm: tiles.Gemm) -> bool:
-    least, most = COOPERATIVE_TILES
-    return not gemm.geglu and least * gpu.sms <= cdiv(gemm.rows, 128) * cdiv(gemm.columns, 160) <= most * gpu.sms
+    deep = not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH
+    return enough and deep and rows.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
 
 
 def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
@@ -247,8 +250,8 @@ def linear_gemm(
 
     if GEGLU:
         values, gates = acc.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1).split()
-        terms, gate_terms = load_geglu_terms(region, epilogue)
-        y = apply_geglu(values, gates, region, terms, gate_terms, next_gain)
+        y = opened(gates, load_gate_terms(region, epilogue), region, next_gain)
+        y *= rescale(values, load_terms(region, epilogue))
         store(rounded_for(output.pointer, y), region, output.pointer, output.tma)
     else:
         main = Accumulator(acc, region, terms, addend)

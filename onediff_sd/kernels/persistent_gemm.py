@@ -22,9 +22,10 @@ from onediff_sd.kernels.epilogue import (
     Output,
     Region,
     activated,
-    apply_geglu,
-    load_geglu_terms,
+    load_gate_terms,
     load_terms,
+    opened,
+    rescale,
 )
 from onediff_sd.kernels.int8 import rounded_for
 from onediff_sd.kernels.jit.gpu import gpu_of
@@ -60,12 +61,12 @@ def launch_persistent(
     launch(
         linear_persistent,
         (min(tiles, gpu_of(x.device).sms),),
-        x=descriptor(x, TILE.value, TILE.value),
-        weight=descriptor(weight, HALF.value, TILE.value),
+        x=descriptor(x, [TILE.value, TILE.value]),
+        weight=descriptor(weight, [HALF.value, TILE.value]),
         K=x.shape[1],
         epilogue=epilogue,
         next_gain=next_gain,
-        output=Output(out, len(out), out.shape[1], tma=descriptor(out, TILE.value, width)),
+        output=Output(out, len(out), out.shape[1], tma=descriptor(out, [TILE.value, width])),
         GEGLU=geglu,
         GELU=gelu,
         STAGES=(SHARED_BYTES - staging) // (2 * TILE.value**2),
@@ -146,10 +147,9 @@ def _consume(
         top, left = _corner(tile, output)
         rows = top + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
         region = Region(rows, rows < output.M, left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)), output.N, None)
-        if GEGLU:
-            terms, gate_terms = load_geglu_terms(region, epilogue)
-        else:
+        if GEGLU:  # its epilogue is long; a plain one was slower with its loads up here
             terms = load_terms(region, epilogue)
+            gate_terms = load_gate_terms(region, epilogue)
         mbarrier.wait(turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
         acc = _multiply(stages, done * stages.steps, turns.index(1 - WHO))
 
@@ -157,9 +157,9 @@ def _consume(
             values, gates = acc.reshape(TILE, 2, HALF).permute(0, 2, 1).split()
             values = gl.convert_layout(values, LAYOUT, assert_trivial=True)
             gates = gl.convert_layout(gates, LAYOUT, assert_trivial=True)
-            y = rounded_for(output.pointer, apply_geglu(values, gates, region, terms, gate_terms, next_gain))
+            y = rounded_for(output.pointer, opened(gates, gate_terms, region, next_gain) * rescale(values, terms))
         else:
-            y = activated(acc, region, terms, epilogue, output.pointer, GELU)
+            y = activated(acc, region, load_terms(region, epilogue), epilogue, output.pointer, GELU)
         tma.store_wait(0)  # for this consumer's last tile to leave its buffer
         staging.index(WHO).store(y)
         hopper.fence_async_shared()

@@ -29,7 +29,6 @@ from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
 
 PER_SM = 8
-REGISTERS = 96
 MAX_ROW = 32768  # channels; a row stays in registers
 BLOCK_PIXELS = 32
 BLOCK_CHANNELS = 64
@@ -99,7 +98,7 @@ def quantize(
         quantize_rows,
         (cdiv(rows, layout.rows),),
         warps=layout.warps,
-        registers=REGISTERS,
+        registers=96,  # told that it has them, the assembler starts all the loads at once
         x=joined,
         gain=to.gain,
         out=out,
@@ -213,7 +212,13 @@ def load_joined(
 
 @jit
 def apply_silu(x: Value) -> Value:
-    return tl.fdiv(x, 1 + tl.exp(-x))
+    return tl.fdiv(x, 1 + tl.exp2(-1.4426950409 * x))
+
+
+@jit
+def rough_silu(half: Value) -> Value:
+    """That of twice `half`, in two instructions. Its error is a small part of an 8-bit step."""
+    return half + half * fast_tanh(half)
 
 
 @jit
@@ -385,8 +390,8 @@ def quantize_samples(
         ahead, inside_ahead = _load_inside(x, sample, lines, column, channels, height, width)
         if affine is not None:
             y = y * slope + offset
-        if SILU:  # of twice this; far more exact than 8 bits
-            y += y * fast_tanh(y)
+        if SILU:
+            y = rough_silu(y)
         y = tl.where(inside, y, 0.0)
         if zero is None:
             values = rounded_for(out, y * gains)

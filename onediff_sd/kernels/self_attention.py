@@ -19,7 +19,9 @@ def reference(x: Quantized, weight: Int8Weight, bias: Tensor | None, heads: int,
 
 @op(reference)
 def self_attention(x: Quantized, weight: Int8Weight, bias: Tensor | None, heads: int, scale: float | None) -> Tensor:
-    if x.dtype.itemsize == 2 and attention.suits_flash(x.device, x.shape[1], len(weight.values) // (3 * heads)):
+    batch, tokens, _ = x.shape
+    queries = (batch, heads, tokens, len(weight.values) // (3 * heads))
+    if x.dtype.itemsize == 2 and attention.suits_flash(x.device, queries, tokens):
         # Rounding to bfloat16 adds a tenth of the error that the 8-bit projection has in any case.
         projected = linear.linear(replace(x, dtype=torch.bfloat16), weight, bias)
         return attention.by_flash(*_split(values_of(projected), heads), scale, x.dtype)

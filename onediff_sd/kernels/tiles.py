@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     k: int  # bytes a step
     stages: int
     warps: int = 4
-    preload: bool = False  # has the registers to load the epilogue's terms before its loop
+    preload: bool = False  # has the registers to load the epilogue's addend before its loop
     registers: int | None = None  # a cap, so that one more program fits an SM
     splits: int = 1
 
@@ -52,21 +52,20 @@ class Gemm(NamedTuple):
 # A tile's cost alone on its SM, fixed and for 128 bytes of K; then the same for each of several that share one.
 Cost = tuple[float, float, float, float]
 HOPPER: dict[Tile, Cost] = {
-    Tile(128, 128, 32, 128, 3): (3.821, 0.515, 2.322, 0.448),
-    Tile(128, 128, 32, 64, 5): (4.2, 0.473, 2.45, 0.486),
-    Tile(128, 128, 32, 128, 5): (4.514, 0.422, 3.721, 0.458),
-    Tile(64, 128, 32, 128, 3): (2.08, 0.512, 1.581, 0.243),
-    Tile(64, 128, 32, 128, 6, preload=True): (3.405, 0.246, 2.753, 0.25),
-    Tile(128, 128, 0, 128, 3): (2.915, 0.449, 1.3, 0.375),
-    Tile(64, 64, 0, 128, 6, preload=True): (1.894, 0.168, 1.067, 0.146),
-    Tile(64, 32, 0, 128, 8, preload=True): (2.292, 0.148, 0.981, 0.118),
+    Tile(128, 128, 32, 128, 3): (4.012, 0.419, 2.585, 0.417),
+    Tile(128, 128, 32, 64, 5): (3.942, 0.459, 2.597, 0.45),
+    Tile(64, 128, 32, 128, 3): (3.205, 0.225, 1.782, 0.255),
+    Tile(128, 128, 0, 128, 3): (3.449, 0.318, 1.817, 0.337),
+    Tile(64, 64, 16, 128, 5, preload=True): (2.65, 0.178, 1.603, 0.157),
+    Tile(64, 64, 0, 128, 6, preload=True): (2.299, 0.153, 1.067, 0.213),
+    Tile(64, 32, 0, 128, 8, preload=True): (2.422, 0.128, 1.314, 0.118),
 }
 HOPPER_GEGLU: dict[Tile, Cost] = {
     Tile(128, 128, 0, 64, 4, registers=168): (6.597, 0.413, 1.324, 0.387),
     Tile(128, 128, 0, 128, 3, warps=8, registers=128): (4.835, 0.461, 1.484, 0.353),
     Tile(64, 64, 0, 128, 4): (1.894, 0.168, 0.934, 0.135),
 }
-SPLIT = (2.777, 0.928)  # the second kernel, and each million partial sums
+SPLIT = (2.133, 1.463)  # the second kernel, and each million partial sums
 
 # For other cards, until they are tuned. These fit their 99 KB of shared memory, and cost what their area suggests.
 OTHERS: dict[Tile, Cost] = {

@@ -34,7 +34,10 @@ def calls(gpu):
     x, weight = operands((128, 1280), (1280, 1280), "static", runs=1)
     # Ada's candidates are those of sm_86.
     for tile in tiles.OTHERS if gpu.capability == 89 else tiles.candidates(gpu.capability, geglu=False):
-        with mock.patch.object(tiles, "choose", return_value=tile):
+        with (
+            mock.patch.object(tiles, "choose", return_value=tile),
+            mock.patch.object(linear, "cooperates", return_value=False),
+        ):
             linear.linear(x, weight, randn(1280), randn(128, 1280))
     for tile in tiles.HOPPER_GEGLU if gpu.hopper else list(tiles.OTHERS)[:1]:
         with mock.patch.object(tiles, "choose", return_value=tile):
@@ -58,7 +61,8 @@ def calls(gpu):
     norm_rotary(randn(1, 4, 5120), weight=randn(5120), eps=1e-6, centered=True, **tables(1, 4, 128))
     filters = operands((320,), (320, 320, 3, 3), "measured", runs=1)[1]
     pixels = reference(randn(2, 64, 64, 320), filters, True, padding=1)
-    conv2d.conv2d(pixels, filters, randn(320), 1, 1, randn(2, 1, 1, 320))
+    for images in (pixels, reference(randn(4, 64, 64, 320), filters, True, padding=1)):  # one wave of tiles, and two
+        conv2d.conv2d(images, filters, randn(320), 1, 1, randn(images.shape[0], 1, 1, 320))
     merge_loras([Merge(weight.clone(), weight, [Factors(randn(1280, 4), randn(4, 1280))])])
     Checksum([randn(8)])()
     conv2d.conv2d(*operands((2, 8, 8, 1280), (640, 1280, 3, 3), "static", runs=1), randn(640), 1, 1)
@@ -93,6 +97,7 @@ def main(gpu):
             "passed": sum(kind != "constexpr" for kind, _ in variant.parameters) + 2 * sum(ranks) + 2,
             "has_a_path": b"onediff_sd/kernels" in outputs["cubin"],
             "waits": build.WAIT in outputs["ptx"],
+            "tcgen05": list(set(re.findall(r"tcgen05\.mma\S*kind::(\w+)", outputs["ptx"]))),
             "loop": "".join(loops),
         })  # fmt: skip
         return mock.Mock()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from onediff_sd.kernels import conv2d, linear
+from onediff_sd.kernels import conv2d, gemm, linear
 from onediff_sd.kernels.jit import gpu, launch
 
 
@@ -19,6 +19,7 @@ def kernels_on_poisoned_outputs(monkeypatch):
 
 @pytest.fixture(params=[90, 86], ids=["tma", "pointers"])
 def loads(request, monkeypatch):
-    """Hopper's way of loading tiles, and that of the cards before it."""
+    """Hopper's way of loading tiles, and that of the cards before it, in the kernels that are not Gluon's."""
+    monkeypatch.setattr(gemm, "has_gluon", lambda gpu: False)
     for module in (conv2d, linear):
         monkeypatch.setattr(module, "gpu_of", lambda device: gpu.Gpu(request.param, 132))

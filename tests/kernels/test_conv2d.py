@@ -26,8 +26,12 @@ def test_awkward_shapes(loads, ranges, shape, outputs):
 
 
 @pytest.mark.parametrize("ranges", [None, "static"])
-@pytest.mark.parametrize(("taps", "stride", "padding"), [((3, 3), 2, 1), ((3, 3), 2, 0), ((1, 5), 1, 2)])
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding"), [((3, 3), 2, 1), ((3, 3), 2, 0), ((1, 5), 1, 2), ((2, 2), 3, 0)]
+)
 def test_strides_and_paddings(ranges, taps, stride, padding):
+    if torch.cuda.is_available():
+        check((3, 151, 170, 32), 176, ranges, taps, stride, padding)  # more tiles than SMs
     check((2, 11, 8, 32), 48, ranges, taps, stride, padding)
 
 
@@ -81,7 +85,7 @@ def test_an_input_with_a_zero_point_is_padded_with_true_zeros(loads, monkeypatch
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("outputs", "taps", "padding"), [(3, (3, 3), 1), (4, (3, 3), 0), (1, (1, 5), 2)])
 def test_few_outputs_take_one_plain_gemm(monkeypatch, dtype, outputs, taps, padding):
-    monkeypatch.delattr("onediff_sd.kernels.conv2d.convolve")
+    monkeypatch.delattr("onediff_sd.kernels.conv2d._convolve")
     x, weight = operands((2, 9, 7, 136), (outputs, 136, *taps), None, runs=1, dtype=dtype)
     for bias in (None, randn(outputs, dtype=dtype)):
         assert_matches(conv2d(x, weight, bias, 1, padding), reference(x, weight, bias, 1, padding))

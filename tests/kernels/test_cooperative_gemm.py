@@ -1,31 +1,50 @@
 import pytest
 import torch
 
+from onediff_sd.kernels import conv2d, tiles
 from onediff_sd.kernels import linear as module
 from onediff_sd.kernels.linear import linear, reference
-from tests.kernels.common import DTYPES, ON_HOPPER, assert_matches, operands, randn
+from onediff_sd.kernels.quantize import reference as quantize
+from tests.kernels.common import ON_HOPPER, assert_matches, operands, randn
 
 pytestmark = ON_HOPPER
+every_tile = pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
 
 
 @pytest.fixture(autouse=True)
-def always_cooperative(monkeypatch):
-    monkeypatch.setattr(module, "PERSISTENT_TILES", float("inf"))
+def only_cooperative(monkeypatch):
     monkeypatch.setattr(module, "CUBLAS_ELEMENTS", float("inf"))
-    monkeypatch.setattr(module, "COOPERATIVE_TILES", (0, float("inf")))
-    monkeypatch.delattr(module, "launch_gemm")
+    for op in (module, conv2d):
+        monkeypatch.setattr(op, "cooperates", lambda *_: True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("ranges", [None, "measured"])
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 16, 16), (131, 208, 1040), (4300, 1200, 96)])
-def test_awkward_shapes(rows, columns, depth, ranges, dtype):
-    x, weight = operands((2, rows, depth), (columns, depth), ranges, runs=2 * rows, dtype=dtype)
-    bias = randn(columns, dtype=dtype)
-    residual = randn(2, rows, 2 * columns, dtype=dtype)[..., columns:] / 4
-    gate = randn(2, 1, columns, dtype=dtype) / 4
-    for options in ({}, {"gelu": True}, {"residual": residual}, {"residual": residual, "gate": gate}):
-        assert_matches(linear(x, weight, bias, **options), reference(x, weight, bias, **options))
+@every_tile
+@pytest.mark.parametrize(("ranges", "splits"), [(None, 1), ("measured", 1), ("measured", 3)])
+def test_awkward_shapes(tile, ranges, splits):
+    for rows, columns, depth in [(1, 16, 16), (131, 208, 1168)]:
+        x, weight = operands((2, rows, depth), (columns, depth), ranges, runs=2 * rows)
+        arguments = (x, weight, randn(columns), randn(2, rows, 2 * columns)[..., columns:] / 4)
+        with tiles.choosing(lambda *_: tile._replace(splits=splits)):
+            assert_matches(linear(*arguments), reference(*arguments))
+
+
+def test_gelu_and_a_gate_in_bfloat16():
+    x, weight = operands((2, 131, 96), (208, 96), "measured", runs=262, dtype=torch.bfloat16)
+    gated = {"residual": randn(2, 131, 208, dtype=x.dtype), "gate": randn(2, 1, 208, dtype=x.dtype)}
+    for options in ({}, {"gelu": True}, gated):
+        assert_matches(linear(x, weight, None, **options), reference(x, weight, None, **options))
+
+
+@every_tile
+@pytest.mark.parametrize(("ranges", "splits"), [(None, 2), ("measured", 1)])
+def test_a_convolution(tile, ranges, splits):
+    _, weight = operands((80,), (176, 80, 3, 3), ranges, runs=1)
+    for shape in [(1, 1, 1, 80), (3, 9, 17, 80), (5, 4, 4, 80)]:
+        x = quantize(randn(*shape), weight, per_sample=True, padding=1) if ranges else randn(*shape)
+        for added in ({"shift": randn(shape[0], 1, 1, 176) / 4}, {"residual": randn(*shape[:3], 176) / 4}):
+            with tiles.choosing(lambda *_: tile._replace(splits=splits)):
+                actual = conv2d.conv2d(x, weight, None, 1, 1, **added)
+            assert_matches(actual, conv2d.reference(x, weight, None, 1, 1, **added))
 
 
 @pytest.mark.parametrize("depth", [128, 1280, 5120])

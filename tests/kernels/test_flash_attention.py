@@ -12,6 +12,7 @@ pytestmark = ON_HOPPER
 @pytest.fixture(autouse=True)
 def never_sdpa(monkeypatch):
     monkeypatch.setattr(module, "reference", None)
+    monkeypatch.setattr(module, "FLASH_QUERIES", 0)
 
 
 def assert_is_attention(actual, q, k, v, scale=None):

@@ -19,14 +19,13 @@ from triton.runtime.cache import CacheManager, get_cache_manager
 
 from onediff_sd.kernels.jit.driver import Binary
 from onediff_sd.kernels.jit.main_loop import drop_barriers, overlap_steps
+from onediff_sd.kernels.jit.prologue import WAIT, with_prologue
 from onediff_sd.kernels.jit.variant import Kernel, Variant, groups_of, parameters_of, toolchain
 from onediff_sd.utils.types import JsonObject
 
 CACHED = "binary.json"
 # These name our source files by their folder, which a graph file must not carry.
 DEBUG_INFO = re.compile(r"^\s*\.(loc|file)\s[^\n]*\n|^\s*\.section\s+\.debug_\w+\s*\{.*?\}\s*?\n", re.M | re.S)
-ENTRY = re.compile(r"^// %bb\.0:.*\n", re.M)  # of a kernel's first instruction
-WAIT = "griddepcontrol.wait;"
 
 _builders = ThreadPoolExecutor(min(32, os.cpu_count() or 1), "onediff_sd-build")
 # Triton's front end is Python, so threads would only slow each other, and it swaps warning filters.
@@ -85,8 +84,8 @@ def lower(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Iterator[Lo
             code = _with_overlapped_steps(code, context)
         if name == "ptx":
             code = DEBUG_INFO.sub("", drop_barriers(code) if rewrite else code)
-            if variant.capability == 90 and WAIT not in code:
-                code = ENTRY.sub(rf"\g<0>\t{WAIT}\n", code)
+            if variant.capability == 90:
+                code = with_prologue(code)
         lowered.outputs[name] = code
     yield lowered
 

@@ -93,6 +93,8 @@ def _tensor_map(descriptor: TensorDescriptor, swizzle: int, columns: int) -> Any
     """The 128 aligned bytes that tell TMA a tensor's address, shape and block."""
     rank = len(descriptor.shape)
     size = descriptor.base.element_size()
+    steps = getattr(descriptor, "steps", [1] * rank)[::-1]  # from `launch.stepping`
+    block = [columns, *descriptor.block_shape[-2::-1]]
     room = ctypes.create_string_buffer(256)
     tensor_map = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 128)
     _call(
@@ -103,8 +105,8 @@ def _tensor_map(descriptor: TensorDescriptor, swizzle: int, columns: int) -> Any
         c_void_p(descriptor.base.data_ptr()),
         (c_uint64 * rank)(*descriptor.shape[::-1]),
         (c_uint64 * rank)(*(stride * size for stride in descriptor.strides[-2::-1])),
-        (c_uint * rank)(columns, *descriptor.block_shape[-2::-1]),
-        (c_uint * rank)(*[1] * rank),
+        (c_uint * rank)(*(side * step for side, step in zip(block, steps))),
+        (c_uint * rank)(*steps),
         0,  # not interleaved
         swizzle,
         L2_PROMOTION_128B,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,11 +22,11 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
-def descriptor(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """For blocks of its last two axes."""
+def descriptor(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
+    """`block` is of its last axes."""
     size = x.element_size()
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=min(128, columns * size), element_bitwidth=8 * size, rank=x.ndim)
-    return TensorDescriptor(x, list(x.shape), tma_strides(x), [*[1] * (x.ndim - 2), rows, columns], layout)
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=min(128, block[-1] * size), element_bitwidth=8 * size, rank=x.ndim)
+    return TensorDescriptor(x, list(x.shape), tma_strides(x), [*[1] * (x.ndim - len(block)), *block], layout)
 
 
 @gluon.jit
@@ -55,11 +56,20 @@ def new_ring(STAGES: gl.constexpr, READERS: gl.constexpr) -> Value:
 
 
 @gluon.jit
+def stage_of(ring: Ring, step: Value) -> Value:
+    return (gl.cast(step, gl.uint32) % ring.full.shape[0]).to(gl.int32)  # unsigned, it takes fewer instructions
+
+
+@gluon.jit
+def _phase(ring: Ring, step: Value) -> Value:
+    return (gl.cast(step, gl.uint32) // ring.full.shape[0] % 2).to(gl.int32)
+
+
+@gluon.jit
 def claim(ring: Ring, step: Value, BYTES: gl.constexpr) -> Value:
     """The producer waits for a step's stage. Returns it, and the barrier for the copies into it."""
-    STAGES: gl.constexpr = ring.full.shape[0]
-    stage = step % STAGES
-    mbarrier.wait(ring.empty.index(stage), ((step // STAGES) & 1) ^ 1)
+    stage = stage_of(ring, step)
+    mbarrier.wait(ring.empty.index(stage), _phase(ring, step) ^ 1)
     mbarrier.expect(ring.full.index(stage), BYTES)
     return stage, ring.full.index(stage)
 
@@ -67,14 +77,14 @@ def claim(ring: Ring, step: Value, BYTES: gl.constexpr) -> Value:
 @gluon.jit
 def acquire(ring: Ring, step: Value) -> Value:
     """A consumer waits for a step's copies. Returns their stage."""
-    STAGES: gl.constexpr = ring.full.shape[0]
-    mbarrier.wait(ring.full.index(step % STAGES), (step // STAGES) & 1)
-    return step % STAGES
+    stage = stage_of(ring, step)
+    mbarrier.wait(ring.full.index(stage), _phase(ring, step))
+    return stage
 
 
 @gluon.jit
 def release(ring: Ring, step: Value, pred: Value = True) -> None:
-    mbarrier.arrive(ring.empty.index(step % ring.empty.shape[0]), pred=pred)
+    mbarrier.arrive(ring.empty.index(stage_of(ring, step)), pred=pred)
 
 
 @gluon.jit

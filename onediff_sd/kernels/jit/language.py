@@ -62,8 +62,8 @@ def from_here(x: Value) -> Value:
     Triton moves a block between threads as soon as it is loaded, so loads would run one after another.
     """
     if ON_GPU and x.numel >= 128:  # a smaller one is loaded by the threads that need it
-        REGISTERS: tl.constexpr = "=h,0" if x.dtype.primitive_bitwidth == 16 else "=r,0"
-        x = tl.inline_asm_elementwise("", REGISTERS, [x], x.dtype, is_pure=False, pack=1)
+        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        x = tl.inline_asm_elementwise("", "=r,0", [x], x.dtype, is_pure=False, pack=PACK)
     return x
 
 

@@ -193,3 +193,9 @@ def tma_descriptor(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
 def tma_strides(x: Tensor) -> list[int]:
     """An axis of size one may come with a stride that TMA would refuse, so it is given another."""
     return [*(stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride())), 1]
+
+
+def stepping(images: TensorDescriptor, stride: int) -> TensorDescriptor:
+    """Has a patch take every `stride`th line and column. Only our launcher knows of this, not the interpreter."""
+    images.steps = [1, stride, stride, 1]
+    return images

@@ -95,13 +95,12 @@ def specialize(parameter: Parameter, value: Any) -> tuple[str, Any]:
         return "i32" if value < 2**31 else "i64", parameter.is_specialized and value % 16 == 0
     if isinstance(value, float):
         return "fp32", False
-    if not isinstance(value, TensorDescriptor):  # Gluon's, which names its layout in shared memory
-        return f"tensordesc<{ELEMENTS[value.base.dtype]}{value.block_shape},{value.layout!r}>", False
     # A block lands in shared memory as a matrix whatever its shape. Told so, Triton hands it to
     # the tensor cores from there; told of a patch, it would reshape it through registers.
     *rows, columns = value.block_shape
     block = [1] * (len(rows) - 1) + [math.prod(rows), columns]
-    return f"tensordesc<{ELEMENTS[value.base.dtype]}{block}>", False
+    layout = "" if isinstance(value, TensorDescriptor) else f",{value.layout!r}"  # Gluon's names it
+    return f"tensordesc<{ELEMENTS[value.base.dtype]}{block}{layout}>", False
 
 
 @functools.cache

@@ -10,19 +10,21 @@ import pytest
 import onediff_sd.kernels
 from onediff_sd.kernels.jit.gpu import GLUON_RELEASES, triton_release
 
-SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227}
-GLUON = {"linear_persistent", "linear_cooperative", "flash_attention"}
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
+GLUON = {"linear_persistent", "cooperative_gemm", "flash_attention"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)
 def test_every_kernel_compiles_for(capability):
+    if capability == 100 and triton_release() in ("3.6", "3.7"):
+        pytest.skip("before 3.8, Triton gives int8 to the old tensor cores there")
     command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
     compiled = json.loads(done.stdout)
 
     sources = "".join(path.read_text() for path in Path(onediff_sd.kernels.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"\blaunch(?:_gemm)?\(\s*(\w+),", sources)) - {"kernel"}
-    launched -= set() if capability == 90 else {"fold_taps", "project_and_attend"}
+    launched -= set() if capability == 90 else {"project_and_attend"}
     launched -= set() if capability == 90 and triton_release() in GLUON_RELEASES else GLUON
     assert {kernel["kernel"] for kernel in compiled} == launched
     for kernel in compiled:
@@ -31,8 +33,11 @@ def test_every_kernel_compiles_for(capability):
         assert not kernel["has_a_path"]
         assert kernel["waits"] == (capability == 90)
 
-    for gemm in (kernel for kernel in compiled if kernel["kernel"].endswith("_gemm")):
+    for gemm in (kernel for kernel in compiled if kernel["kernel"] in ("linear_gemm", "conv2d_gemm")):
         loop = gemm["loop"]
+        if capability == 100:
+            assert gemm["tcgen05"] in ([["i8"]] if gemm["int8"] else [["f16"], ["f8f6f4"]])
+            continue
         assert bool(re.search(r"mma.*\.s32\.s8\.s8", loop)) == gemm["int8"]
         if capability == 90:
             assert "cp.async.bulk" in loop

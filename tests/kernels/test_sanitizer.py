@@ -1,0 +1,45 @@
+"""The Gluon kernels under NVIDIA's compute-sanitizer. Run as a script, this file makes their calls."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from onediff_sd.kernels import attention, conv2d, linear
+from onediff_sd.kernels.jit import launch
+from onediff_sd.kernels.quantize import reference as quantize
+from tests.kernels.common import ON_HOPPER, operands, randn
+
+pytestmark = [*ON_HOPPER, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")]
+KERNELS = {"cooperative_gemm", "linear_persistent", "flash_attention"}
+
+
+def calls():
+    x, weight = operands((131, 1168), (208, 1168), "measured", runs=131)
+    linear.linear(x, weight, randn(208), randn(131, 208))
+    linear.linear(*operands((2100, 528), (3104, 528), "measured", runs=2100), randn(3104), geglu=True)
+    _, filters = operands((80,), (176, 80, 3, 3), "measured", runs=1)
+    conv2d.conv2d(quantize(randn(3, 9, 17, 80), filters, per_sample=True, padding=1), filters, randn(176), 1, 1)
+    q, k, v = randn(3, 1, 70, 300, 40, dtype=torch.bfloat16)
+    k[0, 0, 0] *= 500  # so that one head's sums overflow
+    attention.by_flash(q, k, v, None, torch.float16)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_it_finds_nothing(tool):
+    ours = [f"--kernel-name=kernel_name={kernel}" for kernel in KERNELS]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours, sys.executable, "-m", __name__]
+    uncached = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor's bounds are known
+    done = subprocess.run(command, env=uncached, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-1000:]
+
+
+if __name__ == "__main__":
+    with launch.precompile() as precompilation:
+        calls()
+    assert {variant.kernel for variant in precompilation.used} >= KERNELS
+    calls()
+    torch.cuda.synchronize()
