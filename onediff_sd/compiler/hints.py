@@ -68,6 +68,11 @@ class Hints:
         """Whether the module raises it to stop at its user's wish, which says nothing about capturing it."""
         return False
 
+    @staticmethod
+    def quicker_members(kind: type) -> dict[str, object]:
+        """What the compiled subclass of `kind` overrides besides `forward`, with the same results."""
+        return {}
+
     def prepare(self, module: nn.Module, arguments: Kwargs, device: torch.device | None) -> float:
         """Bring a call's arguments into one form, in place. Returns the factor on the adapters' strength."""
         return 1.0

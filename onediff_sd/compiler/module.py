@@ -202,7 +202,7 @@ def compile_module(
         return module
     plain = uncompiled(module)
     kind: Any = type(plain)
-    compiled = object.__new__(_compiled_class(kind))
+    compiled = object.__new__(_compiled_class(kind, hints.quicker_members))
     object.__setattr__(compiled, "__dict__", plain.__dict__)
     object.__setattr__(compiled, "_compiled", Compiled(plain, Compiler(options, hints, chosen(options))))
     _reclaim_forward(compiled)
@@ -239,13 +239,13 @@ def _reclaim_forward(compiled: Any) -> bool:
 
 
 @functools.cache
-def _compiled_class(kind: Any) -> Any:
+def _compiled_class(kind: Any, quicker_members: Callable[[type], dict[str, object]]) -> Any:
     @functools.wraps(kind.forward)  # pipelines read its signature
     def forward(self: CompiledModule, *args: object, **kwargs: object) -> object:
         return self._compiled.forward(args, kwargs)
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    members = {"__slots__": ("_compiled",), "forward": forward, "uncompiled_class": kind}
+    members = {"__slots__": ("_compiled",), "forward": forward, "uncompiled_class": kind} | quicker_members(kind)
     # `from_pipe` compares a component's exact class with the one it expects.
     alike: dict[str, Any] = {
         "__eq__": lambda cls, other: other is cls or other is kind,

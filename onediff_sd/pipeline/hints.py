@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from onediff_sd.compiler.adapters import Unwrapped
 from onediff_sd.compiler.hints import Hints, Obstacle, Size
 from onediff_sd.pipeline import peft_layers
+from onediff_sd.pipeline.quick_properties import quick_properties
 from onediff_sd.utils.types import Kwargs
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
@@ -80,6 +81,8 @@ def serve_any_size(unet: Any) -> None:
 
 
 class DiffusersHints(Hints):
+    quicker_members = staticmethod(quick_properties)
+
     def ignored(self, owner: object) -> frozenset[str]:
         if isinstance(owner, types.ModuleType):
             return frozenset({"USE_PEFT_BACKEND"})  # a graph has no adapters, so it serves with PEFT or without

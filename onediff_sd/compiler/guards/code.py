@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from itertools import chain
-from operator import attrgetter, is_
+from operator import is_
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -315,21 +315,23 @@ class _Snapshot:
             [read for read in reads if not _versioned_dict(read[0])],
         )
         self._values = self._present_values()
-        self._objects = list(self._present_objects())
+        self._objects = self._present_objects()
 
     def holds(self) -> bool:
         versions = list(map(dict_version, self._dicts))
         if not (self._unversioned if versions == self._versions else self._all).hold():
             return False
         self._versions = versions
-        return self._present_values() == self._values and all(map(is_, self._present_objects(), self._objects))
+        objects = self._present_objects()
+        are_same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
+        return are_same and self._present_values() == self._values
 
     def _present_values(self) -> list[object]:
         return [*map(np.ndarray.tobytes, self.arrays), *map(os.environ.get, self.variables)]
 
-    def _present_objects(self) -> Iterable[object]:
-        parts = map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions)
-        return chain(map(cell_contents, self.cells), chain.from_iterable(parts))
+    def _present_objects(self) -> list[object]:
+        # Functions refer to their code and defaults. Reading those by name would call filelock's audit hook for each.
+        return [*map(cell_contents, self.cells), *gc.get_referents(*self.functions)]
 
 
 class _Contents:
