@@ -52,6 +52,27 @@ def test_a_controlnets_prelude_embeds_its_image():
     assert "controlnet_cond_embedding.conv_in.weight" in weights
 
 
+class Layers(torch.nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.between = between
+        self.first = torch.nn.Linear(8, 8)
+        self.second = torch.nn.Linear(8, 8)
+
+    def forward(self, sample, encoder_hidden_states):
+        return self.second(self.between(self.first(encoder_hidden_states).tanh(), sample))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda y, sample: y * sample, lambda y, sample: y.mul_(sample), lambda y, _: y * torch.rand_like(y)],
+    ids=["another input", "a write", "noise"],
+)
+def test_a_prelude_ends_at_what_changes_from_step_to_step(between):
+    arguments = {"sample": torch.randn(2, 8), "encoder_hidden_states": torch.randn(2, 8)}
+    assert prelude_of(Layers(between), arguments) == ({"encoder_hidden_states"}, {"first.weight", "first.bias"})
+
+
 def test_a_token_lasts_only_while_nothing_can_have_changed():
     module = torch.nn.Identity()
     x = torch.ones(2)
