@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onediff_sd.backends.arena import Arena
 from onediff_sd.backends.interface import Executable
 from onediff_sd.errors import notice_once
 from onediff_sd.utils.gc import collector_paused
@@ -51,7 +50,6 @@ class Recording:
     outputs: list[object]
     pool: Hashable
     device: torch.device
-    memory: Tensor | None  # of its arena
     prelude: Prelude | None
     serial: int = field(default_factory=_serials.__next__)
 
@@ -187,32 +185,21 @@ class CudaGraphs:
             hosts = [held for held in self.recordings.values() if held.size >= _size(inputs)]
         pool: Any = hosts[0].pool if hosts else None
         buffers = shared
-        memory = None
         with _recording:
-            # That allocator has no pools, and cannot give back what a capture leaves allocated.
+            # That allocator cannot give back what a capture leaves allocated, so the outputs' buffers are made first.
             if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
                 buffers = shared or SharedMemory()
-                held, size = _warm_up(executable, fixed, inputs, buffers)  # noqa: RUF059 (it keeps the buffers alive)
-                memory = self._arena_memory(size, executable.device)
+                held = buffers.holding(_warm_up(executable, fixed, inputs), "output")  # noqa: F841 (keeps them alive)
 
             def run() -> list[object]:
-                with contextlib.nullcontext() if memory is None else Arena(memory):
-                    outputs = executable(fixed, inputs)
+                outputs = executable(fixed, inputs)
                 return buffers.holding(outputs, "output") if buffers else outputs
 
             prelude, graph, outputs = _capture(run, pool, executable.device, split=buffers is None)
-        recording = Recording(graph, inputs, outputs, graph.pool(), executable.device, memory, prelude)
+        recording = Recording(graph, inputs, outputs, graph.pool(), executable.device, prelude)
         if shared:
             shared.recordings.add(recording)
         return recording
-
-    def _arena_memory(self, size: int, device: torch.device) -> Tensor:
-        """Another recording's, if that is large enough. Otherwise ours go, to be recorded again in the new memory."""
-        for held in list(self._shared.recordings if self._shared else self.recordings.values()):
-            if held.memory is not None and held.device == device and held.memory.nbytes >= size:
-                return held.memory
-        self.recordings.clear()
-        return torch.empty(size, dtype=torch.uint8, device=device)
 
     def _drop(self, key: Key) -> None:
         dropped = self.recordings.pop(key)
@@ -252,17 +239,14 @@ def _capture(
     return prelude, graph, outputs
 
 
-def _warm_up(
-    executable: Executable, fixed: list[object], inputs: list[Tensor], buffers: SharedMemory
-) -> tuple[list[object], int]:
-    """The outputs' buffers, and the size of an arena. It runs on the recording's stream, for cuBLAS's workspace."""
+def _warm_up(executable: Executable, fixed: list[object], inputs: list[Tensor]) -> list[object]:
+    """A run on the recording's stream, which gets its own cuBLAS workspace at its first."""
     stream = side_stream(executable.device)
     stream.wait_stream(torch.cuda.current_stream())
-    measuring = Arena(torch.empty(0, device=executable.device))
-    with executable.keeping_generators(), torch.cuda.stream(stream), measuring:
+    with executable.keeping_generators(), torch.cuda.stream(stream):
         outputs = executable(fixed, inputs)
     stream.synchronize()
-    return buffers.holding(outputs, "output"), measuring.size
+    return outputs
 
 
 def _can_record(executable: Executable) -> bool:
