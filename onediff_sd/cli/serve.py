@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onediff_sd.generation.model_options import ModelOptions
     from onediff_sd.serve.app import Workers
 
-PACKAGES = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
+PACKAGES = ("fastapi", "prometheus_client", "pybase64", "python_multipart", "uvicorn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

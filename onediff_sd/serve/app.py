@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -9,7 +10,6 @@ from typing import Any, Protocol
 import prometheus_client
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -115,15 +115,13 @@ class Api:
                 raise body.missing("image")
             reply = await _while_connected(http, asyncio.create_task(workers.generate(parsed)), limits.max_seconds)
         self._metrics.record(reply, time.perf_counter() - accepted_at)
-        return _json(
-            {
-                "created": int(time.time()),
-                "model": self._config.model_name,
-                "size": reply.size,
-                "output_format": parsed.output_format,
-                "data": [{"b64_json": image.b64_json, "seed": seed} for image, seed in zip(reply.images, reply.seeds)],
-            }
-        )
+        fields = {
+            "created": int(time.time()),
+            "model": self._config.model_name,
+            "size": reply.size,
+            "output_format": parsed.output_format,
+        }
+        return _json_with_images(fields, reply)
 
     @contextlib.contextmanager
     def _place_in_queue(self, places: int) -> Iterator[None]:
@@ -164,5 +162,13 @@ def _error_response(error: ApiError) -> Response:
 
 
 def _json(contents: object, status: int = 200) -> Response:
-    """With pydantic's encoder, which takes bytes and is quick on megabytes of base64."""
-    return Response(to_json(contents), status, ERROR_HEADERS.get(status), media_type="application/json")
+    return Response(json.dumps(contents), status, ERROR_HEADERS.get(status), media_type="application/json")
+
+
+def _json_with_images(fields: dict[str, object], reply: Reply) -> Response:
+    """Base64 needs no escaping, and an encoder would take milliseconds to find that out."""
+    parts = [json.dumps(fields).removesuffix("}").encode(), b', "data": [']
+    for image, seed in zip(reply.images, reply.seeds):
+        parts += [b'{"seed": %d, "b64_json": "' % seed, image.b64_json, b'"}', b", "]
+    parts[-1] = b"]}"
+    return Response(b"".join(parts), media_type="application/json")

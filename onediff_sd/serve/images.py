@@ -1,10 +1,10 @@
 """Images on their way in and out. None of this runs on the GPU's thread."""
 
-import base64
 import dataclasses
 import io
 from collections.abc import Callable
 
+import pybase64
 from PIL import Image, ImageOps
 from transformers import BaseImageProcessor
 
@@ -68,10 +68,10 @@ def fitted_to_encoder(image: Image.Image, processor: BaseImageProcessor) -> Imag
 def to_base64(image: Image.Image, output_format: str, quality: int) -> bytes:
     """Without the text fields that `generate` writes, since they hold the prompt."""
     if output_format == "jpeg":
-        return base64.b64encode(jpeg.encode(image, quality))
+        return pybase64.b64encode(jpeg.encode(image, quality))
     file = io.BytesIO()
     image.save(file, output_format, quality=quality, compress_level=1)  # PNG's quickest
-    return base64.b64encode(file.getbuffer())
+    return pybase64.b64encode(file.getbuffer())
 
 
 def _decode(name: str, contents: bytes, max_pixels: int) -> Image.Image:
