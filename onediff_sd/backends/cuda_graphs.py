@@ -52,6 +52,8 @@ class Recording:
     device: torch.device
     prelude: Prelude | None
     serial: int = field(default_factory=_serials.__next__)
+    thread: threading.Thread = field(default_factory=threading.current_thread)  # that made it
+    replays: int = 0
 
     @property
     def size(self) -> int:
@@ -111,7 +113,9 @@ class CudaGraphs:
         self._shared = shared
         self._output_format = torch.preserve_format if any_layout else torch.contiguous_format
         self._moving = False  # whether the weights have ever moved from under a recording
-        self._seen: set[Key] = set()  # since they last did
+        # The shapes seen since they last did, and those that repaid a recording before. They go by thread,
+        # since each must have run a graph once to have the cuBLAS and cuDNN handles that recording it needs.
+        self._seen: set[tuple[Key, threading.Thread]] = set()
 
     def run(
         self,
@@ -153,6 +157,7 @@ class CudaGraphs:
             prelude.graph.replay()
             prelude.token = token
         recording.graph.replay()
+        recording.replays += 1
 
     def _owned(self, outputs: list[object]) -> list[object]:
         return [x.clone(memory_format=self._output_format) if isinstance(x, Tensor) else x for x in outputs]
@@ -162,16 +167,17 @@ class CudaGraphs:
 
     def clear(self) -> None:
         self._moving |= bool(self.recordings)
+        self._seen = {(key, held.thread) for key, held in self.recordings.items() if held.replays > 1}
         self.recordings.clear()
-        self._seen.clear()
 
     def _would_be_in_vain(self, key: Key) -> bool:
         """Offloaded weights move for every image, so a shape must come a second time to be recorded."""
-        if not self._moving or key in self._seen:
+        sighting = (key, threading.current_thread())
+        if not self._moving or sighting in self._seen:
             return False
         if len(self._seen) >= MAX_SEEN:
             self._seen.clear()
-        self._seen.add(key)
+        self._seen.add(sighting)
         return True
 
     @collector_paused()  # freeing a dropped model's CUDA graph in the middle of this one would spoil it

@@ -1,11 +1,14 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import onediff_sd as od
+from onediff_sd.backends import cuda_graphs
 from onediff_sd.bench.architectures import step_arguments
 from tests import models
 from tests.cli.common import ROOT
@@ -60,3 +63,27 @@ def test_a_controlnets_residuals_reach_the_unet_without_a_transpose(device):
     inputs = [down[0]] * len(program.input_types)
     kept = {path for path, x in zip(program.input_types, program.executable.laid_out(inputs)) if x is down[0]}
     assert {path for path in program.input_types if "residual" in path} <= kept
+
+
+def test_after_a_move_only_what_repaid_its_recording_is_recorded_at_once(monkeypatch):
+    def record(self, executable, fixed, inputs):
+        return cuda_graphs.Recording(mock.Mock(), [], [], None, torch.device("cpu"), None, None)
+
+    def run(executable, times):
+        """How often it ran without a CUDA graph."""
+        executable.reset_mock()
+        for _ in range(times):
+            graphs.run(executable, [], (), [], limit=9)
+        return executable.call_count
+
+    monkeypatch.setattr(cuda_graphs, "_can_record", lambda executable: True)
+    monkeypatch.setattr(cuda_graphs.CudaGraphs, "_record", record)
+    graphs = cuda_graphs.CudaGraphs()
+    denoiser, decoder = (mock.Mock(return_value=[], laid_out=list) for _ in range(2))
+    assert (run(denoiser, 3), run(decoder, 1)) == (0, 0)
+    for _ in range(2):
+        graphs.clear()
+        assert (run(denoiser, 3), run(decoder, 1)) == (0, 1)
+    graphs.clear()
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(run, denoiser, 3).result() == 1
