@@ -53,7 +53,7 @@ def read_tensors(
 
 @contextlib.contextmanager
 def reading_ahead(paths: Iterable[Path], device: torch.device) -> Iterator[None]:
-    """Another thread starts the device and reads these files for `read_tensors`. Leaving drops what was not taken."""
+    """Another thread reads these files for `read_tensors`. Leaving drops what was not taken."""
     left = threading.Event()
 
     def read(path: Path) -> Bytes:
@@ -66,7 +66,6 @@ def reading_ahead(paths: Iterable[Path], device: torch.device) -> Iterator[None]
 
     keys = [(path.resolve(), device) for path in paths]
     with ThreadPoolExecutor(1, "onediff_sd-read") as reader:
-        reader.submit(lambda: torch.zeros(1, device=device))
         for key in keys:
             _read_ahead[key] = reader.submit(read, key[0])
         try:

@@ -4,8 +4,9 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
-from onediff_sd.cli import main
+from onediff_sd.cli import main, starting
 from onediff_sd.pipeline import tensor_files
 from tests.cli.common import pixels
 
@@ -38,7 +39,7 @@ def test_a_packed_model_is_read_once_and_beside_the_imports(readers, tmp_path, d
     assert gc.isenabled()
     assert gc.get_freeze_count() == 0
 
-    monkeypatch.setattr("onediff_sd.cli.starting.PACKED_FILES", ())
+    monkeypatch.setattr(starting, "PACKED_FILES", ())
     assert generate(PACKED, tmp_path / "in_turn.png", f"--device={device}") == 0
     assert readers[1:] == [threading.current_thread()]
     assert (pixels(tmp_path / "ahead.png") == pixels(tmp_path / "in_turn.png")).all()
@@ -51,3 +52,11 @@ def test_a_fault_that_the_other_thread_meets_is_told_as_usual(tmp_path, capsys):
     assert generate(model, tmp_path / "a.png") == 1
     assert "error: Cannot load the packed unet" in capsys.readouterr().err
     assert not tensor_files._read_ahead
+
+
+def test_loading_the_libraries_works_and_draws_no_random_numbers(device):
+    """Nobody asks its thread for the result, so a fault in it would only make the start slower."""
+    generators = torch.cuda if device.type == "cuda" else torch
+    before = generators.get_rng_state()
+    starting._load_libraries(device)
+    assert torch.equal(generators.get_rng_state(), before)
