@@ -2,7 +2,7 @@
 
 Softmax only subtracts a row's highest score to stay in range, and bfloat16 has float32's range. So the first block
 of keys fixes what is subtracted, and the main loop finds no maximum and rescales nothing. If a sum overflows all
-the same, its rows are done again in the usual way.
+the same, its unit is done again at the end, in the usual way.
 
 A unit of work is 64 queries of one head. Each program has an equal run of units, and takes them in rounds: one for
 each consumer warpgroup, all of one head, so that they share the keys and values that the producer warp loads.
@@ -18,7 +18,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -29,7 +28,6 @@ from onediff_sd.kernels.jit.hopper import (
     Ring,
     acquire,
     as_operand,
-    barriers,
     buffers,
     claim,
     descriptor,
@@ -51,6 +49,7 @@ STAGES = gl.constexpr(4)
 HEADROOM = gl.constexpr(40.0)
 MAX_SUM = gl.constexpr(2.0**90)
 FIRST_TURN = gl.constexpr(10)  # a named barrier that Triton leaves free
+ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # the layout of one number in a warpgroup
 
 
 class Operands(NamedTuple):
@@ -97,7 +96,7 @@ class Shared(NamedTuple):
     key: Value
     value: Value
     ring: Ring
-    fetched: Value  # a barrier for each consumer's own loads
+    overflows: Value  # for each consumer, a mask of the units' `_bit`
 
 
 class Round(NamedTuple):
@@ -127,7 +126,7 @@ def _round(unit: Value, end: Value, sizes: Sizes, CONSUMERS: gl.constexpr) -> Ro
 @gluon.jit
 def _produce(operands: Operands, shared: Shared, sizes: Sizes) -> None:
     query, key, value = operands
-    CONSUMERS: gl.constexpr = shared.fetched.shape[0]
+    CONSUMERS: gl.constexpr = shared.overflows.shape[0]
     blocks = gl.cdiv(sizes.keys, BLOCK)
     unit, end = _own_units(sizes)
     rounds = 0
@@ -181,7 +180,7 @@ def _by_row(x: Value, acc: Value) -> Value:
 def _attend(
     q: Value, shared: Shared, first: Value, consumers: Value, sizes: Sizes, scale: Value, WHO: gl.constexpr
 ) -> Value:
-    """One unit, from the ring's step `first` on. Returns the result, and the highest of its sums."""
+    """One unit, from the ring's step `first` on. Returns the result, and its rows' sums."""
     WIDTH: gl.constexpr = q.shape[1]
     blocks = gl.cdiv(sizes.keys, BLOCK)
     ragged = matrix(shared.key, acquire(shared.ring, first))
@@ -215,79 +214,48 @@ def _attend(
     acc = warpgroup_mma(p, matrix(shared.value, stage_of(shared.ring, first + blocks - 1)), acc)
     release(shared.ring, first + blocks - 1)
     total = gl.sum(sums, 1)
-    return acc * _by_row(1 / total, acc), gl.max(total, 0)
+    return acc * _by_row(1 / total, acc), total
 
 
 @gluon.jit
-def _fetch(source: Value, token: Value, now: Round, room: Value, barrier: Value, count: Value) -> None:
-    """`count` loads have used the barrier before."""
-    sync_threads()  # all have read what was there
-    mbarrier.expect(barrier, source.block_type.nbytes)
-    tma_load(source, [now.sample, now.head, token, 0], barrier, room)
-    mbarrier.wait(barrier, count & 1)
+def _bit(unit: Value) -> Value:
+    """Units that share one are all done again."""
+    return 1 << (unit % 31)
 
 
 @gluon.jit
-def _attend_rescaling(
-    operands: Operands, shared: Shared, own: Value, now: Round, sizes: Sizes, scale: Value, WHO: gl.constexpr
-) -> Value:
-    """With a running maximum. The ring has moved on, so all three operands come in turn through the queries' buffer.
-
-    The queries come anew for each step. Kept in registers, they are overwritten by the code that ptxas 12.8 makes.
-    """
-    room = shared.query.index(own)
-    block = matrix(shared.query, own)
-    barrier = shared.fetched.index(WHO)
-    WIDTH: gl.constexpr = block.shape[1]
-    peak = gl.full([BLOCK], -1e38, gl.float32, gl.SliceLayout(1, sums_layout(BLOCK, block.dtype)))
-    total = gl.zeros_like(peak)
-    acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, block.dtype))
-    blocks = gl.cdiv(sizes.keys, BLOCK)
-    for step in range(blocks):
-        _fetch(operands.query, now.top + WHO * BLOCK, now, room, barrier, 3 * step)
-        q = block.load(gl.DotOperandLayout(0, sums_layout(BLOCK, block.dtype), 2))
-        _fetch(operands.key, step * BLOCK, now, room, barrier, 3 * step + 1)
-        scores = _masked_scores(q, block, sizes.keys - step * BLOCK, scale)
-        higher = gl.maximum(peak, gl.max(scores, 1))
-        fade = gl.exp2(peak - higher)
-        peak = higher
-        weights = gl.exp2(scores - peak[:, None])
-        total = total * fade + gl.sum(weights, 1)
-        p = as_operand(weights.to(block.dtype), WIDTH)
-        _fetch(operands.value, step * BLOCK, now, room, barrier, 3 * step + 2)
-        acc = warpgroup_mma(p, block, acc * _by_row(fade, acc))
-    sync_threads()
-    mbarrier.arrive(barrier, pred=blocks % 2 == 1)  # back to its first phase
-    return acc * _by_row(1 / total, acc)
+def _note_overflow(mask: Value, unit: Value) -> None:
+    mask.store(mask.load(ONE) | _bit(unit))
+    # What is to be written over must have arrived, and not only have left its buffer.
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r,r", [unit], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def _consume(
-    operands: Operands,
-    out: Value,
-    shared: Shared,
-    sizes: Sizes,
-    scale: Value,
-    HALF: gl.constexpr,
-    WHO: gl.constexpr,
-) -> None:
-    CONSUMERS: gl.constexpr = shared.fetched.shape[0]
+def _write(y: Value, out: Value, corner: Value, shared: Shared, own: Value, HALF: gl.constexpr) -> None:
+    """Through the buffer that held the queries."""
+    matrix(shared.query, own).store(y.to(gl.float16 if HALF else out.dtype).to(out.dtype, bitcast=True))
+    fence_async_shared()
+    tma_store(out, corner, shared.query.index(own))
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _consume(out: Value, shared: Shared, sizes: Sizes, scale: Value, HALF: gl.constexpr, WHO: gl.constexpr) -> None:
+    CONSUMERS: gl.constexpr = shared.overflows.shape[0]
     blocks = gl.cdiv(sizes.keys, BLOCK)
     unit, end = _own_units(sizes)
     rounds = 0
+    shared.overflows.index(WHO).store(gl.zeros([1], gl.int32, ONE))
     if WHO == 1:
         _turn("arrive", 0, CONSUMERS)
     while unit < end:
         now = _round(unit, end, sizes, CONSUMERS)
         own = acquire(shared.query_ring, rounds) * CONSUMERS + WHO
         if now.units > WHO:
-            y, highest = _attend(matrix(shared.query, own), shared, rounds * blocks, now.units, sizes, scale, WHO)
-            if highest > MAX_SUM:
-                y = _attend_rescaling(operands, shared, own, now, sizes, scale, WHO)
-            matrix(shared.query, own).store(y.to(gl.float16 if HALF else out.dtype).to(out.dtype, bitcast=True))
-            fence_async_shared()
-            tma_store(out, [now.sample, now.head, now.top + WHO * BLOCK, 0], shared.query.index(own))
-            tma.store_wait(0)
+            y, sums = _attend(matrix(shared.query, own), shared, rounds * blocks, now.units, sizes, scale, WHO)
+            _write(y, out, [now.sample, now.head, now.top + WHO * BLOCK, 0], shared, own, HALF)
+            if gl.max(sums, 0) > MAX_SUM:
+                _note_overflow(shared.overflows.index(WHO), unit + WHO)
         else:
             for step in range(rounds * blocks, (rounds + 1) * blocks):
                 acquire(shared.ring, step)
@@ -295,6 +263,58 @@ def _consume(
         release(shared.query_ring, rounds)
         unit += now.units
         rounds += 1
+
+
+@gluon.jit
+def _attend_rescaling(
+    operands: Operands, shared: Shared, ring: Ring, first: Value, now: Round, sizes: Sizes, scale: Value
+) -> Value:
+    """One unit with a running maximum, from step `first` of a ring of one stage. It does its own loading."""
+    q = matrix(shared.query, 0)
+    WIDTH: gl.constexpr = q.shape[1]
+    peak = gl.full([BLOCK], -1e38, gl.float32, gl.SliceLayout(1, sums_layout(BLOCK, q.dtype)))
+    total = gl.zeros_like(peak)
+    acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, q.dtype))
+    for block in range(gl.cdiv(sizes.keys, BLOCK)):
+        _, full = claim(ring, first + block, 3 * operands.key.block_type.nbytes)
+        tma_load(operands.query, [now.sample, now.head, now.top, 0], full, shared.query.index(0))
+        tma_load(operands.key, [now.sample, now.head, block * BLOCK, 0], full, shared.key.index(0))
+        tma_load(operands.value, [now.sample, now.head, block * BLOCK, 0], full, shared.value.index(0))
+        acquire(ring, first + block)
+        scores = _masked_scores(q, matrix(shared.key, 0), sizes.keys - block * BLOCK, scale)
+        higher = gl.maximum(peak, gl.max(scores, 1))
+        fade = gl.exp2(peak - higher)
+        peak = higher
+        weights = gl.exp2(scores - peak[:, None])
+        total = total * fade + gl.sum(weights, 1)
+        acc = warpgroup_mma(as_operand(weights.to(q.dtype), WIDTH), matrix(shared.value, 0), acc * _by_row(fade, acc))
+        sync_threads()
+        release(ring, first + block)
+    return acc * _by_row(1 / total, acc)
+
+
+@gluon.jit
+def _redo_overflows(
+    operands: Operands, out: Value, shared: Shared, sizes: Sizes, scale: Value, HALF: gl.constexpr
+) -> None:
+    """After the consumers, by one warpgroup. Inside each of them, this code made every call 2 microseconds slower."""
+    CONSUMERS: gl.constexpr = shared.overflows.shape[0]
+    masks = gl.zeros([1], gl.int32, ONE)
+    for who in gl.static_range(CONSUMERS):
+        masks |= shared.overflows.index(who).load(ONE)
+    mask = gl.max(masks, 0)
+    if mask != 0:
+        ring = new_ring(1, 1)
+        fence_async_shared()
+        step = 0
+        first, end = _own_units(sizes)
+        for unit in range(first, end):
+            if mask & _bit(unit) != 0:
+                now = _round(unit, end, sizes, 1)
+                y = _attend_rescaling(operands, shared, ring, step, now, sizes, scale)
+                _write(y, out, [now.sample, now.head, now.top, 0], shared, 0, HALF)
+                sync_threads()
+                step += gl.cdiv(sizes.keys, BLOCK)
 
 
 @gluon.jit(do_not_specialize=[f"sizes.{size}" for size in Sizes._fields])
@@ -313,17 +333,18 @@ def flash_attention(
         buffers(operands.key, STAGES),
         buffers(operands.value, STAGES),
         new_ring(STAGES, CONSUMERS),
-        barriers(CONSUMERS, 1),
+        gl.allocate_shared_memory(gl.int32, [CONSUMERS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     REGISTERS: gl.constexpr = 112 if CONSUMERS == 4 else 160
     gl.warp_specialize(
         [
-            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(0))),
+            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(0))),
             (_produce, (operands, shared, sizes)),
-            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(1))),
-            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(2))),
-            (_consume, (operands, out, shared, sizes, scale, HALF, gl.constexpr(3))),
+            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(1))),
+            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(2))),
+            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(3))),
         ][: CONSUMERS + 1],
         [1, 4, 4, 4][:CONSUMERS],  # the warps of each partition after the first
-        [24, REGISTERS, REGISTERS, REGISTERS][:CONSUMERS],  # and their registers
+        [32, REGISTERS, REGISTERS, REGISTERS][:CONSUMERS],  # and their registers
     )
+    _redo_overflows(operands, out, shared, sizes, scale, HALF)
