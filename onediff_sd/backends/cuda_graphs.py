@@ -106,12 +106,10 @@ class CudaGraphs:
     shrinks, so all its recordings go when its largest does.
     """
 
-    def __init__(self, shared: SharedMemory | None = None, any_layout: bool = False) -> None:
-        """With `any_layout`, outputs lie as the graph leaves them."""
+    def __init__(self, shared: SharedMemory | None = None) -> None:
         self.recordings: OrderedDict[Key, Recording] = OrderedDict()
         self.in_order = shared.in_order if shared else StreamOrder()
         self._shared = shared
-        self._output_format = torch.preserve_format if any_layout else torch.contiguous_format
         self._moving = False  # whether the weights have ever moved from under a recording
         # The shapes seen since they last did, and those that repaid a recording before. They go by thread,
         # since each must have run a graph once to have the cuBLAS and cuDNN handles that recording it needs.
@@ -125,8 +123,9 @@ class CudaGraphs:
         inputs: list[Tensor],
         limit: int,
         token: object | None = None,
+        layout: torch.memory_format = torch.contiguous_format,
     ) -> list[object]:
-        """Outputs that the caller owns. At most `limit` recordings are kept.
+        """Outputs that the caller owns, in `layout`. At most `limit` recordings are kept.
 
         A prelude is skipped if it last ran for the same `token`.
         """
@@ -137,7 +136,7 @@ class CudaGraphs:
             inputs = executable.laid_out(inputs)
             executable.prepare(fixed, inputs, shapes)
             if limit < 1 or self._would_be_in_vain(key) or not _can_record(executable):
-                return self._owned(executable(fixed, inputs))
+                return _owned(executable(fixed, inputs), layout)
             while len(self.recordings) >= limit:
                 self._drop(next(iter(self.recordings)))
             self.recordings[key] = self._record(executable, fixed, inputs)
@@ -146,7 +145,7 @@ class CudaGraphs:
         if inputs:
             torch._foreach_copy_(recording.inputs, inputs)
         self._replay(recording, token)
-        return self._owned(recording.outputs)
+        return _owned(recording.outputs, layout)
 
     def _replay(self, recording: Recording, token: object | None) -> None:
         for other in self.recordings.values():
@@ -158,9 +157,6 @@ class CudaGraphs:
             prelude.token = token
         recording.graph.replay()
         recording.replays += 1
-
-    def _owned(self, outputs: list[object]) -> list[object]:
-        return [x.clone(memory_format=self._output_format) if isinstance(x, Tensor) else x for x in outputs]
 
     def forget(self, executable: Executable) -> None:
         self.recordings = OrderedDict(item for item in self.recordings.items() if item[0][0] is not executable)
@@ -266,3 +262,7 @@ def _can_record(executable: Executable) -> bool:
 def _size(inputs: list[Tensor]) -> int:
     """Working memory grows with it."""
     return sum(tensor.numel() for tensor in inputs)
+
+
+def _owned(outputs: list[object], layout: torch.memory_format) -> list[object]:
+    return [x.clone(memory_format=layout) if isinstance(x, Tensor) else x for x in outputs]

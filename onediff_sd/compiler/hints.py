@@ -45,7 +45,7 @@ class Hints:
         return False
 
     def returns_any_layout(self, module: nn.Module) -> bool:
-        """Whether its outputs may stay channels-last, because they only go into another model."""
+        """Whether its outputs may stay channels-last within `one_image`, where only another model reads them."""
         return False
 
     def own_name(self, weight: str) -> str | None:

@@ -94,7 +94,7 @@ class Runtime:
         self.compiler = compiler
         self.narrow = compiler.hints.widened_for_range(module)
         self._is_part = shared is not None  # the Python around it may write through what it returns
-        self.cuda_graphs = CudaGraphs(shared, compiler.hints.returns_any_layout(module))
+        self.cuda_graphs = CudaGraphs(shared)
         self.programs = Programs({}, self.narrow, compiler.backend)
         self.bindings = Bindings()
         self.last_view: View | None = None
@@ -252,8 +252,10 @@ class Runtime:
             if program.prelude_inputs and in_one_image():
                 read = [tensors[path] for path in program.prelude_inputs]
                 token = token_for(self, self.module, read, (view.revision(), self.compiler.rebinds))
+            as_they_lie = in_one_image() and self.compiler.hints.returns_any_layout(self.module)
+            layout = torch.preserve_format if as_they_lie else torch.contiguous_format
             weights = self.bindings.weights(program)
-            outputs = self.cuda_graphs.run(program.executable, weights, sizes, inputs, limit, token)
+            outputs = self.cuda_graphs.run(program.executable, weights, sizes, inputs, limit, token, layout)
         if cut != WHOLE:
             numbers = numbers | {CUT: [cut.returns_feature, cut.takes_feature, *cut.dropped_outputs]}
         others = [example for example in graph.examples if _shapes(example) != _shapes(numbers)]

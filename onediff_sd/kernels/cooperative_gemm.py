@@ -133,13 +133,12 @@ def _produce(
     WIDE: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
-    corners = ()
+    corners: Value = ()
     for who in gl.static_range(CONSUMERS):
         corners += (_corner(geometry, who, CONSUMERS),)
     parts = shared.parts
     EXTRA_BYTES: gl.constexpr = parts[1].weight.block_type.nbytes if len(parts) > 1 else 0
-    if x.dtype != gl.int8:  # only a float weight can be the work of the kernel before
-        wait_for_inputs()
+    wait_for_inputs()
     for step in range(shared.steps):
         tap = (shared.first + step) % TAPS
         channel = (shared.first + step) // TAPS * x.block_shape[-1]
@@ -154,8 +153,6 @@ def _produce(
                 full,
                 parts[index].stages.index(stage),
             )
-        if step == 0:
-            wait_for_inputs()
         for who in gl.static_range(CONSUMERS):
             corner = corners[who]
             if geometry.height is not None:
@@ -205,7 +202,7 @@ def _multiply(shared: Shared, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> Val
     for step in range(shared.steps):
         stage = acquire(shared.ring, step)
         a = matrix(shared.x, stage * CONSUMERS + WHO)
-        products = ()
+        products: Value = ()
         for index in gl.static_range(len(parts)):
             products += (
                 warpgroup_mma(a, parts[index].stages.index(stage).permute((1, 0)), sums[index], is_async=True),
@@ -281,7 +278,7 @@ def cooperative_gemm(
     left = gl.program_id(1) * (WIDTH if extra_weight is None else WIDTH + extra_weight.block_shape[0])
     main = Part(weight, buffers(weight, STAGES), left)
     parts = (main,) if extra_weight is None else (main, Part(extra_weight, buffers(extra_weight, STAGES), left + WIDTH))
-    staging = () if output.tma is None else (buffers(output.tma, CONSUMERS),)
+    staging: Value = () if output.tma is None else (buffers(output.tma, CONSUMERS),)
     if output.extra_tma is not None:
         staging += (buffers(output.extra_tma, CONSUMERS),)
     split = gl.program_id(2)

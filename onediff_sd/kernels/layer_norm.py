@@ -149,7 +149,7 @@ def layer_norm_rows(
     rows = sample.to(tl.int64) * sample_rows + within
     live = within < sample_rows
 
-    terms = ()
+    terms: Value = ()
     for block in tl.static_range(BLOCKS):
         channels = block_channels(block, BLOCK_C)
         # Loaded in the shape of the rows that lie across a warp, the terms need no shuffle.
@@ -157,7 +157,7 @@ def layer_norm_rows(
         terms += ((_twice(slope), _twice(offset)),)
     loads_started()
 
-    inputs = ()
+    inputs: Value = ()
     sums = tl.zeros((BLOCK_ROWS, BLOCK_C), tl.float32)
     for block in tl.static_range(BLOCKS):
         channels = block_channels(block, BLOCK_C)
@@ -170,7 +170,7 @@ def layer_norm_rows(
         sums += y
 
     mean = tl.sum(sums, 1)[:, None] / C if CENTERED else 0.0
-    deviations = ()
+    deviations: Value = ()
     squares = tl.zeros_like(sums)
     for block in tl.static_range(BLOCKS):
         channels = block_channels(block, BLOCK_C)
@@ -180,7 +180,7 @@ def layer_norm_rows(
         squares += deviations[block] * deviations[block]
 
     inverse = tl.rsqrt(tl.sum(squares, 1)[:, None] / C + eps)
-    results = ()
+    results: Value = ()
     for block in tl.static_range(BLOCKS):
         slope, offset = terms[block]
         results += (deviations[block] * inverse * slope + offset,)

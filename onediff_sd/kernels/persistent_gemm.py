@@ -2,8 +2,8 @@
 
 One program stays on each SM. Its producer warp keeps a ring of shared-memory stages full by TMA. Its two
 consumer warpgroups take 128 x 128 tiles in turn ("ping-pong"), so that one's epilogue runs while the
-other has the tensor cores. That pays where an SM gets several tiles. `linear_gemm` has the rest,
-and all with a residual or a gate, whose loads would take more registers than a consumer has.
+other has the tensor cores. That pays where an SM gets several tiles. It takes none
+with a residual or a gate, whose loads would need more registers than a consumer has.
 """
 
 from __future__ import annotations
@@ -99,6 +99,7 @@ def _corner(tile: Value, output: Output) -> Value:
 @gluon.jit
 def _produce(x: Value, weight: Value, stages: Stages, output: Output, GEGLU: gl.constexpr) -> None:
     count = 0
+    wait_for_inputs()
     for tile in range(gl.program_id(0), _tile_count(output), gl.num_programs(0)):
         top, left = _corner(tile, output)
         second = left + (output.N if GEGLU else HALF)  # the gates' weights, or the tile's other half
@@ -106,8 +107,6 @@ def _produce(x: Value, weight: Value, stages: Stages, output: Output, GEGLU: gl.
             stage, full = claim(stages.ring, count, 2 * TILE * TILE)
             tma_load(weight, [left, step * TILE], full, stages.weight.index(stage).slice(0, HALF))
             tma_load(weight, [second, step * TILE], full, stages.weight.index(stage).slice(HALF, HALF))
-            if count == 0:
-                wait_for_inputs()
             tma_load(x, [top, step * TILE], full, stages.x.index(stage))
             count += 1
 

@@ -276,7 +276,7 @@ def quantize_rows(
     top = tl.program_id(0).to(tl.int64) * BLOCK_ROWS
     row = tl.arange(0, BLOCK_ROWS)[:, None]
     live = top + row < rows
-    blocks = ()
+    blocks: Value = ()
     for block in tl.static_range(BLOCKS):
         blocks += (_gained(x, gain, top, row, live, block_channels(block, BLOCK_C), LAST_USE=True),)
     store_rows(blocks, out, scale, top + row, live, x.C)

@@ -16,7 +16,7 @@ from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
 
 MAX_PRODUCTS = 1 << 27  # elements at a time; a larger image goes in bands
-SHRINK = 8  # products are stored so much smaller, lest one overflow float16 where their sum does not
+SHRINK = 8  # products are stored divided by this, lest one overflow float16 where their sum does not
 KERNEL_SHRINK = constexpr(SHRINK)
 BLOCK_CORNERS = 16
 BLOCK_CHANNELS = 64

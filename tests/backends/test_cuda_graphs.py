@@ -10,6 +10,7 @@ import torch
 import onediff_sd as od
 from onediff_sd.backends import cuda_graphs
 from onediff_sd.bench.architectures import step_arguments
+from onediff_sd.compiler.steady import one_image
 from tests import models
 from tests.cli.common import ROOT
 
@@ -51,7 +52,10 @@ def test_a_controlnets_residuals_reach_the_unet_without_a_transpose(device):
     unet = od.oneflow_compile(models.unet().to(device))
     arguments = step_arguments(unet, 2, seed=0)
     image = torch.rand(2, 3, *(8 * side for side in arguments["sample"].shape[2:]), device=device)
-    down, middle = od.oneflow_compile(models.controlnet().to(device))(**arguments, controlnet_cond=image)
+    controlnet = od.oneflow_compile(models.controlnet().to(device))
+    assert controlnet(**arguments, controlnet_cond=image)[1].is_contiguous()  # a user may take a view of it
+    with one_image():
+        down, middle = controlnet(**arguments, controlnet_cond=image)
     assert all(x.is_contiguous(memory_format=torch.channels_last) for x in (*down, middle))
 
     def denoised(layout):

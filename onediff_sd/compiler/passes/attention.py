@@ -27,7 +27,7 @@ def fuse_attention(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
             node.replace_all_uses_with(fused)
 
 
-def _cross(node: fx.Node, int8: Mapping[str, Int8Weight]) -> fx.Node | None:
+def _cross(node: Any, int8: Mapping[str, Int8Weight]) -> fx.Node | None:
     layer = _before_heads(source(node))
     if layer and _is_bare_at_8_bits(layer, int8) and shape_of(node.kwargs["key"])[1] == shape_of(source(node))[1]:
         return insert(node, cross_attention, source(layer), **layer.kwargs, **node.kwargs)
@@ -37,7 +37,7 @@ def _cross(node: fx.Node, int8: Mapping[str, Int8Weight]) -> fx.Node | None:
 def _self(node: fx.Node, int8: Mapping[str, Int8Weight]) -> fx.Node | None:
     operands: list[Any] = [source(node), node.kwargs["key"], node.kwargs["value"]]
     layers = {_cut_from(_before_heads(x), third) for third, x in enumerate(operands)}
-    layer = layers.pop()
+    layer: Any = layers.pop()
     if layers or not (layer and _is_bare_at_8_bits(layer, int8)) or len(set(map(shape_of, operands))) > 1:
         return None
     if len((only_user(layer) or layer).users) > 3:  # the layer's, or its split's
@@ -46,7 +46,7 @@ def _self(node: fx.Node, int8: Mapping[str, Int8Weight]) -> fx.Node | None:
     return insert(node, self_attention, source(layer), **layer.kwargs, heads=heads, scale=node.kwargs["scale"])
 
 
-def _before_heads(x: fx.Node) -> fx.Node | None:
+def _before_heads(x: fx.Node) -> Any:
     """The [batch, tokens, channels] that `x` cuts into heads, if nothing else reads it."""
     for found in matches(HEADS, x):
         tokens = found["tokens"]

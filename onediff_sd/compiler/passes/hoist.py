@@ -17,7 +17,7 @@ def hoist(graph: fx.Graph, arguments: Collection[str]) -> list[str]:
     varying: set[fx.Node] = set()
     steady: set[fx.Node] = set()  # what depends on a steady input, and on no other
     for node in graph.nodes:
-        kind, path = node.meta["source"] if node.op == "placeholder" else (None, None)
+        kind, path = node.meta["source"] if node.op == "placeholder" else ("", "")
         if kind == "input":
             (steady if path.partition(".")[0] in arguments else varying).add(node)
         elif kind == "floats" or node.op == "output" or is_random(node) or not varying.isdisjoint(node.all_input_nodes):

@@ -22,6 +22,7 @@ MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType; a plain copy cares only for the size
 L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 DEPENDENT_LAUNCH = (c_int * 18)(6, 0, 1)  # a CUlaunchAttribute: programmatic stream serialization, on
+DEPENDENT_LAUNCH_VERSION = 12030  # before CUDA 12.3, a graph cannot record one
 SCALARS = {"i32": c_int, "i64": c_int64, "fp32": c_float}
 
 
@@ -70,6 +71,13 @@ def _call(name: str, *args: object) -> None:
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
         raise RuntimeError(f"{name} failed with CUDA error {status}: {(text.value or b'').decode()}")
+
+
+@functools.cache
+def _driver_version() -> int:
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value
 
 
 @functools.cache
@@ -135,8 +143,9 @@ class Launch:
         self._device = device.index
         self._function = loaded(binary, device)
         block = (32 * binary.warps, 1, 1)
+        early = binary.waits and _driver_version() >= DEPENDENT_LAUNCH_VERSION
         attributes = ctypes.addressof(DEPENDENT_LAUNCH)
-        self._configuration = Configuration((*grid, 1, 1)[:3], block, binary.shared, None, attributes, binary.waits)
+        self._configuration = Configuration((*grid, 1, 1)[:3], block, binary.shared, None, attributes, early)
         self._values: list[Any] = []  # in C, as Triton lays the parameters out
         self.addresses: dict[int, int] = {}  # of each tensor, by its place among those
         for name, kind in binary.parameters.items():

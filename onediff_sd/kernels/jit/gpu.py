@@ -11,7 +11,7 @@ from onediff_sd.kernels.jit.language import HAS_TRITON, INTERPRETED
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 HOPPER_CAPABILITY = 90
-VERIFIED = {(90, "3.6"), (90, "3.9")}  # GPU generations and Triton releases on which the op tests have passed
+VERIFIED = {(90, "3.6")}  # GPU generations and Triton releases on which the op tests have passed
 GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
@@ -49,7 +49,7 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def has_gluon(gpu: Gpu) -> bool:
-    """Gluon's interface is experimental, so it is used only with the releases that we have run."""
+    """Gluon's interface is experimental, so it is used only with releases that our kernels compile with."""
     return gpu.hopper and not INTERPRETED and triton_release() in GLUON_RELEASES
 
 

@@ -28,7 +28,7 @@ class Record:
     """What the ops inside a `recording` did."""
 
     kernels: dict[Variant, Kernel] = field(default_factory=dict)
-    allocations: list[Tensor] = field(default_factory=list)
+    allocations: list[Tensor] | None = None  # kept only if asked for, since none of their memory can be used again
     launches: list[driver.Launch] = field(default_factory=list)
 
 
@@ -140,17 +140,17 @@ def is_precompiling() -> bool:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Record]:
+def recording(keep_allocations: bool = False) -> Iterator[Record]:
     """An enclosing recording gets all of this one's too."""
-    record = Record()
+    outer = _record.get()
+    record = Record(allocations=[] if keep_allocations else outer.allocations if outer else None)
     token = _record.set(record)
     try:
         yield record
     finally:
         _record.reset(token)
-    if outer := _record.get():
+    if outer:
         outer.kernels |= record.kernels
-        outer.allocations += record.allocations
         outer.launches += record.launches
 
 
@@ -165,7 +165,8 @@ def load(variants: Iterable[Variant], device: torch.device) -> None:
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A kernel's output."""
     tensor = allocate(shape, dtype, device)
-    if record := _record.get():
+    record = _record.get()
+    if record and record.allocations is not None:
         record.allocations.append(tensor)
     return tensor
 

@@ -21,9 +21,10 @@ class Tape:
     """Raises `LookupError` if the call used memory other than its inputs and its kernels' outputs."""
 
     def __init__(self, record: launch.Record, inputs: Sequence[Tensor], result: Tensor) -> None:
-        buffers = [*inputs, *record.allocations]
-        self._allocations = [(tensor.shape, tensor.dtype) for tensor in record.allocations]
-        self._result = {id(tensor): index for index, tensor in enumerate(record.allocations)}[id(result)]
+        allocations = record.allocations or []
+        buffers = [*inputs, *allocations]
+        self._allocations = [(tensor.shape, tensor.dtype) for tensor in allocations]
+        self._result = {id(tensor): index for index, tensor in enumerate(allocations)}[id(result)]
         self._launches = [
             (call, [(place, *_locate(address, buffers)) for place, address in call.addresses.items() if address])
             for call in record.launches
@@ -54,7 +55,7 @@ def taped(run: Callable[[], Tensor], inputs: Sequence[Tensor], key: Hashable) ->
     slot = _slot(key, device.index, threading.get_ident())  # playing writes into the tape
     if slot.tape:
         return slot.tape.play(addresses, device)
-    with launch.recording() as record:
+    with launch.recording(keep_allocations=True) as record:
         result = run()
     # A kernel that was launched twice was being checked against its reference.
     if len(record.launches) == len(record.kernels) and len(set(addresses)) == len(addresses):

@@ -1,6 +1,7 @@
 """On a GPU or a Triton that we have not verified, a kernel that is wrong on purpose never reaches the caller."""
 
 import contextlib
+import weakref
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -114,3 +115,9 @@ def test_without_triton_the_demo_runs_on_the_references(tmp_path):
     python("-c", script, "generate", *flags, "--saved_image", tmp_path / "a.png")
     assert (tmp_path / "a.png").exists()
     assert (tmp_path / "base_unet_compiled").exists()
+
+
+def test_a_checked_op_frees_its_scratch_memory_as_it_goes():
+    with launch.recording():
+        scratch = weakref.ref(launch.empty((4,), torch.float32, torch.device("cpu")))
+        assert scratch() is None
