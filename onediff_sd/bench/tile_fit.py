@@ -12,16 +12,31 @@ from onediff_sd.kernels.tiles import Rows, Table
 
 LEAST_COST = 0.01  # microseconds
 NUDGES = 20_000
+FOLDS = 5
 STRAYING = 0.02  # the price of moving the costs from their least squares, so that they still suit other shapes
 
 Layers = Sequence[Sequence[Timing]]  # each layer's candidates
 
 
 def fit(gpu: Gpu, layers: Layers) -> Table:
-    plain, split = _fit_rows(gpu, [timings for timings in layers if not timings[0].gemm.geglu])
-    with_geglu = [timings for timings in layers if timings[0].gemm.geglu]
-    geglu = _fit_rows(gpu, with_geglu)[0] if with_geglu else tiles.built_in(gpu).geglu
-    return Table(plain, geglu, split)
+    """A kind of layer that was not timed keeps the built-in costs."""
+    table = tiles.built_in(gpu)
+    if plain := [timings for timings in layers if not timings[0].gemm.geglu]:
+        rows, split = _fit_rows(gpu, plain)
+        table = table._replace(plain=rows, split=split)
+    if geglu := [timings for timings in layers if timings[0].gemm.geglu]:
+        table = table._replace(geglu=_fit_rows(gpu, geglu)[0])
+    return table
+
+
+def held_out_slowdown(gpu: Gpu, layers: Layers) -> float:
+    """What to expect of `fit` on layers that it has not seen, by cross-validation."""
+    total = 0.0
+    for fold in range(min(FOLDS, len(layers))):
+        table = fit(gpu, [timings for index, timings in enumerate(layers) if index % FOLDS != fold])
+        unseen = layers[fold::FOLDS]
+        total += len(unseen) * slowdown(gpu, table, unseen)
+    return total / len(layers)
 
 
 def slowdown(gpu: Gpu, table: Table, layers: Layers) -> float:

@@ -63,6 +63,7 @@ def time_trials(trials: dict[Layer, list[Trial]]) -> Timings:
         for gemm, tile, kernels in trials[layer]:
             with tiles.choosing(_always(tile)):
                 timings[layer].append(Timing(gemm, tile, microseconds(runs)))
+            torch.cuda.empty_cache()  # or each timing's CUDA graph would leave its memory reserved
             if any(launch.binaries[variant].passed is False for variant in kernels):
                 distrusted.add(tile.unsplit)
     for found in timings.values():

@@ -45,15 +45,15 @@ def run(args: argparse.Namespace) -> None:
     with torch.cuda.device(device), torch.no_grad():
         trials = tile_timings.build_trials(tile_timings.distinct_layers(args.model, args.batches))
         layers = list(tile_timings.time_trials(trials).values())
-    if all(timings[0].gemm.geglu for timings in layers):
+    if not layers:
         raise OneDiffError(f"No tile works on the {gpu.name}, for the reasons above, so nothing was stored.")
 
-    tables = {"built-in": tiles.built_in(gpu), "fitted": tile_fit.fit(gpu, layers)}
-    slowdowns = {name: tile_fit.slowdown(gpu, table, layers) for name, table in tables.items()}
-    best = min(slowdowns, key=slowdowns.__getitem__)
-    tile_file.write(gpu, tables[best].to_json())
+    print(f"{gpu.name}: timed {sum(map(len, layers)):,} candidates on {len(layers)} layers.", flush=True)
+    before = tile_fit.slowdown(gpu, tiles.built_in(gpu), layers)
+    after = tile_fit.held_out_slowdown(gpu, layers)
+    print(f"The built-in table's tiles take {before - 1:.1%} longer than each layer's fastest.")
+    print(f"A fitted table's take {after - 1:.1%} longer, on layers that it was not fitted to.")
 
-    print(f"{gpu.name}: timed {sum(map(len, layers)):,} candidates on {len(layers)} layers.")
-    for name, slowdown in slowdowns.items():
-        print(f"With the {name} table, these layers take {slowdown - 1:.1%} longer than with each one's fastest tile.")
-    print(f"Stored the {best} table in {path}. Graph files keep the tiles that they were built with.")
+    name, table = ("fitted", tile_fit.fit(gpu, layers)) if after < before else ("built-in", tiles.built_in(gpu))
+    tile_file.write(gpu, table.to_json())
+    print(f"Stored the {name} table in {path}. Graph files keep the tiles that they were built with.")

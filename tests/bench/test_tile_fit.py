@@ -46,6 +46,12 @@ def test_the_fit_chooses_well_for_shapes_that_it_was_not_given():
     assert tiles.Table.from_json(CARD.capability, table.to_json()) == table
 
 
+def test_cross_validation_is_not_flattered_by_fitting_noise():
+    noise = random.Random(0)
+    timed = [[timing._replace(microseconds=noise.uniform(1, 2)) for timing in layer] for layer in layers([512])]
+    assert tile_fit.held_out_slowdown(CARD, timed) > tile_fit.slowdown(CARD, tile_fit.fit(CARD, timed), timed)
+
+
 def test_large_layers_alone_leave_no_cost_at_nothing():
     table = tile_fit.fit(CARD, layers([32768, 65536], kinds=[False]))
     assert all(cost[:2] == pytest.approx(cost[2:], rel=0.3) for _, cost in table.plain)
