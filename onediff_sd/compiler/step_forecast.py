@@ -26,7 +26,9 @@ class Policy:
     power: float = 1.0  # with which a forecast's error grows over its distance
     moves: int = 4  # how many of the last moves a forecast mixes
     ridge: float = 1e-4  # how firmly it holds to the trend, against the latents' last move
-    corrected: int = 2  # the most cached steps in a row that a full step makes up for; over more, it overshoots
+    corrected: int = (
+        1  # the most cached steps in a row that a full step makes up for; over more, it gains little or overshoots
+    )
 
 
 POLICY = Policy()

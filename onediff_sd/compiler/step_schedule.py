@@ -12,6 +12,8 @@ import numpy as np
 MIN_FULL_STEPS = 8  # with fewer, plain steps come closer
 CACHED_COST = 0.12  # of a full step, for comparing; in a full-size model it is less
 LEAST_LEVEL = 1e-3  # and its inverse is the greatest, so that each has a logarithm
+HIGH_LEVEL = 15  # just over Stable Diffusion's highest
+HIGH_WEIGHT = 0.75  # of a distance above that, where the image is hardly decided yet
 
 Levels = tuple[float, ...]
 
@@ -60,6 +62,7 @@ def _gap_errors(levels: Levels, knee: float, power: float) -> np.ndarray:
     Above `knee` that noise counts only relatively, since the model scales its input down.
     """
     sigmas = np.clip(levels, LEAST_LEVEL, 1 / LEAST_LEVEL)
+    sigmas = np.minimum(sigmas, HIGH_LEVEL * (sigmas / HIGH_LEVEL) ** HIGH_WEIGHT)
     removed = np.abs(np.diff(np.log(np.append(sigmas, 0) + knee)))
     distances = np.triu(np.abs(np.log(sigmas[:, None] / sigmas)))  # [full step, cached step]
     errors = np.pad((removed * distances**power).cumsum(1), ((0, 0), (1, 0)))

@@ -23,7 +23,7 @@ def test_one_step_in_the_interval_runs_in_full_whatever_the_levels(levels, inter
 
 
 def test_no_other_choice_leaves_less_error():
-    levels = np.sort(np.random.default_rng(0).lognormal(0, 1.5, 14))[::-1].tolist()
+    levels = np.sort(np.random.default_rng(0).uniform(0.03, 14, 14))[::-1].tolist()
 
     def error(full):
         total = 0
@@ -34,6 +34,13 @@ def test_no_other_choice_leaves_less_error():
 
     others = [(0, 1, *rest) for rest in itertools.combinations(range(2, 14), MIN_FULL_STEPS - 2)]
     assert full_steps(tuple(levels), 2, KNEE, 1) == min(others, key=error)
+
+
+def test_very_high_levels_do_not_take_full_steps_from_the_end():
+    signal = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))[957::-33]  # a DDPM's, from a level of 104
+    chosen = full_steps(tuple(np.sqrt(1 / signal - 1)), 2, KNEE, 1)
+    assert chosen[4] > 4
+    assert chosen[-1] >= 28
 
 
 def test_a_flow_models_sigmas_become_levels():
