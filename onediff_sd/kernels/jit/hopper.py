@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,9 +25,13 @@ sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
 def descriptor(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
     """`block` is of its last axes."""
-    size = x.element_size()
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=min(128, block[-1] * size), element_bitwidth=8 * size, rank=x.ndim)
+    layout = _swizzled(block[-1], x.element_size(), x.ndim)
     return TensorDescriptor(x, list(x.shape), tma_strides(x), [*[1] * (x.ndim - len(block)), *block], layout)
+
+
+@functools.cache
+def _swizzled(columns: int, size: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, columns * size), element_bitwidth=8 * size, rank=rank)
 
 
 @gluon.jit
