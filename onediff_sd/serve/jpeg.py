@@ -6,7 +6,6 @@ of their own, and their scans joined. The result is byte for byte the file that 
 
 import functools
 import os
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
@@ -45,7 +44,7 @@ def _strip(image: Image.Image, quality: int, top: int) -> bytes:
 
 def _nameless_file() -> IO[bytes]:
     """Pillow gives up the GIL only while it encodes to a file descriptor."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # only on Linux, and not in conda's Python
         return os.fdopen(os.memfd_create("strip"), "w+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 

@@ -16,3 +16,10 @@ def test_the_joined_strips_are_pillows_own_file(size, quality):
     assert contents == file_of(image, "JPEG", quality=quality, restart_marker_rows=1)
     usual = file_of(image, "JPEG", quality=quality)
     assert distance(Image.open(io.BytesIO(contents)), Image.open(io.BytesIO(usual))) == 0
+
+
+def test_a_python_without_memfd_gives_the_same_file(monkeypatch):
+    image = Image.radial_gradient("L").convert("RGB")
+    expected = jpeg.encode(image, 90)
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert jpeg.encode(image, 90) == expected
