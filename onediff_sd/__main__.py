@@ -1,5 +1,3 @@
-import sys
+from onediff_sd.cli import run_and_exit
 
-from onediff_sd.cli import main
-
-sys.exit(main())
+run_and_exit()

@@ -1,7 +1,6 @@
 """A quick start for a command that loads a model. Most of a short run is imports, so other work goes on beside them."""
 
 import argparse
-import atexit
 import contextlib
 import gc
 import importlib
@@ -34,7 +33,6 @@ def starting(args: argparse.Namespace) -> Iterator[None]:
             importlib.import_module("onediff_sd.generation.engine")
             gc.freeze()  # the libraries' million objects stay to the end, so no collection need search them
         yield
-    atexit.register(gc.freeze)  # nor the one at exit
 
 
 def _load_libraries(device: "torch.device") -> None:

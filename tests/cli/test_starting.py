@@ -1,7 +1,9 @@
+import atexit
 import gc
 import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -43,6 +45,14 @@ def test_a_packed_model_is_read_once_and_beside_the_imports(readers, tmp_path, d
     assert generate(PACKED, tmp_path / "in_turn.png", f"--device={device}") == 0
     assert readers[1:] == [threading.current_thread()]
     assert (pixels(tmp_path / "ahead.png") == pixels(tmp_path / "in_turn.png")).all()
+
+
+def test_a_program_that_calls_main_keeps_its_last_collection(tmp_path, monkeypatch):
+    """Which is what flushes the files that it leaves open."""
+    monkeypatch.setattr(atexit, "register", mock.Mock(wraps=atexit.register))
+    assert generate(PACKED, tmp_path / "a.png") == 0
+    assert mock.call(gc.freeze) not in atexit.register.call_args_list
+    assert gc.get_freeze_count() == 0
 
 
 def test_a_fault_that_the_other_thread_meets_is_told_as_usual(tmp_path, capsys):
