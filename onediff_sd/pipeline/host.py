@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from onediff_sd.compiler.module import CompiledModule
 from onediff_sd.compiler.steady import one_image
 from onediff_sd.pipeline.host_scheduler import scheduler_members
-from onediff_sd.pipeline.overriding import override
+from onediff_sd.pipeline.overriding import inherited, override
 from onediff_sd.pipeline.pixels import image_processor_members, input_device
 from onediff_sd.pipeline.transfers import upload
 from onediff_sd.pipeline.vae_upcasting import vae_members
@@ -72,7 +72,7 @@ def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
     if is_stock:
         members |= _shortcuts(kind)
     if hasattr(kind, "_get_add_time_ids"):
-        members["_get_add_time_ids"] = _uploaded(kind._get_add_time_ids)
+        members["_get_add_time_ids"] = _uploaded(inherited(kind, "_get_add_time_ids"))
     return members
 
 
@@ -97,17 +97,23 @@ def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
     members: dict[str, object] = {"_get_signature_keys": classmethod(signature_keys)}
     if hasattr(kind, "_maybe_convert_prompt"):
         members["_maybe_convert_prompt"] = convert_prompt
-    encode_prompt = getattr(kind, "encode_prompt", None)
-    if isinstance(encode_prompt, FunctionType) and DEVICE_SEARCH in encode_prompt.__code__.co_names:
-        members["encode_prompt"] = _without_device_search(encode_prompt)
+    if _searches_devices(getattr(kind, "encode_prompt", None)):
+        members["encode_prompt"] = _encode_prompt_without_search(kind)
     return members
 
 
-def _without_device_search(method: FunctionType) -> Callable[..., object]:
+def _searches_devices(method: object) -> bool:
+    return isinstance(method, FunctionType) and DEVICE_SEARCH in method.__code__.co_names
+
+
+def _encode_prompt_without_search(kind: type[DiffusionPipeline]) -> Callable[..., object]:
     """The same code, with globals of its own, so that no other pipeline is touched."""
 
-    @functools.wraps(method)
+    @functools.wraps(kind.encode_prompt)
     def quicker(*args: object, **kwargs: object) -> object:
+        method = kind.encode_prompt  # it may have been patched since
+        if not _searches_devices(method):
+            return method(*args, **kwargs)
         names = method.__globals__ | {DEVICE_SEARCH: _known_device_or(method.__globals__[DEVICE_SEARCH])}
         twin = FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)
         twin.__kwdefaults__ = method.__kwdefaults__

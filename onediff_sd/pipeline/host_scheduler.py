@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from onediff_sd.pipeline.overriding import inherited
 from onediff_sd.pipeline.transfers import upload
 from onediff_sd.utils.types import Args, Kwargs
 
@@ -32,10 +33,10 @@ COPY_BETWEEN_DEVICES = {Tensor.to, Tensor.copy_, Tensor.__setitem__}
 
 def scheduler_members(kind: type[SchedulerMixin]) -> dict[str, object]:
     members: dict[str, Any] = {
-        name: _with_host_coefficients(getattr(kind, name)) for name in MIXING_METHODS if hasattr(kind, name)
+        name: _with_host_coefficients(inherited(kind, name)) for name in MIXING_METHODS if hasattr(kind, name)
     }
     if hasattr(kind, "set_timesteps"):
-        members["set_timesteps"] = _with_host_timesteps(kind.set_timesteps)
+        members["set_timesteps"] = _with_host_timesteps(inherited(kind, "set_timesteps"))
     for method in members.values():
         method.__signature__ = inspect.signature(method)  # pipelines ask for each image
     return members

@@ -22,6 +22,16 @@ class _Alike(type):
         return hash(cls.__base__)
 
 
+def inherited(kind: type, name: str) -> Callable[..., Any]:
+    """Calls `kind`'s method as it is at each call, as `super()` would. Users patch diffusers' classes at any time."""
+
+    @functools.wraps(getattr(kind, name))
+    def method(*args: object, **kwargs: object) -> object:
+        return getattr(kind, name)(*args, **kwargs)
+
+    return method
+
+
 def override(instance: object, members: Members) -> None:
     """Does nothing the second time. `members` must be a module's function, so that it can be pickled."""
     kind: type = type(instance)

@@ -72,6 +72,13 @@ def test_a_scheduler_assigned_later_is_taken_over_at_the_next_call(compiled):
     assert keeps_timesteps_on_the_host(pipe)
 
 
+@pytest.mark.parametrize("name", ["encode_prompt", "_get_add_time_ids", "step", "set_timesteps"])
+def test_a_method_patched_after_compiling_is_the_one_that_runs(compiled, name, monkeypatch):
+    owner = compiled if hasattr(compiled, name) else compiled.scheduler
+    monkeypatch.setattr(getattr(diffusers, type(owner).__name__), name, lambda *_: "patched")
+    assert getattr(owner, name)(2) == "patched"
+
+
 def test_an_embedding_of_several_vectors_is_still_spelled_out():
     plain = models.sd_pipeline()
     pipe = od.compile_pipe(copy.copy(plain))
