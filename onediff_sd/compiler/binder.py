@@ -36,7 +36,7 @@ class Binder:
         weights = [
             self._copy(slot, state, scale, stale) if needs_copy(slot) else _in_place(slot, state) for slot in slots
         ]
-        write_all([write for slot, copy in stale.items() for write in _writes(copy.weight, slot, state, scale)])
+        _fill(stale, state, scale)
         self._copies |= stale
         copied = [source for slot in slots if slot in self._copies for source in _sources(slot, state)]
         return weights, copied
@@ -110,6 +110,17 @@ def _room_for(like: Any) -> Any:
     if isinstance(like, Int8Weight):
         return replace(like, values=_room_for(like.values), scale=_room_for(like.scale))
     return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=memory_format_of(like))
+
+
+def _fill(copies: dict[Slot, Copy], state: State, scale: float) -> None:
+    together: list[Write] = []
+    for slot, copy in copies.items():
+        writes = _writes(copy.weight, slot, state, scale)
+        if isinstance(copy.weight, Tensor) and int8_of(state.tensors[slot.names[0]]):
+            write_all(list(writes))  # at once, or the floats of all 8-bit layers would be held twice
+        else:
+            together += writes
+    write_all(together)
 
 
 def _writes(copy: Weight, slot: Slot, state: State, scale: float) -> Iterator[Write]:
