@@ -79,22 +79,13 @@ def _pipeline_members(kind: type[DiffusionPipeline]) -> dict[str, object]:
 def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
     """Quicker ways to answers that diffusers works out anew for each image, while the GPU waits."""
 
-    @functools.cache
-    def own_keys(*optional_components: str) -> tuple[list[str], list[str]]:
-        return kind._get_signature_keys(kind)
-
-    def signature_keys(cls: type, owner: object) -> object:
-        if type(owner) is not cls:
-            return kind._get_signature_keys(owner)
-        return tuple(keys.copy() for keys in own_keys(*kind._optional_components))
-
     def convert_prompt(pipe: DiffusionPipeline, prompt: str, tokenizer: PreTrainedTokenizerBase) -> str:
         """It tokenizes the prompt to find an embedding of several vectors, whose second is called `name_1`."""
         if any(token.endswith("_1") for token in tokenizer.added_tokens_encoder):
             return kind._maybe_convert_prompt(pipe, prompt, tokenizer)
         return prompt
 
-    members: dict[str, object] = {"_get_signature_keys": classmethod(signature_keys)}
+    members: dict[str, object] = {}
     if hasattr(kind, "_maybe_convert_prompt"):
         members["_maybe_convert_prompt"] = convert_prompt
     if _searches_devices(getattr(kind, "encode_prompt", None)):

@@ -86,7 +86,6 @@ def test_an_embedding_of_several_vectors_is_still_spelled_out():
     pipe.tokenizer = copy.deepcopy(pipe.tokenizer)
     pipe.tokenizer.add_tokens(["<ink>", "<ink>_1"])
     assert pipe.maybe_convert_prompt("a <ink> star", pipe.tokenizer) == "a <ink> <ink>_1 star"
-    assert pipe.components.keys() == plain.components.keys()
 
 
 def test_only_a_text_encoder_on_the_calls_device_is_spared_the_search(monkeypatch):
