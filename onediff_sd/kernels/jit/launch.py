@@ -67,12 +67,13 @@ def launch(
         precompilation.device = device
         if variant not in binaries:
             precompilation.missing[variant] = kernel
-        if precompilation.missing:
             return
     elif variant not in binaries:
         build({variant: kernel}, device)
     if binaries[variant].passed is False:
         raise DistrustedKernel(variant.kernel)
+    if precompilation:
+        return
     with torch.cuda.device(device.index):
         call = driver.Launch(binaries[variant], grid, arguments, device)
         call.start()
@@ -124,7 +125,7 @@ def _tile_size(kernel: Kernel, variant: Variant) -> int:
 
 @contextlib.contextmanager
 def precompile() -> Iterator[Precompilation]:
-    """Inside, kernels that are not built yet are skipped, which voids all results. Leaving builds them."""
+    """Inside, no kernel runs, which voids all results. Leaving builds those that are not built yet."""
     precompilation = Precompilation()
     token = _precompilation.set(precompilation)
     try:
