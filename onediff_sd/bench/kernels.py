@@ -6,9 +6,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 KINDS = {  # the first that matches
-    "convolution": ("conv2d",),
     "attention": ("attention", "attend", "sdpa", "flash", "fmha"),
-    "linear": ("linear", "gemm", "nvjet"),
+    "GEMM and convolution": ("linear", "gemm", "nvjet", "conv2d"),  # one kernel can be either
     "norms": ("_norm_",),
     "quantizing": ("quantize", "measure_samples"),
 }
