@@ -17,7 +17,11 @@ Contents = dict[Path, str | None]  # the fingerprint of each file, or None if it
 
 def names(folder: Path | None) -> list[str]:
     """As the folder is now, so that files can be added to a running server."""
-    files = os.listdir(folder) if folder else []  # noqa: PTH208 (a Path for each of thousands would be slow)
+    try:
+        files = os.listdir(folder) if folder else []  # noqa: PTH208 (a Path for each of thousands would be slow)
+    except OSError as error:
+        log.warning("Cannot read --lora_dir: %s.", error.strerror)
+        raise ApiError("The server's folder of LoRAs cannot be read.", "loras", 503, "unavailable") from None
     return sorted(file.removesuffix(SUFFIX) for file in files if file.endswith(SUFFIX) and not file.startswith("."))
 
 

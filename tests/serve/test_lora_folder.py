@@ -18,3 +18,9 @@ def test_a_node_whose_lora_differs_or_is_missing_refuses_it(tmp_path):
         lora_folder.check_same(expected)
     path.write_bytes(b"ink")
     lora_folder.check_same(expected)
+
+
+def test_a_folder_that_has_gone_is_named_as_the_cause(tmp_path):
+    with pytest.raises(ApiError, match="folder of LoRAs cannot be read") as caught:
+        lora_folder.names(tmp_path / "unmounted")
+    assert caught.value.status == 503
