@@ -78,10 +78,12 @@ async def _read_form(http: HttpRequest, max_mb: int) -> JsonObject:
 async def _form_fields(form: FormData) -> JsonObject:
     parts = defaultdict(list)
     for name, value in form.multi_items():
-        if value != "":
+        if value != "" or name == "prompt":  # any other field that is left blank is not given
             parts[name.removesuffix("[]")].append(value if isinstance(value, str) else await value.read())
 
     # OpenAI's client sends a list of objects as one list for each key.
+    if urls := parts.pop("images[][image_url]", None):
+        parts["images"] += urls
     names = parts.pop("loras[][name]", [])
     scales = parts.pop("loras[][scale]", [None] * len(names))
     if len(scales) != len(names):

@@ -1,5 +1,6 @@
 """OpenAI's own client against `onediff-sd serve --model demo`, at 8 bits and compiled."""
 
+import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,6 +137,14 @@ def test_a_mask_is_transparent_where_to_repaint_or_else_white(client, engine, co
     reply = client.images.edit(prompt=PROMPT, **files, extra_body={"seed": 1, "strength": 1})
     (expected,) = engine.generate(PROMPT, steps=STEPS, image=start, mask=Image.fromarray(hole), strength=1)
     assert distance(decoded(reply.data[0].b64_json), expected) == 0
+
+
+def test_an_image_may_be_a_data_url_beside_a_mask_that_is_a_file(client):
+    image = file_of(Image.radial_gradient("L").resize((64, 64)))
+    url = f"data:image/png;base64,{base64.b64encode(image).decode()}"
+    rest = {"prompt": PROMPT, "mask": ("a.png", image), "extra_body": {"seed": 1}}
+    as_url = client.images.edit(images=[{"image_url": url}], **rest)
+    assert as_url.data == client.images.edit(image=("a.png", image), **rest).data
 
 
 def test_the_list_of_models_names_the_loras(client):

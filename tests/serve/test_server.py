@@ -155,9 +155,10 @@ def test_a_bad_request_gets_openais_error(server, path, body, status, cause):
     assert cause in refused.json["error"]["message"]
 
 
-def test_a_form_as_curl_sends_it(server):
+@pytest.mark.parametrize("prompt", ["a", ""])
+def test_a_form_as_curl_sends_it(server, prompt):
     image = Image.radial_gradient("L").resize((64, 64))
-    fields = {"prompt": b"a", "seed": b"1", "size": b"", "loras": b'[{"name": "ink"}]'}
+    fields = {"prompt": prompt.encode(), "seed": b"1", "size": b"", "loras": b'[{"name": "ink"}]'}
     parts = [(f'name="{name}"', value) for name, value in fields.items()]
     parts.append(('name="image"; filename="a.png"', file_of(image)))
     form = b"".join(
@@ -165,7 +166,7 @@ def test_a_form_as_curl_sends_it(server):
     )
     kind = {"Content-Type": "multipart/form-data; boundary=x"}
     (edited,) = server.call(EDITS, form + b"--x--\r\n", kind).images
-    (expected,) = server.call(EDITS, upload(image) | {"seed": 1, "loras": [{"name": "ink"}]}).images
+    (expected,) = server.call(EDITS, upload(image) | {"prompt": prompt, "seed": 1, "loras": [{"name": "ink"}]}).images
     assert distance(edited, expected) == 0
     assert server.call(EDITS, b"no form", kind).status == 400
 
