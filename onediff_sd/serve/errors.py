@@ -54,6 +54,7 @@ def keep_logs_private() -> None:
     """For the rest of this process."""
     for name in (log.name, "uvicorn.error", "asyncio"):
         logging.getLogger(name).addFilter(_make_private)
+    logging.getLogger("diffusers.pipelines").setLevel(logging.ERROR)  # Flux's and SD3's quote what CLIP cannot read
     warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)  # Python's own names the source file
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from onediff_sd.cli import main
+from tests import transformer_pipelines
 from tests.serve.common import EDITS, GENERATIONS, TINY, answer, distance, file_of, started, write_tiny_model
 
 FLAGS = [*TINY, "--compile", "false", "--max_queue", 8, "--max_body_mb", 1, "--max_upload_pixels", 10**6]
@@ -176,6 +177,15 @@ def test_without_a_key_a_web_page_cannot_call_it(server):
     assert server.call(GENERATIONS, body, {"Origin": "https://example.com"}).status == 403
     assert server.call(GENERATIONS, body, {"Host": "example.com"}).status == 403
     assert server.call(GENERATIONS, body, {"Host": "localhost:1", "Origin": "http://[::1]:2"}).status == 200
+
+
+def test_the_end_of_a_prompt_that_fluxs_clip_cannot_read_stays_out_of_the_log(tmp_path):
+    transformer_pipelines.flux().save_pretrained(tmp_path / "model")
+    flags = ["--model", "model", "--bits", 16, "--compile", "false", "--steps", 1, "--width", 64, "--height", 64]
+    with started(tmp_path, *flags) as server:
+        server.wait_until_ready()
+        assert server.generate("a " * 80 + "red star").status == 200
+        assert "star" not in server.log.read_text()
 
 
 def refuses_connections(server):
