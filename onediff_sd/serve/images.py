@@ -18,6 +18,10 @@ FORMATS = ("PNG", "JPEG", "WEBP")  # OpenAI's; every other decoder is kept away 
 MAX_ASPECT = 16  # of an IP-Adapter's image, of which the encoder sees only the middle square
 
 
+def has_uploads(fields: Kwargs) -> bool:
+    return any(FIELDS[name].kind == "image" for name in fields)
+
+
 def decode_uploads(fields: Kwargs, max_pixels: int) -> Kwargs:
     """The fields of a `Body`, with an image in place of each file."""
     decoded = _with_images(fields, lambda name, contents: _decode(name, contents, max_pixels))
@@ -44,8 +48,6 @@ def _with_images(fields: Kwargs, image_of: Callable[[str, bytes], Image.Image]) 
 def fitted(request: Request) -> Request:
     """A resolved request with its input images at the output's size, which is how they wait in the queue."""
     assert request.width and request.height
-    if not request.images:
-        return request
     size = (request.width, request.height)
     return dataclasses.replace(
         request,

@@ -18,6 +18,7 @@ from onediff_sd.serve.config import Config
 from onediff_sd.serve.errors import ApiError
 from onediff_sd.serve.safety import SafetyChecker
 from onediff_sd.serve.warmup import warmup_requests
+from onediff_sd.utils.types import Kwargs
 
 DECODING_THREADS = 4  # each may hold a few copies of the largest upload
 
@@ -75,7 +76,10 @@ class Worker:
 
     async def generate(self, body: Body) -> Reply:
         """Cancel it to drop the request."""
-        request = await asyncio.wrap_future(self._decoding.submit(self._prepare, body))
+        if images.has_uploads(body.fields):
+            request = await asyncio.wrap_future(self._decoding.submit(self._with_uploads, body.fields))
+        else:
+            request = self._resolve(body.fields)
         futures = self._batcher.submit(request)
         try:
             encoded = await asyncio.gather(*(_encode(future, body) for future in futures))
@@ -87,14 +91,17 @@ class Worker:
         seeds = [nth_seed(request.seed, index) for index in range(request.num_images)]
         return Reply(encoded, seeds, f"{request.width}x{request.height}", new_captures)
 
-    def _prepare(self, body: Body) -> Request:
-        without_pixels = images.with_blank_uploads(body.fields)
-        if without_pixels != body.fields:  # small files can decode to gigabytes, so what can be refused is, first
-            self._engine.resolve(Request(**without_pixels))
-        fields = images.decode_uploads(body.fields, self._limits.max_upload_pixels)
+    def _resolve(self, fields: Kwargs) -> Request:
         request = self._engine.resolve(Request(**fields))
         assert request.width and request.height
         check_size(request.width, request.height, self._limits)
+        return request
+
+    def _with_uploads(self, encoded: Kwargs) -> Request:
+        """Small files can decode to gigabytes, so what can be refused without their pixels is, first."""
+        self._engine.resolve(Request(**images.with_blank_uploads(encoded)))
+        fields = images.decode_uploads(encoded, self._limits.max_upload_pixels)
+        request = self._resolve(fields)
         if "ip_adapter_image" in fields:
             small = images.fitted_to_encoder(fields["ip_adapter_image"], self._engine.pipe.feature_extractor)
             request = dataclasses.replace(request, ip_adapter_image=small)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from unittest import mock
 
 import numpy as np
@@ -13,11 +14,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import onediff_sd as od
+from onediff_sd.generation import start_images
 from onediff_sd.serve.body import Body
 from onediff_sd.serve.config import Config
 from onediff_sd.serve.errors import ApiError
 from onediff_sd.serve.warmup import warmup_requests
-from onediff_sd.serve.worker import Worker
+from onediff_sd.serve.worker import DECODING_THREADS, Worker
 from tests import models
 from tests.generation.test_engine import save_image_encoder
 from tests.serve.common import decoded, distance, file_of
@@ -61,6 +63,30 @@ def test_an_ip_adapters_image_waits_at_the_encoders_size_and_gives_the_same_imag
     assert queued.ip_adapter_image.height == engine.pipe.image_encoder.config.image_size < photo.height
     with pytest.raises(ApiError, match="16 times as long"):
         generate(engine, fields | {"ip_adapter_image": file_of(Image.new("1", (100_000, 1)))})
+
+
+def test_a_request_without_uploads_does_not_wait_for_those_of_others(tmp_path):
+    engine = engine_of(models.sd_pipeline(sample_size=8), tmp_path)
+    fields = {"prompt": "a", "steps": 1}
+    edit = Body(fields | {"image": file_of(Image.new("RGB", (64, 64)))})
+    may_decode = threading.Event()
+
+    def slow_upright(image):
+        may_decode.wait()
+        return image
+
+    async def generate_beside_edits(worker):
+        edits = [asyncio.create_task(worker.generate(edit)) for _ in range(DECODING_THREADS)]
+        await asyncio.sleep(0)
+        try:
+            await asyncio.wait_for(worker.generate(Body(fields)), 30)
+        finally:
+            may_decode.set()
+            await asyncio.gather(*edits)
+
+    worker = Worker(engine, Config("model", batch_size=1, defaults={"steps": 1}), pytest.fail)
+    with contextlib.closing(worker), mock.patch.object(start_images, "upright", slow_upright):
+        asyncio.run(generate_beside_edits(worker))
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, torch.AcceleratorError])
