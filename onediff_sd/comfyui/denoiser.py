@@ -39,13 +39,15 @@ class Denoiser(nn.Module):
 class DenoiserWrapper:
     """A wrapper of the kind `DIFFUSION_MODEL`. The wrappers that were added after it run around it too."""
 
-    def __init__(self, denoiser: Any, can_run: Callable[[], bool], cache_interval: int) -> None:
+    def __init__(
+        self, denoiser: Any, can_run: Callable[[], bool], is_flow: Callable[[], bool], cache_interval: int
+    ) -> None:
         """`denoiser` is a compiled `Denoiser`."""
         self.denoiser = denoiser
         self._is_running = False
         self._last_patches: list[int] | None = None  # by id
         self._can_run = can_run
-        self._steps = CachedSteps(denoiser, cache_interval) if cache_interval > 1 else None
+        self._steps = CachedSteps(denoiser, cache_interval, is_flow) if cache_interval > 1 else None
 
     def __call__(self, executor: Any, *args: object, **kwargs: object) -> object:
         model = self.denoiser.model

@@ -12,6 +12,7 @@ import torch
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.modules.diffusionmodules.model import AttnBlock, pytorch_attention
 from comfy.model_patcher import ModelPatcher
+from comfy.model_sampling import CONST
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comfy.sd import VAE
 
@@ -51,8 +52,10 @@ class AccelerateModel:
         except Unsupported as reason:
             log.warning("This model is not accelerated, because %s.", reason)
             return (model,)
-        can_run = functools.partial(_is_fully_loaded, weakref.proxy(patcher.model))
-        wrapper = DenoiserWrapper(patcher.twin.compiled[0], can_run, cache_interval)
+        base = weakref.proxy(patcher.model)
+        can_run = functools.partial(_is_fully_loaded, base)
+        is_flow = functools.partial(_is_flow, base)
+        wrapper = DenoiserWrapper(patcher.twin.compiled[0], can_run, is_flow, cache_interval)
         patcher.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, KEY, wrapper)
         patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, KEY, wrapper.finish)
         return (patcher,)
@@ -131,6 +134,10 @@ def _is_fully_loaded(model: Any) -> bool:
     if model.model_lowvram:
         notice_once("The model does not fit in the GPU's free memory, so it runs as it would without the node.")
     return not model.model_lowvram
+
+
+def _is_flow(model: Any) -> bool:
+    return isinstance(model.model_sampling, CONST)
 
 
 NODE_CLASS_MAPPINGS = {"OneDiffSDModel": AccelerateModel, "OneDiffSDVAE": AccelerateVae}

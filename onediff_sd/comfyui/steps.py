@@ -12,9 +12,11 @@ from onediff_sd.utils.types import Kwargs
 
 
 class CachedSteps:
-    def __init__(self, denoiser: nn.Module, interval: int) -> None:
+    def __init__(self, denoiser: nn.Module, interval: int, is_flow: Callable[[], bool]) -> None:
+        """`is_flow` is asked in each run, since a later node may change how the model is sampled."""
         self._denoiser = denoiser
         self._interval = interval
+        self._is_flow = is_flow
         self._cache: StepCache | None = None
         self._index = 0
         self._calls: Counter[Hashable] = Counter()  # in this step, by their prompts
@@ -26,7 +28,8 @@ class CachedSteps:
         schedule = options["sample_sigmas"].tolist()
         index = step_index(schedule, options["sigmas"].max().item())
         if self._cache is None or index < self._index:  # some samplers go back to more noise
-            self._cache = StepCache(len(schedule) - 1, lambda: levels_of(schedule[:-1]), self._interval)
+            levels = levels_of(schedule[:-1], is_flow=self._is_flow())
+            self._cache = StepCache(len(levels), lambda: levels, self._interval)
         if index != self._index:
             self._calls.clear()
         self._index = index

@@ -28,9 +28,9 @@ def steps_of_the_same_cost(steps: int, interval: int) -> int:
     return round(full + CACHED_COST * (steps - full))
 
 
-def levels_of(sigmas: Sequence[float]) -> Levels:
-    """A flow model's sigmas, which start at 1, are the noise's share of the latents instead."""
-    if max(sigmas, default=0) > 1:
+def levels_of(sigmas: Sequence[float], *, is_flow: bool) -> Levels:
+    """A flow model's sigmas are the noise's share of the latents instead."""
+    if not is_flow:
         return tuple(sigmas)
     return tuple(sigma / max(1 - sigma, LEAST_LEVEL) for sigma in sigmas)
 

@@ -17,17 +17,17 @@ USUAL_RANGE = (15, 0.1)  # for a scheduler that does not tell
 
 def noise_levels(pipe: DiffusionPipeline, steps: int) -> Levels:
     """Once the timesteps are set. A loop of fewer steps than those starts midway, unless it is told to end there."""
-    levels = levels_of(_sigmas(getattr(pipe, "scheduler", None)))
+    levels = _levels(getattr(pipe, "scheduler", None))
     if len(levels) < steps or not levels[0] > levels[-1]:
         return tuple(np.geomspace(*USUAL_RANGE, steps).tolist())
     return levels[:steps] if getattr(pipe, "denoising_end", None) else levels[-steps:]
 
 
-def _sigmas(scheduler: SchedulerMixin | None) -> list[float]:
+def _levels(scheduler: SchedulerMixin | None) -> Levels:
     """One for each step, also where Heun's method or PNDM repeats a timestep."""
     members = getattr(scheduler, "__dict__", {})  # a scheduler's own lookup would also search its config
     if members.get("timesteps") is None:
-        return []
+        return ()
     timesteps = torch.as_tensor(members["timesteps"])
     if members.get("sigmas") is not None:
         sigmas = torch.as_tensor(members["sigmas"])[: len(timesteps)]
@@ -35,5 +35,12 @@ def _sigmas(scheduler: SchedulerMixin | None) -> list[float]:
         signal = members["alphas_cumprod"].cpu()[timesteps.cpu().long()]
         sigmas = ((1 - signal) / signal).sqrt()
     else:
-        return []
-    return sigmas.cpu().unique_consecutive().tolist()
+        return ()
+    return levels_of(sigmas.cpu().unique_consecutive().tolist(), is_flow=_is_flow(scheduler))
+
+
+def _is_flow(scheduler: SchedulerMixin) -> bool:
+    """Flow schedulers share no base class. But any other has betas, or a range of sigmas among its settings."""
+    config = getattr(scheduler, "config", {})
+    is_diffusion = "alphas_cumprod" in vars(scheduler) or "sigma_max" in config
+    return not is_diffusion or bool(config.get("use_flow_sigmas"))

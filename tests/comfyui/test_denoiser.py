@@ -25,7 +25,7 @@ def as_in_comfyui(monkeypatch):
 
 def wrapper_for(model, folder, cache_interval=1, can_run=True):
     denoiser = compile_saving(Denoiser(model, F.scaled_dot_product_attention), folder / "model")
-    return DenoiserWrapper(denoiser, lambda: can_run, cache_interval)
+    return DenoiserWrapper(denoiser, lambda: can_run, lambda: False, cache_interval)
 
 
 def assert_close(actual, expected):

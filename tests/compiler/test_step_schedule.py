@@ -44,8 +44,8 @@ def test_very_high_levels_do_not_take_full_steps_from_the_end():
 
 
 def test_a_flow_models_sigmas_become_levels():
-    assert levels_of([1.0, 0.75, 0.5, 0.2]) == pytest.approx([1000, 3, 1, 0.25])
-    assert levels_of([14.6, 0.5]) == (14.6, 0.5)
+    assert levels_of([1.0, 0.75, 0.5, 0.2], is_flow=True) == pytest.approx([1000, 3, 1, 0.25])
+    assert levels_of([0.75, 0.5], is_flow=False) == (0.75, 0.5)
 
 
 def test_plain_steps_of_the_same_cost():

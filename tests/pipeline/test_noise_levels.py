@@ -44,6 +44,30 @@ def test_a_flow_model():
     assert levels == pytest.approx([1000, 3, 1, 1 / 3, 0], abs=0.005)
 
 
+@pytest.mark.parametrize("kind", [diffusers.DPMSolverMultistepScheduler, diffusers.UniPCMultistepScheduler])
+def test_a_solver_with_flow_sigmas(kind):
+    scheduler = kind(use_flow_sigmas=True, prediction_type="flow_prediction")
+    assert noise_levels(pipe_with(scheduler, 4), 4) == pytest.approx([1000, 3, 1, 1 / 3], rel=0.01)
+
+
+def test_a_flow_model_that_starts_midway():
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    scheduler.set_timesteps(sigmas=[0.75, 0.5, 0.2])
+    assert noise_levels(SimpleNamespace(scheduler=scheduler), 3) == pytest.approx([3, 1, 0.25])
+
+
+@pytest.mark.parametrize("kind", ["EulerDiscreteScheduler", "DPMSolverMultistepScheduler", "LCMScheduler"])
+def test_low_timesteps_are_not_taken_for_a_flow_models(kind):
+    scheduler = getattr(diffusers, kind)(**SD)
+    scheduler.set_timesteps(timesteps=[299, 199, 99])
+    assert noise_levels(SimpleNamespace(scheduler=scheduler), 3) == pytest.approx([0.83, 0.57, 0.34], abs=0.005)
+
+
+def test_a_low_range_of_sigmas_is_not_taken_for_a_flow_models():
+    scheduler = diffusers.EDMEulerScheduler(sigma_min=0.1, sigma_max=0.9, rho=1)
+    assert noise_levels(pipe_with(scheduler, 3), 3) == pytest.approx([0.9, 0.5, 0.1])
+
+
 @pytest.mark.parametrize(
     "pipe",
     [

@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from onediff_sd.compiler.step_forecast import POLICY
+from onediff_sd.compiler.step_schedule import full_steps
 from tests.comfyui.real.server import NODE_FOLDER, Node, prepare_folder, serving, wait_for
 
 ROUNDING = 1e-3  # in float32, over two guided steps
@@ -257,6 +259,20 @@ def test_step_cache(server):
     assert ROUNDING < error(cached, full) < 0.3
     assert sample(server, ours(model(), cache_interval=2), **settings)["values"] == cached["values"]
     assert sample(server, ours(model()), **settings)["values"] == full["values"]
+
+
+@pytest.mark.parametrize("kind", ["sd15", "flux", "made a flow model later"])
+def test_at_low_denoise_the_model_tells_what_its_sigmas_mean(server, kind):
+    cached = ours(model("flux" if kind == "flux" else "sd15"), cache_interval=2)
+    if kind == "made a flow model later":
+        cached = Node("ModelSamplingSD3", model=cached, shift=3.0)
+    result = sample(server, cached, steps=20, denoise=0.33)
+    sigmas = tuple(result["sigmas"])
+    assert max(sigmas) < 1
+    as_levels = full_steps(sigmas, 2, POLICY.knee, POLICY.power)
+    as_shares = full_steps(tuple(sigma / (1 - sigma) for sigma in sigmas), 2, POLICY.knee, POLICY.power)
+    assert as_levels != as_shares
+    assert tuple(result["full_steps"]) == (as_levels if kind == "sd15" else as_shares)
 
 
 def test_cancelling_and_unloading(server):

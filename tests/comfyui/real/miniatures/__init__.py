@@ -61,6 +61,7 @@ VAE = {
 
 NODE_CLASS_MAPPINGS = {}
 predictions = []
+schedule = {}
 
 
 def node(returns, optional=None, **inputs):
@@ -135,9 +136,15 @@ def record_predictions(model, run):
     def record(executor, x, *args, **kwargs):
         denoised = executor(x, *args, **kwargs)
         predictions.append(x - denoised)
+        for wrapper in wrappers:
+            if wrapper._steps:
+                schedule["sigmas"] = args[-1]["sample_sigmas"][:-1].tolist()
+                schedule["full_steps"] = wrapper._steps._cache.full_steps
         return denoised
 
     predictions.clear()
+    schedule.clear()
+    wrappers = model.get_wrappers(WrappersMP.DIFFUSION_MODEL, "onediff_sd")
     model = model.clone()
     model.add_wrapper(WrappersMP.APPLY_MODEL, record)
     return model
@@ -177,6 +184,7 @@ def report(run, latent=None, image=None, model=None, vae=None):
     if latent and predictions:
         found["prediction"] = predictions[0].tolist()
         found["calls"] = len(predictions)
+        found |= schedule
     if values is None:
         gc.collect()
         found["int8_alive"] = sum(type(x).__name__ == "Int8Weight" for x in gc.get_objects())
