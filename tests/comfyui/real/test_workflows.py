@@ -1,6 +1,7 @@
 """Workflows in a real ComfyUI, each against the same workflow without our nodes."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -279,7 +280,7 @@ def test_cancelling_and_unloading(server):
     fast = ours(model(), 8, cache_interval=2)
     first = sample(server, fast)
     prompt = server.submit(latent=sampler(server, fast, steps=9999), model=fast)
-    wait_for(lambda: "/9999" in server.log())
+    wait_for(lambda: re.search("[1-9][0-9]/9999", server.log()))  # past the first cached steps
     server.request("/interrupt", {})
     assert "execution_interrupted" in dict(server.outcome(prompt)["status"]["messages"])
     assert sample(server, fast)["values"] == first["values"]
