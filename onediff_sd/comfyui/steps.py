@@ -12,6 +12,7 @@ from onediff_sd.errors import notice_once
 from onediff_sd.utils.types import Kwargs
 
 LONGEST_STRETCH = 1000  # steps. Placing the full ones takes cubic time, and ComfyUI allows ten times as many.
+ROUNDING = 1e-5  # relative. Second-order ancestral samplers reach the next level by arithmetic.
 
 
 class CachedSteps:
@@ -22,6 +23,7 @@ class CachedSteps:
         self._is_flow = is_flow
         self._cache: StepCache | None = None
         self._index = 0
+        self._has_skipped = False  # in this run, which may take several caches
         self._calls: Counter[Hashable] = Counter()  # in this step, by their prompts
 
     def step(self, options: Kwargs, latents: Tensor, call: Callable[[], Tensor]) -> Tensor:
@@ -42,17 +44,19 @@ class CachedSteps:
         prompts = tuple(options["uuids"])
         self._calls[prompts] += 1
         branch = (prompts, self._calls[prompts])
-        with self._cache.step(self._denoiser, place, branch, latents):
+        with self._cache.step(self._denoiser, place, branch, latents) as step:
             output = call()
+        self._has_skipped |= step.skipped
         return self._cache.corrected(place, branch, latents, output)
 
     def finish(self) -> None:
         if self._cache and not self._cache.can_gain:
             notice_once(f"There are too few steps for a cache_interval of {self._interval}, so all ran in full.")
-        elif self._cache and not self._cache.skipped_calls:
+        elif self._cache and not self._has_skipped:
             notice_once("cache_interval saved nothing: that needs a UNet or a transformer that runs as one graph.")
         self._cache = None
         self._index = 0
+        self._has_skipped = False
         self._calls.clear()
 
 
@@ -64,4 +68,4 @@ def _stretch_length(steps: int) -> int:
 
 def step_index(schedule: list[float], sigma: float) -> int:
     """A noise level between two of the schedule's belongs to the step that starts at the higher."""
-    return sum(level >= sigma for level in schedule[1:-1])
+    return sum(level * (1 + ROUNDING) >= sigma for level in schedule[1:-1])

@@ -12,6 +12,7 @@ from onediff_sd.comfyui.steps import step_index
 from onediff_sd.compiler import graph_file, step_forecast
 from onediff_sd.compiler.step_forecast import POLICY
 from onediff_sd.compiler.step_schedule import full_steps
+from onediff_sd.errors import notice_once
 from tests.comfyui.stand_in import WIDTH, Block, Model, options
 
 
@@ -190,9 +191,23 @@ def test_a_very_long_schedule_is_cached_in_stretches(tmp_path, monkeypatch):
     assert planned == [tuple(stretch.tolist()) for stretch in schedule[:-1].split(14)]
 
 
+@pytest.mark.parametrize(("visited", "saves"), [([*range(12), 10, 11], True), ([0, 1], False)])
+def test_the_notice_that_nothing_was_saved_is_about_the_whole_run(tmp_path, caplog, visited, saves):
+    notice_once.cache_clear()
+    model = Model()
+    wrapper = wrapper_for(model, tmp_path, cache_interval=2)
+    schedule = torch.linspace(12, 0, 13)
+    x = torch.randn(2, 4, 8, 8)
+    for step in visited:  # heunpp2 goes back like this
+        model(x, None, options(wrapper, sigma=schedule[step].item(), sample_sigmas=schedule, uuids=["positive"]))
+    wrapper.finish()
+    assert ("saved nothing" not in caplog.text) == saves
+
+
 def test_step_index():
     schedule = [10.0, 5.0, 1.0, 0.0]
     assert [step_index(schedule, sigma) for sigma in (11.0, 10.0, 7.0, 5.0, 1.0, 0.0)] == [0, 0, 0, 1, 2, 2]
+    assert step_index(schedule, 5.000001) == step_index(schedule, 4.999999) == 1
 
 
 def test_it_imports_nothing_that_comfyui_lacks():
