@@ -56,7 +56,7 @@ def lora(model, strength=1.0):
     return Node("LoraLoaderModelOnly", model=model, lora_name="ink.safetensors", strength_model=strength)
 
 
-def sampler(server, model, size=(64, 64, 1), tokens=77, control=False, hooks=None, **settings):
+def sampler(server, model, size=(64, 64, 1), tokens=77, control=False, hooks=None, start=None, **settings):
     width, height, batch = size
     positive = Node("random_prompt", seed=1, tokens=tokens)
     negative = Node("random_prompt", seed=2, tokens=tokens)
@@ -81,7 +81,7 @@ def sampler(server, model, size=(64, 64, 1), tokens=77, control=False, hooks=Non
         model=Node("record_predictions", model=model, run=next(server.runs)),
         positive=positive,
         negative=negative,
-        latent_image=Node("EmptyLatentImage", width=width, height=height, batch_size=batch),
+        latent_image=start or Node("EmptyLatentImage", width=width, height=height, batch_size=batch),
         **defaults | settings,
     )
 
@@ -274,6 +274,18 @@ def test_at_low_denoise_the_model_tells_what_its_sigmas_mean(server, kind):
     as_shares = full_steps(tuple(sigma / (1 - sigma) for sigma in sigmas), 2, POLICY.knee, POLICY.power)
     assert as_levels != as_shares
     assert tuple(result["full_steps"]) == (as_levels if kind == "sd15" else as_shares)
+
+
+def test_two_samplers_in_a_row_have_a_cache_each(server):
+    def refined(model):
+        first = sampler(server, model, size=(32, 32, 1), steps=12, cfg=2.0)
+        larger = Node("LatentUpscaleBy", samples=first, upscale_method="bilinear", scale_by=1.5)
+        return sample(server, model, start=larger, steps=12, cfg=2.0, denoise=0.3)
+
+    cached = refined(ours(model(), cache_interval=2))
+    assert 0 < error(cached, refined(ours(model()))) < 0.05
+    assert len(cached["full_steps"]) < 12
+    assert "memory leak" not in server.log()
 
 
 def test_cancelling_and_unloading(server):
