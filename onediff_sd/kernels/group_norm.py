@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, rounded_for
+from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, peak_of, rounded_for
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, loads_started, next_power_of_2, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
@@ -260,9 +260,9 @@ def _pairs(first: Value, second: Value) -> Value:
 
 @jit
 def _store_bounds(lows: Value, highs: Value, bounds: Value) -> None:
-    """This program's lowest and highest."""
+    """This program's lowest and highest, with zero between them."""
     end = tl.arange(0, 2)
-    tl.store(bounds + 2 * tl.program_id(0) + end, tl.max(_pairs(-lows, highs), 0) * (2 * end - 1))
+    tl.store(bounds + 2 * tl.program_id(0) + end, peak_of(_pairs(-lows, highs), 0) * (2 * end - 1))
 
 
 @jit(do_not_specialize=[*VARYING, "groups", "width", "silu"])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.kernels.jit.gpu import gpu_of
-from onediff_sd.kernels.jit.language import Value, constexpr, jit, tl
+from onediff_sd.kernels.jit.language import ON_GPU, Value, constexpr, jit, tl
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448
@@ -153,6 +153,23 @@ def check_format(dtype: torch.dtype, device: torch.device) -> None:
 
 def rounded(steps: Tensor, dtype: torch.dtype) -> Tensor:
     return (steps.clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else steps.round().clamp(-127, 127)).to(dtype)
+
+
+@jit
+def larger(a: Value, b: Value) -> Value:
+    """Unlike `tl.maximum`, it keeps a NaN. Integers cannot hold one, so their scale must."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit
+def peak_of(x: Value, axis: tl.constexpr = None) -> Value:
+    """The largest value, or zero if that is larger.
+
+    `tl.max` skips a NaN among floats, but by their bits it is the largest. A warp also reduces integers in one step.
+    """
+    if not ON_GPU:
+        x = tl.where(x == x, x, float("nan"))  # a GPU computes only positive NaNs
+    return tl.maximum(tl.max(x.to(tl.int32, bitcast=True), axis), 0).to(tl.float32, bitcast=True)
 
 
 @jit

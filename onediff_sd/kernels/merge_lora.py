@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from onediff_sd.kernels.int8 import NOISE_SEED, Int8Weight, Weight, scale_of, values_of
+from onediff_sd.kernels.int8 import NOISE_SEED, Int8Weight, Weight, larger, peak_of, scale_of, values_of
 from onediff_sd.kernels.jit import gpu
 from onediff_sd.kernels.jit.language import Value, cdiv, constexpr, jit, tl
 from onediff_sd.kernels.jit.launch import dense, launch
@@ -225,8 +225,8 @@ def merge_rows(
             exists = (rows < N)[:, None] & (columns < K)[None, :]
             steps = _in_steps(_change(own, loras, like_up, like_down, rows, columns, N, K), scale, gain + columns % C)
             steps += tl.load(weight + rows[:, None] * K + columns[None, :], exists, 0)
-            peak = tl.maximum(peak, tl.abs(steps))
-        widening = tl.div_rn(tl.max(peak, 1), 127.0)
+            peak = larger(peak, tl.abs(steps))
+        widening = tl.div_rn(peak_of(peak, 1), 127.0)
         tl.store(_floats(own + 3) + rows, scale * widening, rows < N)
     for k in range(0, K, BLOCK_K):
         columns = k + tl.arange(0, BLOCK_K)

@@ -19,7 +19,9 @@ from onediff_sd.kernels.int8 import (
     Activation,
     Int8Weight,
     Quantized,
+    larger,
     nearest_integer,
+    peak_of,
     rounded,
     rounded_for,
 )
@@ -248,8 +250,8 @@ def store_rows(blocks: Value, out: Value, scale: Value, rows: Value, live: Value
     if scale is not None:
         peaks = tl.abs(blocks[0])
         for block in tl.static_range(1, len(blocks)):
-            peaks = tl.maximum(peaks, tl.abs(blocks[block]))
-        step = tl.maximum(tl.max(peaks, 1) / 127, KERNEL_MIN_SCALE)[:, None]
+            peaks = larger(peaks, tl.abs(blocks[block]))
+        step = larger(peak_of(peaks, 1) / 127, KERNEL_MIN_SCALE)[:, None]
         tl.store(scale + rows, step, live)
     for block in tl.static_range(len(blocks)):
         if scale is None:
@@ -309,10 +311,10 @@ def measure_samples(
         pixel = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
         y = _gained(x, gain, sample * pixels + first, pixel - first, pixel < pixels, channels[None, :])
         low = tl.minimum(low, y)
-        high = tl.maximum(high, y)
+        high = larger(high, y)
     own = bounds + 2 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
     tl.store(own, tl.min(low))
-    tl.store(own + 1, tl.max(high))
+    tl.store(own + 1, peak_of(high))
 
 
 @jit
@@ -366,13 +368,13 @@ def quantize_samples(
 
     each = tl.arange(0, BLOCK_BOUNDS)
     pairs = bounds + 2 * (sample * bound_count + each)
-    low = tl.minimum(tl.min(tl.load(pairs, each < bound_count, 0.0)), 0.0)
-    high = tl.maximum(tl.max(tl.load(pairs + 1, each < bound_count, 0.0)), 0.0)
+    low = -peak_of(-tl.load(pairs, each < bound_count, 0.0))
+    high = peak_of(tl.load(pairs + 1, each < bound_count, 0.0))
     leads = (block == 0) & (tl.program_id(1) == 0)
     if zero is None:
-        step = tl.maximum(tl.maximum(high, -low) / 127, KERNEL_MIN_SCALE)
+        step = larger(larger(high, -low) / 127, KERNEL_MIN_SCALE)
     else:
-        step = tl.maximum((high - low) / 255, KERNEL_MIN_SCALE)
+        step = larger((high - low) / 255, KERNEL_MIN_SCALE)
         zero_point = tl.floor(-127.5 - low / step)
         tl.store(zero + sample, zero_point.to(tl.int32), leads)
     tl.store(scale + sample, step, leads)
