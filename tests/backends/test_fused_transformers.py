@@ -56,6 +56,7 @@ def test_flux_runs_on_fused_ops():
     found = Counter(op.partition("+")[0] for op in ops[ops.index("layer_norm+to") :])
     assert not found.keys() & {"mul", "gelu", "rms_norm", "stack", "to"}
     assert (found["join_streams"], found["cat"]) == (2 * 3, 1)  # Q, K and V of the two streams, and then the streams
+    assert found["norm_rotary"] == 2 * 2  # Q and K of the single blocks; the others are turned as they are joined
     assert found["quantize"] == 2 * 4 + 2  # attention's and the feed-forward's outputs, in two streams and then joined
 
 

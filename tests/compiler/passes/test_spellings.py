@@ -39,6 +39,14 @@ def heads(x):
     return x.unflatten(2, (4, 8))
 
 
+def joined(x):
+    return torch.cat([rms_norm(heads(x[:, :1])), rms_norm(heads(x[:, 1:]))], 1)
+
+
+def turned_and_read(x, turns):
+    return as_complex(x, turns) + x
+
+
 def gated(m, x, gate):
     return (x.float() + m.linear(x) * gate).type_as(x)
 
@@ -72,6 +80,10 @@ FUSED = {
     "joined streams": (
         lambda m, x, a, b, turns: torch.cat([heads(m.linear(x[:, :1])), as_complex(heads(x), turns[:, :1])], 1),
         ["linear", "repeat_interleave", "repeat_interleave", "join_streams"],
+    ),
+    "joined, then turned": (
+        lambda m, x, a, b, turns: by_channel(joined(x), a[:, :, None, :8], b[:, :, None, :8]),
+        ["join_streams"],
     ),
     "complex": (
         lambda m, x, a, b, turns: as_complex(rms_norm(heads(x)), turns[:, :1]),
@@ -113,6 +125,11 @@ ALIKE = {
     "heads' angles for all tokens": lambda m, x, a, b, turns: as_complex(heads(x), turns[0]),
     "real factor": lambda m, x, a, b, turns: as_complex(heads(x), a[0, :, None, :4]),
     "streams of two types": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x)), rms_norm(heads(a))], 1),
+    "joined, turned and read": lambda m, x, a, b, turns: turned_and_read(joined(x), turns[:, :1]),
+    "joined, normed and turned": lambda m, x, a, b, turns: as_complex(rms_norm(joined(x)), turns[:, :1]),
+    "turned before and after joining": lambda m, x, a, b, turns: as_complex(
+        torch.cat([rms_norm(heads(x[:, :1])), as_complex(heads(x[:, 1:]), turns[1:, 1:2])], 1), turns[:, :1]
+    ),
     "three streams": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x))] * 3, 1),
     "streams without heads": lambda m, x, a, b, turns: torch.cat([by_channel(x, a, b)] * 2, 1),
     "joined along the heads": lambda m, x, a, b, turns: torch.cat([rms_norm(heads(x)), heads(m.linear(x))], 2),
