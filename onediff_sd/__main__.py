@@ -1,3 +1,5 @@
-from onediff_sd.cli import run_and_exit
+import sys
 
-run_and_exit()
+from onediff_sd.cli import main
+
+sys.exit(main())

@@ -5,6 +5,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for a checkout that is not installed
 
-from onediff_sd.cli import run_and_exit
+from onediff_sd.cli import main
 
-run_and_exit(["generate", *sys.argv[1:]])
+sys.exit(main(["generate", *sys.argv[1:]]))

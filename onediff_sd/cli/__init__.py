@@ -23,13 +23,6 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
-def run_and_exit(argv: Sequence[str] | None = None) -> NoReturn:
-    """For a process that is only this command. Another program calls `main`, or its open files might not be flushed."""
-    status = main(argv)
-    gc.freeze()  # spares the last collection a search of the libraries' million objects
-    sys.exit(status)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
@@ -41,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        gc.unfreeze()  # what `starting` froze may be the caller's
+        gc.unfreeze()  # what `starting` froze may be the caller's, and Triton reports its own as leaked at exit
     return 0
 
 

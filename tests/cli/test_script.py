@@ -34,5 +34,6 @@ def test_saved_graphs_generate_the_same_image_in_a_new_process_without_tracing(d
     assert saving.stderr.count("calibrate_info.txt") == 1
     assert not re.search(r"uncompiled|torchvision|it/s|%\||\r", saving.stderr)
     assert not re.search("Captured|uncompiled|rebuilt", loading.stderr)
+    assert loading.stderr.endswith("Saved b.png\n")  # and no library complains as the process ends
     assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
     assert_red_shape_on_snow(pixels("a.png"))
