@@ -31,6 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OneDiffError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: Cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     finally:

@@ -70,3 +70,9 @@ def test_loading_the_libraries_works_and_draws_no_random_numbers(device):
     before = generators.get_rng_state()
     starting._load_libraries(device)
     assert torch.equal(generators.get_rng_state(), before)
+
+
+def test_a_path_that_the_system_refuses_is_one_message(tmp_path, capsys):
+    name = "a" * 300
+    assert generate(name, tmp_path / "a.png") == 1
+    assert capsys.readouterr().err == f"error: Cannot use {name}: File name too long.\n"
