@@ -74,7 +74,7 @@ def read_mask(source: ImageSource, size: Size) -> Image.Image:
     else:
         mask = ImageOps.invert(alpha)
     if np.asarray(mask).max() < 128:
-        raise OneDiffError(f"{_name(source)} marks nothing. A mask is white, or transparent, where to repaint.")
+        raise OneDiffError(f"{_name(source, 'mask')} marks nothing. A mask is white, or transparent, where to repaint.")
     return _resized(mask, size)
 
 
@@ -154,5 +154,5 @@ def _resized(image: Image.Image, size: Size | None) -> Image.Image:
     return image.resize(size, Image.Resampling.LANCZOS) if size else image
 
 
-def _name(source: ImageSource) -> str:
-    return "The image" if isinstance(source, Image.Image) else str(source)
+def _name(source: ImageSource, role: str = "image") -> str:
+    return f"The {role}" if isinstance(source, Image.Image) else str(source)

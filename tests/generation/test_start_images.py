@@ -98,7 +98,7 @@ def test_a_mask_reads_the_same_however_it_was_drawn(mask):
 
 
 def test_a_mask_that_marks_nothing_is_refused():
-    with pytest.raises(OneDiffError, match="marks nothing"):
+    with pytest.raises(OneDiffError, match="The mask marks nothing"):
         start_images.read_mask(Image.new("L", SIZE), SIZE)
 
 
