@@ -16,8 +16,6 @@ GLUON = {"linear_persistent", "cooperative_gemm", "flash_attention"}
 
 @pytest.mark.parametrize("capability", SHARED_KB)
 def test_every_kernel_compiles_for(capability):
-    if capability == 100 and triton_release() in ("3.6", "3.7"):
-        pytest.skip("before 3.8, Triton gives int8 to the old tensor cores there")
     command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
     compiled = json.loads(done.stdout)
@@ -36,7 +34,8 @@ def test_every_kernel_compiles_for(capability):
     for gemm in (kernel for kernel in compiled if kernel["kernel"] in ("linear_gemm", "conv2d_gemm")):
         loop = gemm["loop"]
         if capability == 100:
-            assert gemm["tcgen05"] in ([["i8"]] if gemm["int8"] else [["f16"], ["f8f6f4"]])
+            int8 = [] if triton_release() in ("3.5", "3.6", "3.7") else ["i8"]  # those use the old tensor cores
+            assert gemm["tcgen05"] in ([int8] if gemm["int8"] else [["f16"], ["f8f6f4"]])
             continue
         assert bool(re.search(r"mma.*\.s32\.s8\.s8", loop)) == gemm["int8"]
         if capability == 90:
