@@ -20,7 +20,8 @@ def fuse_streams(graph: fx.Graph) -> None:
             x, second = (source(part) if part.target is norm_rotary else part for part in parts)
             steps = [part.kwargs if part.target is norm_rotary else {} for part in parts]
             turn = _turn_after(node, steps)
-            last, tables = (turn, turn.kwargs) if turn else (node, {})
+            last = turn or node
+            tables: Kwargs = turn.kwargs if turn else {}
             last.replace_all_uses_with(insert(last, join_streams, x, second=second, steps=steps, **tables))
 
 
