@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import FunctionType
@@ -16,8 +16,8 @@ from onediff_sd.compiler.capture.comparing import does_the_same
 from onediff_sd.compiler.capture.execution import Execution
 from onediff_sd.compiler.capture.structure import Structure, flatten
 from onediff_sd.compiler.guards.call import Call, Numbers
-from onediff_sd.compiler.guards.code import CodeGuards, Ran, cell_contents
-from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Guards, State
+from onediff_sd.compiler.guards.code import CodeGuards, Ran
+from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Guards, State, cell_contents
 from onediff_sd.compiler.hints import Obstacle, Size
 from onediff_sd.ir.expressions import Tree, Values, function_of
 from onediff_sd.utils.types import JsonObject, Kwargs
@@ -180,6 +180,9 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     if changed or written:
         obstacle = obstacle or Obstacle(f"changes {changed or written} in a call", _owner(changed or "", twin))
         obstacle.writes = True
+    for path, copy in _split(twin, arguments, call, code):
+        if not obstacle and execution.may_write(copy):
+            obstacle = Obstacle(f"may change {path}, which it also reaches by another name", _owner(path, twin))
     if obstacle:
         return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
 
@@ -216,6 +219,20 @@ def _contents(twin: State, prefix: str = "") -> dict[str, object]:
             if key not in BOOKKEEPING and key not in ignored:
                 contents[prefix + f"{path}.{key}".lstrip(".")] = value
     return contents
+
+
+def _split(twin: State, arguments: State, call: Call, code: CodeGuards) -> Iterator[tuple[str, object]]:
+    """The paths and copies of what the trace had twice, such as an attribute that is a global too.
+
+    A write to the one does not reach the other, and leaves no trace if the code takes it back.
+    """
+    attributes = twin.originals()
+    for original, (path, copy) in attributes.items():
+        if original in code.reached:
+            yield path or "the module", copy
+    for original, (path, copy) in arguments.originals().items():
+        if call.is_given(path.partition(".")[0]) and (original in code.reached or original in attributes):
+            yield f"(argument) {path}", copy
 
 
 def _owner(path: str, twin: State) -> str:

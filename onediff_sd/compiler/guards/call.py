@@ -38,6 +38,9 @@ class Call:
         self.numbers: Numbers = floats | {path: list(tensor.shape) for path, tensor in tensors.items()}
         self.numbers |= {path: [size] for path, size in self.state.sizes.items()}
 
+    def is_given(self, argument: str) -> bool:
+        return argument in self._keywords or argument in self._positional
+
     def apply(self, forward: Callable[..., object], module: nn.Module, arguments: Kwargs) -> object:
         """Call `forward` as it was called, with other values for the arguments."""
         keywords = {name: arguments[name] for name in arguments if name in self._keywords}

@@ -28,10 +28,9 @@ from torch._C._dynamo.guards import dict_version
 
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of, without_folders
 from onediff_sd.compiler.guards.snapshot import VERSIONED
-from onediff_sd.compiler.guards.state import BY_REPR
+from onediff_sd.compiler.guards.state import ABSENT, BY_REPR, cell_contents
 from onediff_sd.compiler.hints import Hints
 
-ABSENT = object()
 LOOKUPS = ("getattr", "hasattr", "vars", "__dict__")
 DEPTH = 3  # of the objects under a global that are followed without a name to go by
 # What the objects that wrap a function hold it by.
@@ -420,13 +419,6 @@ def _is_filled(instructions: list[dis.Instruction], at: int) -> bool:
         if depth < 1:
             return False
     return False
-
-
-def cell_contents(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
 
 
 def _key_name(key: object) -> str:

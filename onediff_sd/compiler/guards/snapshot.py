@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import dict_version
 
-from onediff_sd.compiler.guards.state import State
+from onediff_sd.compiler.guards.state import State, cell_contents
 from onediff_sd.compiler.weights import int8_of, storage_of
 
 BY_VALUE = (bool, int, float, str, set, frozenset, torch.Size, torch.device)
@@ -54,7 +54,7 @@ class ObjectSnapshot:
     def _present_members(self) -> Iterable[object]:
         return chain(
             chain.from_iterable(self._views),
-            map(attrgetter("cell_contents"), self._cells),
+            map(cell_contents, self._cells),
             map(type, self._objects),
             chain.from_iterable(self._keyed),
         )

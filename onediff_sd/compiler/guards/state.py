@@ -21,6 +21,7 @@ from onediff_sd.errors import CaptureError
 
 Guards = dict[str, str | float]  # by path, what a graph assumes to be there
 
+ABSENT = object()
 BY_REPR = (
     type(None),
     int,
@@ -88,9 +89,14 @@ class State:
         self._stateful = stateful
         self._unique = UniqueNames()
         self._seen: dict[int, tuple[str, object]] = {}
+        self._cells: dict[int, tuple[str, types.CellType]] = {}
         self.copy = self._visit(root, "")
         if self.adapters and not self.obstacle and (reason := hints.cannot_merge(root, self.objects)):
             self.obstacle = Obstacle(reason)
+
+    def originals(self) -> dict[int, tuple[str, object]]:
+        """By the id of each thing that the twin has a copy of, its path and that copy."""
+        return self._seen | self._cells
 
     def _code_guard(self, value: object) -> str:
         """What the value itself refers to is for `code.py` to follow."""
@@ -222,12 +228,23 @@ class State:
         cells = function.__closure__ or ()
         self.guards[path] = self._code_guard(function)
         self.containers += cells
-        closure = tuple(types.CellType() for _ in cells)
+        paths = [f"{path}.{name}" for name in code.co_freevars]
+        closure = tuple(map(self._cell, cells, paths))
         copy = self._keep(function, path, types.FunctionType(code, function.__globals__, None, None, closure))
-        for name, cell, new in zip(code.co_freevars, cells, closure):
-            new.cell_contents = self._visit(cell.cell_contents, f"{path}.{name}")
+        for place, cell, new in zip(paths, cells, closure):
+            if place not in self.guards:
+                new.cell_contents = self._visit(cell.cell_contents, place)
         copy.__defaults__ = self._visit(function.__defaults__, f"{path}.defaults")
         copy.__kwdefaults__ = self._visit(function.__kwdefaults__, f"{path}.keyword_defaults")
+        return copy
+
+    def _cell(self, cell: types.CellType, path: str) -> types.CellType:
+        """Its copy, which functions share as they do the cell. One that is not to be filled gets its guard here."""
+        first, copy = self._cells.setdefault(id(cell), (path, types.CellType()))
+        if first != path:
+            self.guards[path] = f"the same variable as {first}"
+        elif cell_contents(cell) is ABSENT:
+            self.guards[path] = "unset"
         return copy
 
     def _module(self, module: nn.Module, path: str) -> object:
@@ -292,6 +309,13 @@ def has_hooks(module: nn.Module, hints: Hints) -> bool:
 
 def _weight_norms(module: nn.Module) -> list[WeightNorm]:
     return [hook for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm]
+
+
+def cell_contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
 
 
 def forward_digest(module: nn.Module) -> str | None:
