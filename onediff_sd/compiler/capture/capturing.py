@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import FunctionType
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from onediff_sd.compiler.capture.comparing import does_the_same
 from onediff_sd.compiler.capture.execution import Execution
+from onediff_sd.compiler.capture.sharing import split_by_copying
 from onediff_sd.compiler.capture.structure import Structure, flatten
 from onediff_sd.compiler.guards.call import Call, Numbers
+from onediff_sd.compiler.guards.closures import cell_contents
 from onediff_sd.compiler.guards.code import CodeGuards, Ran
-from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Guards, State, cell_contents
+from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Guards, State
 from onediff_sd.compiler.hints import Obstacle, Size
 from onediff_sd.ir.expressions import Tree, Values, function_of
 from onediff_sd.utils.types import JsonObject, Kwargs
@@ -180,9 +182,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     if changed or written:
         obstacle = obstacle or Obstacle(f"changes {changed or written} in a call", _owner(changed or "", twin))
         obstacle.writes = True
-    for path, copy in _split(twin, arguments, call, code):
-        if not obstacle and execution.may_write(copy):
-            obstacle = Obstacle(f"may change {path}, which it also reaches by another name", _owner(path, twin))
+    if not obstacle and (split := split_by_copying(twin, arguments, call, code, execution.users_code)) is not None:
+        obstacle = Obstacle(f"also reaches {split or 'the module'} by another name", _owner(split, twin))
     if obstacle:
         return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
 
@@ -209,7 +210,7 @@ def _contents(twin: State, prefix: str = "") -> dict[str, object]:
         if isinstance(part, list | set):
             members = dict(enumerate(part))
         elif isinstance(part, FunctionType):
-            members = dict(zip(part.__code__.co_freevars, map(cell_contents, part.__closure__ or ())))
+            members = dict(zip(part.__code__.co_freevars, map(cell_contents, part.__closure__ or ()))) | vars(part)
         else:
             members = part if isinstance(part, dict) else vars(part)
         if isinstance(part, nn.Module):
@@ -219,20 +220,6 @@ def _contents(twin: State, prefix: str = "") -> dict[str, object]:
             if key not in BOOKKEEPING and key not in ignored:
                 contents[prefix + f"{path}.{key}".lstrip(".")] = value
     return contents
-
-
-def _split(twin: State, arguments: State, call: Call, code: CodeGuards) -> Iterator[tuple[str, object]]:
-    """The paths and copies of what the trace had twice, such as an attribute that is a global too.
-
-    A write to the one does not reach the other, and leaves no trace if the code takes it back.
-    """
-    attributes = twin.originals()
-    for original, (path, copy) in attributes.items():
-        if original in code.reached:
-            yield path or "the module", copy
-    for original, (path, copy) in arguments.originals().items():
-        if call.is_given(path.partition(".")[0]) and (original in code.reached or original in attributes):
-            yield f"(argument) {path}", copy
 
 
 def _owner(path: str, twin: State) -> str:

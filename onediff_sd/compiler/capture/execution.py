@@ -1,6 +1,5 @@
 """Notes which Python functions run during a trace, and takes back what they wrote outside the module."""
 
-import dis
 import functools
 import random
 from collections import deque
@@ -14,9 +13,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from onediff_sd.compiler.capture.call_events import first_calls
+from onediff_sd.compiler.guards.closures import ABSENT, assigned, cell_contents
 from onediff_sd.compiler.guards.code import DEPTH, CodeGuards, Ran, is_standard, usage_of
 from onediff_sd.compiler.guards.digests import code_digest
-from onediff_sd.compiler.guards.state import ABSENT, cell_contents
 from onediff_sd.compiler.hints import Hints
 
 TRACER = ("onediff_sd", "torch", "sympy", "mpmath")  # but for torch.nn, which is a model's code
@@ -28,9 +27,9 @@ Contents = dict[object, object]  # what a container or an object holds, by key, 
 
 class Execution:
     def __init__(self, hints: Hints) -> None:
+        self.users_code: list[CodeType] = []
         self._hints = hints
         self._code: set[CodeType] = set()
-        self._users_code: list[CodeType] = []
         self._before: dict[int, tuple[str, object, Contents]] = {}  # a name, a container, and what it held
         self._globals: dict[tuple[int, str], tuple[dict[str, object], object]] = {}
         self._cells: dict[tuple[CodeType, str], object] = {}
@@ -66,10 +65,6 @@ class Execution:
             np.random.set_state(self._generators[1])
         return next(iter(changed), None)
 
-    def may_write(self, value: object) -> bool:
-        """Whether the user's code that ran has a statement that could change such a value."""
-        return any(_may_write(code, value) for code in self._users_code)
-
     def _filled(self, cached: object) -> bool:
         code = getattr(cached, "__code__", None)
         return code in self._code and not usage_of(code).names.isdisjoint({"torch", "device", "dtype"})
@@ -94,7 +89,7 @@ class Execution:
         usage = usage_of(code)
         if self._hints.is_library(home):
             return
-        self._users_code.append(code)
+        self.users_code.append(code)
         if usage.names & DRAWS:
             self._generators = self._generators or _generator_states()
         if "next" in usage.names:
@@ -119,12 +114,12 @@ class Execution:
         code = frame.f_code
         for name in usage_of(code).globals:
             value = frame.f_globals.get(name, ABSENT)
-            if name in _assigned(code, "STORE_GLOBAL"):
+            if name in assigned(code, "STORE_GLOBAL"):
                 self._globals.setdefault((id(frame.f_globals), name), (frame.f_globals, value))
             self._keep(name, value, DEPTH)
         variables = frame.f_locals
         for name in code.co_freevars:
-            if name in _assigned(code, "STORE_DEREF"):
+            if name in assigned(code, "STORE_DEREF"):
                 self._cells[code, name] = variables.get(name, ABSENT)
             self._keep(name, variables.get(name), DEPTH)
         if "self" in variables:
@@ -147,20 +142,6 @@ def _generator_states() -> tuple[Any, Any]:
     """In plain numbers, which can be compared."""
     name, key, *rest = np.random.get_state()
     return random.getstate(), (name, list(key), *rest)
-
-
-def _assigned(code: CodeType, opname: str) -> set[str]:
-    return {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == opname}
-
-
-def _may_write(code: CodeType, value: object) -> bool:
-    if isinstance(value, Tensor | FunctionType):
-        return False
-    if isinstance(value, CellType):
-        return not _assigned(code, "STORE_DEREF").isdisjoint(code.co_freevars)
-    if isinstance(value, dict | list | set) and (_assigned(code, "STORE_SUBSCR") or MUTATORS & {*code.co_names}):
-        return True
-    return hasattr(value, "__dict__") and bool(_assigned(code, "STORE_ATTR") or "setattr" in code.co_names)
 
 
 def _contents(owner: object) -> Contents:

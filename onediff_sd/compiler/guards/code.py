@@ -26,9 +26,10 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import dict_version
 
+from onediff_sd.compiler.guards.closures import ABSENT, cell_contents
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of, without_folders
 from onediff_sd.compiler.guards.snapshot import VERSIONED
-from onediff_sd.compiler.guards.state import ABSENT, BY_REPR, cell_contents
+from onediff_sd.compiler.guards.state import BY_REPR
 from onediff_sd.compiler.hints import Hints
 
 LOOKUPS = ("getattr", "hasattr", "vars", "__dict__")
@@ -64,11 +65,16 @@ class CodeGuards:
         self._unique = UniqueNames()
         self._described: dict[int, str] = {}
         self._snapshot = _Snapshot()
+        functions = []
         for root in (*roots, Tensor):
-            if isinstance(root, FunctionType):  # the state has its closure
-                self._function(root, cells=False)
+            if isinstance(root, FunctionType):
+                functions.append(root)
+                self._globals_of(root)
             else:
                 self._describe(root, "", names=self._names)
+        self.outside = frozenset(self.reached)  # what the code reaches other than through the state
+        for function in functions:
+            self._function(function, cells=False)  # the state has its closure
         self._snapshot.take()
 
     def are_current(self) -> bool:
@@ -133,11 +139,7 @@ class CodeGuards:
         path = self._unique(f"{name_of(function)} {code_digest(code)}", function)
         registry = self._hints.is_library(home)
         usage = usage_of(code)
-        for name in usage.globals:
-            self._global(function.__globals__, name, usage)
-        for name in usage.imports:  # `import x` inside the function
-            if name in sys.modules:
-                self._python_module(sys.modules[name], usage.names)
+        self._globals_of(function)
         for name, cell in zip(code.co_freevars, (function.__closure__ or ()) if cells else ()):
             self.reached[id(cell)] = cell
             self._snapshot.cells.append(cell)
@@ -153,6 +155,16 @@ class CodeGuards:
             for name, value in named.items():
                 self._every_attribute(value, f"{path}: all of {name}", DEPTH)
         return f"code {path}"
+
+    def _globals_of(self, function: FunctionType) -> None:
+        if not self._has_run(function):
+            return
+        usage = usage_of(function.__code__)
+        for name in usage.globals:
+            self._global(function.__globals__, name, usage)
+        for name in usage.imports:  # `import x` inside the function
+            if name in sys.modules:
+                self._python_module(sys.modules[name], usage.names)
 
     def _environment(self, usage: "Usage") -> None:
         """A function that reads the environment may read any variable that it mentions."""
@@ -238,6 +250,7 @@ class CodeGuards:
 
     def _container(self, container: Any, path: str, registry: bool) -> str:
         if isinstance(container, dict):
+            self.reached |= {id(key): key for key in list(container)}
             items = {_key_name(key): value for key, value in list(container.items())}
         else:
             ordered = sorted(container, key=repr) if isinstance(container, set | frozenset) else container

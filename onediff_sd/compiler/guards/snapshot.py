@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import dict_version
 
-from onediff_sd.compiler.guards.state import State, cell_contents
+from onediff_sd.compiler.guards.closures import cell_contents
+from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.weights import int8_of, storage_of
 
 BY_VALUE = (bool, int, float, str, set, frozenset, torch.Size, torch.device)

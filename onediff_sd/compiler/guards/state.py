@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from onediff_sd.compiler.adapters import Change, Unwrapped
+from onediff_sd.compiler.guards.closures import ABSENT, cell_contents, needs_its_copy
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, name_of
 from onediff_sd.compiler.hints import Hints, Obstacle, Size
 from onediff_sd.errors import CaptureError
 
 Guards = dict[str, str | float]  # by path, what a graph assumes to be there
 
-ABSENT = object()
 BY_REPR = (
     type(None),
     int,
@@ -49,14 +49,24 @@ class Unreadable:
     """In a copy, takes the place of an object whose state we cannot watch."""
 
     def __init__(self, path: str, kind: type) -> None:
+        self.kind = kind
         self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. PyTorch's C code goes by it too, and would read this as a Generator's memory."""
+        return Unreadable if any(base.__module__.startswith("torch") for base in self.kind.__mro__) else self.kind
 
     def refuse(self, *_: object, **__: object) -> Any:
         raise CaptureError(self.message)
 
-    __getattr__ = __call__ = __bool__ = __eq__ = __getitem__ = __len__ = __iter__ = __float__ = __array__ = refuse
+    __getattr__ = __bool__ = __eq__ = __getitem__ = __len__ = __iter__ = __float__ = __array__ = refuse
     __int__ = __index__ = __mul__ = __rmul__ = __add__ = __radd__ = refuse
     __hash__ = None  # type: ignore[assignment]
+
+
+class UnreadableFunction(Unreadable):
+    __call__ = Unreadable.refuse
 
 
 class State:
@@ -85,6 +95,8 @@ class State:
         self.objects: list[object] = []
         self.code: dict[object, str] = {}  # the classes, functions and Python modules in it, with their guards
         self.copies: dict[str, Any] = {}  # the twin's objects and containers
+        self.originals: dict[int, tuple[str, object]] = {}  # by id, all that the twin has replaced, with its path
+        self.uncopied: set[int] = set()  # the ids of the dicts' keys and the cells that it holds as they are
         self.obstacle: Obstacle | None = None
         self._stateful = stateful
         self._unique = UniqueNames()
@@ -93,10 +105,6 @@ class State:
         self.copy = self._visit(root, "")
         if self.adapters and not self.obstacle and (reason := hints.cannot_merge(root, self.objects)):
             self.obstacle = Obstacle(reason)
-
-    def originals(self) -> dict[int, tuple[str, object]]:
-        """By the id of each thing that the twin has a copy of, its path and that copy."""
-        return self._seen | self._cells
 
     def _code_guard(self, value: object) -> str:
         """What the value itself refers to is for `code.py` to follow."""
@@ -136,6 +144,8 @@ class State:
             first, copy = self._seen[id(value)]
             self.guards[path] = f"the same as {first or 'the root'}"
             return copy
+        elif type(value) is object:  # a sentinel
+            self.guards[path] = "an object"
         else:
             return self._visit_mutable(value, path)
         return value
@@ -180,6 +190,7 @@ class State:
             attributes = {key: entries[key] for key in alike & entries.keys()} | others
         if not self.stand_in:
             return value
+        self.uncopied.update(map(id, value))
         factory = [value.default_factory] if isinstance(value, defaultdict) else []
         copy = self._keep(value, path, type(value)(*factory, entries))
         if attributes:
@@ -191,7 +202,8 @@ class State:
         self.guards[path] = self._code_guard(kind)
         plain = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__) and hasattr(value, "__dict__")
         if not plain or any(vars(base).get("__slots__") for base in kind.__mro__):
-            return Unreadable(path, kind)
+            self._note(value, path)
+            return (UnreadableFunction if callable(value) else Unreadable)(path, kind)
         self.objects.append(value)
         copy = self._keep(value, path, kind.__new__(kind) if self.stand_in else value)
         entries = self._entries(vars(value), path, self.hints.ignored(value))
@@ -202,7 +214,12 @@ class State:
     def _keep(self, value: object, path: str, copy: object) -> Any:
         self._seen[id(value)] = (path, copy)
         self.copies[path] = copy
+        if copy is not value:
+            self._note(value, path)
         return copy
+
+    def _note(self, original: object, path: str) -> None:
+        self.originals.setdefault(id(original), (path, original))
 
     def _items(self, values: Collection[object], path: str) -> list[Any]:
         # A module's settings are lists or tuples according to whether they came from a file.
@@ -220,6 +237,7 @@ class State:
 
     def _function(self, function: Any, path: str) -> object:
         if isinstance(function, functools.partial):
+            self._note(function, path)
             func, args, keywords = self._items((function.func, function.args, function.keywords), path)
             return functools.partial(func, *args, **keywords)
         if isinstance(function, types.MethodType):
@@ -230,17 +248,27 @@ class State:
         self.containers += cells
         paths = [f"{path}.{name}" for name in code.co_freevars]
         closure = tuple(map(self._cell, cells, paths))
-        copy = self._keep(function, path, types.FunctionType(code, function.__globals__, None, None, closure))
+        copy = types.FunctionType(code, function.__globals__, function.__name__, None, closure)
+        self._keep(function, path, copy)
         for place, cell, new in zip(paths, cells, closure):
             if place not in self.guards:
                 new.cell_contents = self._visit(cell.cell_contents, place)
         copy.__defaults__ = self._visit(function.__defaults__, f"{path}.defaults")
         copy.__kwdefaults__ = self._visit(function.__kwdefaults__, f"{path}.keyword_defaults")
+        special = frozenset(name for name in vars(function) if name.startswith("__"))  # such as `__wrapped__`
+        attributes = self._entries(vars(function), f"{path}.", special)
+        vars(copy).update(vars(function) | attributes)
+        # Code may ask whether its activation is `F.relu`, so a function stands for itself where it can.
+        if self.stand_in and not attributes and not needs_its_copy(function, copy):
+            del self.originals[id(function)]
+            self.uncopied.update(map(id, cells))
+            return self._keep(function, path, function)
         return copy
 
     def _cell(self, cell: types.CellType, path: str) -> types.CellType:
         """Its copy, which functions share as they do the cell. One that is not to be filled gets its guard here."""
         first, copy = self._cells.setdefault(id(cell), (path, types.CellType()))
+        self._note(cell, path)
         if first != path:
             self.guards[path] = f"the same variable as {first}"
         elif cell_contents(cell) is ABSENT:
@@ -309,13 +337,6 @@ def has_hooks(module: nn.Module, hints: Hints) -> bool:
 
 def _weight_norms(module: nn.Module) -> list[WeightNorm]:
     return [hook for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm]
-
-
-def cell_contents(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
 
 
 def forward_digest(module: nn.Module) -> str | None:

@@ -1,9 +1,12 @@
 """A trace runs on copies. What the code reaches by two names must still be one thing."""
 
+import functools
 import types
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import onediff_sd as od
@@ -74,13 +77,100 @@ def sharing_a_variable():
     return Scaling(flipped, flip=flip), Function(flipped, flip=flip, scaled=lambda x: x * scale)
 
 
-def test_a_variable_that_a_class_shares():
-    assert od.oneflow_compile(sharing_a_variable()[0])(X).tolist() == [2, 2]
+@pytest.mark.parametrize("module", sharing_a_variable(), ids=["class", "attribute"])
+def test_a_variable_that_one_function_writes_and_another_reads(module):
+    assert od.oneflow_compile(module)(X).tolist() == [2, 2]
 
 
-def test_a_variable_that_two_attributes_share_is_no_obstacle():
-    compiled = od.oneflow_compile(sharing_a_variable()[1])
+def test_a_variable_that_two_attributes_write_is_no_obstacle():
+    scale = 1
+
+    def enter():
+        nonlocal scale
+        scale = 2
+
+    def leave(x):
+        nonlocal scale
+        y = x * scale
+        scale = 1
+        return y
+
+    compiled = od.oneflow_compile(Function(lambda m, x: m.enter() or m.leave(x), enter=enter, leave=leave))
     assert compiled(X).tolist() == [2, 2]
+    assert compiled.graph_stats().obstacle is None
+
+
+class Plain:
+    pass
+
+
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args, options={}):  # noqa: B006
+        results = []
+        results.append(function(*args, **options))
+        return results[0]
+
+    return wrapper
+
+
+SENTINEL = object()
+THING = Plain()
+TABLE = {THING: True}
+TANH_GELU = functools.partial(F.gelu, approximate="tanh")
+WRAPPED = decorated(F.relu)
+# An attribute, a question about it whose answer is yes, and whether that leaves one graph.
+QUESTIONS = {
+    "function": (F.relu, lambda value: value is F.relu, True),
+    "among functions": (F.silu, lambda value: value in (F.relu, F.silu), True),
+    "closure": (F.max_pool2d, lambda value: value == F.max_pool2d, True),
+    "name": (WRAPPED, lambda value: value.__name__ == "relu" and hasattr(value, "__wrapped__"), True),
+    "sentinel": (SENTINEL, lambda value: value is SENTINEL, True),
+    "class of an array": (np.ones(1), lambda value: isinstance(value, np.ndarray) and not callable(value), True),
+    "closure with a dict": (WRAPPED, lambda value: value is WRAPPED, False),
+    "partial": (TANH_GELU, lambda value: value is TANH_GELU, False),
+    "object": (THING, lambda value: value == THING, False),
+    "key": (THING, lambda value: TABLE.get(value), False),
+    "list": (SCALES, lambda value: value is SCALES, False),
+    "tensor": (X, lambda value: value is X, False),
+}
+
+
+@pytest.mark.parametrize(("value", "question", "is_whole"), QUESTIONS.values(), ids=QUESTIONS)
+def test_a_question_about_an_attribute_gets_its_true_answer(value, question, is_whole):
+    compiled = od.oneflow_compile(Function(lambda m, x: x * 2 if question(m.value) else x, value=value))
+    assert compiled(torch.ones(2)).tolist() == [2, 2]
+    assert (compiled.graph_stats().obstacle is None) == is_whole
+
+
+def test_a_function_that_counts_in_an_attribute_advances_once_a_call():
+    def count(m, x):
+        m.function.calls += 1
+        return x * m.function.calls
+
+    count.calls = 0
+    compiled = od.oneflow_compile(Function(count))
+    assert [compiled(X)[0].item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_generator_advances_once_a_call():
+    module = Function(lambda m, x: x * torch.rand(2, generator=m.generator), generator=torch.Generator().manual_seed(1))
+    compiled = od.oneflow_compile(module)
+    expected = torch.Generator().manual_seed(1)
+    assert all(torch.equal(compiled(X), torch.rand(2, generator=expected)) for _ in range(2))
+
+
+def test_a_layer_as_a_key():
+    layer = nn.ReLU()
+    module = Function(lambda m, x: m.layer(x) * m.scales.get(m.layer, 1), layer=layer, scales={layer: 2})
+    assert od.oneflow_compile(module)(X).tolist() == [2, 2]
+
+
+def test_a_wrapped_forward_is_no_obstacle():
+    layer = nn.Linear(2, 2).requires_grad_(False)
+    layer.forward = decorated(layer.forward)
+    compiled = od.oneflow_compile(nn.Sequential(layer))
+    torch.testing.assert_close(compiled(X), layer(X))
     assert compiled.graph_stats().obstacle is None
 
 
