@@ -210,7 +210,7 @@ def _contents(twin: State, prefix: str = "") -> dict[str, object]:
         if isinstance(part, list | set):
             members = dict(enumerate(part))
         elif isinstance(part, FunctionType):
-            members = dict(zip(part.__code__.co_freevars, map(cell_contents, part.__closure__ or ()))) | vars(part)
+            members = dict(zip(part.__code__.co_freevars, map(cell_contents, part.__closure__ or ())), **vars(part))
         else:
             members = part if isinstance(part, dict) else vars(part)
         if isinstance(part, nn.Module):

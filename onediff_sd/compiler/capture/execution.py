@@ -126,7 +126,7 @@ class Execution:
             self._keep(type(variables["self"]).__name__, type(variables["self"]), DEPTH)
 
     def _keep(self, name: str, value: object, depth: int) -> None:
-        if not depth or id(value) in self._before or isinstance(value, ModuleType | FunctionType | Tensor):
+        if not depth or id(value) in self._before or isinstance(value, ModuleType | Tensor):
             return
         home = (value if isinstance(value, type) else type(value)).__module__
         is_plain_object = hasattr(value, "__dict__") and not self._hints.is_library(home) and home != "logging"

@@ -6,7 +6,7 @@ either does not reach the other.
 
 import dis
 from collections.abc import Collection, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import CellType, CodeType
 
 from torch import Tensor
@@ -17,11 +17,17 @@ from onediff_sd.compiler.guards.closures import assigned, assigns_nonlocals
 from onediff_sd.compiler.guards.code import CodeGuards
 from onediff_sd.compiler.guards.state import State
 
+CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+
 
 def split_by_copying(twin: State, arguments: State, call: Call, code: CodeGuards, ran: list[CodeType]) -> str | None:
     """The path of the first such thing. `ran` is the user's code."""
-    for path, original in _doubled(twin, arguments, call, code.outside | twin.uncopied | arguments.uncopied):
-        if any(_may_compare(each, original) or _may_write(each, original) for each in ran):
+    guards = chain(code.guards.values(), twin.guards.values(), arguments.guards.values())
+    numbers = {int(guard) for guard in guards if isinstance(guard, str) and guard.isdecimal()}  # any may be an id
+    keys = code.keys | twin.keys | arguments.keys | numbers
+    uncopied = code.outside | keys | twin.uncopied_cells | arguments.uncopied_cells
+    for path, original in _doubled(twin, arguments, call, uncopied):
+        if any(id(original) in keys or _may_compare(each, original) or _may_write(each, original) for each in ran):
             return path
     return None
 
@@ -36,13 +42,15 @@ def _doubled(twin: State, arguments: State, call: Call, reached: Collection[int]
 
 
 def _may_compare(code: CodeType, value: object) -> bool:
-    """By identity. Without an equality of its own, `==`, `in` and every lookup do."""
+    """By identity, and with something other than a constant. Without an equality of its own, `==` and `in` do too."""
     if isinstance(value, CellType):
         return False
-    if type(value).__eq__ is object.__eq__:
-        return True
-    steps = pairwise(dis.get_instructions(code))
-    return any(step.opname == "IS_OP" and before.opname != "LOAD_CONST" for before, step in steps)
+    has_equality = type(value).__eq__ is not object.__eq__
+    for before, step in pairwise(dis.get_instructions(code)):
+        equates = step.opname == "CONTAINS_OP" or (step.opname == "COMPARE_OP" and step.argval in ("==", "!="))
+        if before.opname not in CONSTANTS and (step.opname == "IS_OP" or (equates and not has_equality)):
+            return True
+    return False
 
 
 def _may_write(code: CodeType, value: object) -> bool:
@@ -50,6 +58,7 @@ def _may_write(code: CodeType, value: object) -> bool:
         return False
     if isinstance(value, CellType):
         return assigns_nonlocals(code)
-    if isinstance(value, dict | list | set) and (assigned(code, "STORE_SUBSCR") or MUTATORS & {*code.co_names}):
+    mutators = MUTATORS.intersection(code.co_names, dir(type(value)))
+    if isinstance(value, dict | list | set) and (mutators or assigned(code, "STORE_SUBSCR")):
         return True
     return hasattr(value, "__dict__") and bool(assigned(code, "STORE_ATTR") or "setattr" in code.co_names)

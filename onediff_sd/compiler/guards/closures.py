@@ -14,7 +14,8 @@ def needs_its_copy(function: FunctionType, copy: FunctionType) -> bool:
     def held(by: FunctionType) -> list[object]:
         return [*map(cell_contents, by.__closure__ or ()), by.__defaults__, *(by.__kwdefaults__ or {}).values()]
 
-    return not all(map(is_, held(function), held(copy))) or assigns_nonlocals(function.__code__)
+    has_attributes = not all(name.startswith("_") for name in vars(function))
+    return has_attributes or not all(map(is_, held(function), held(copy))) or assigns_nonlocals(function.__code__)
 
 
 def assigned(code: CodeType, opname: str) -> set[str]:

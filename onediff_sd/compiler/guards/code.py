@@ -12,6 +12,7 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -29,7 +30,7 @@ from torch._C._dynamo.guards import dict_version
 from onediff_sd.compiler.guards.closures import ABSENT, cell_contents
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of, without_folders
 from onediff_sd.compiler.guards.snapshot import VERSIONED
-from onediff_sd.compiler.guards.state import BY_REPR
+from onediff_sd.compiler.guards.state import BY_REPR, key_ids
 from onediff_sd.compiler.hints import Hints
 
 LOOKUPS = ("getattr", "hasattr", "vars", "__dict__")
@@ -59,6 +60,7 @@ class CodeGuards:
     def __init__(self, roots: Iterable[object], ran: Ran, hints: Hints) -> None:
         self.guards: dict[str, str] = {}
         self.reached: dict[int, object] = {}  # every object, container, cell and namespace that was met, by id
+        self.keys: set[int] = set()  # the ids of the keys of those dicts and sets
         self._ran = frozenset(ran.digests)
         self._names = frozenset(ran.names)
         self._hints = hints
@@ -117,6 +119,8 @@ class CodeGuards:
             return f"{value.dtype}{list(value.shape)} {digest(value.tobytes())}"
         if isinstance(value, dict | list | tuple | set | frozenset | deque):
             return self._container(value, path, registry)
+        if isinstance(value, weakref.WeakKeyDictionary | weakref.WeakSet):
+            return self._describe(vars(value)["data"], path, registry)
         if type(value) in WRAPPERS:
             for name in WRAPPERS[type(value)]:
                 self._guard(f"{path}.{name}", getattr(value, name), registry)
@@ -249,8 +253,9 @@ class CodeGuards:
                 self._every_attribute(value, f"{path}.{name}: all", depth - 1)
 
     def _container(self, container: Any, path: str, registry: bool) -> str:
+        if isinstance(container, dict | set | frozenset):
+            self.keys |= key_ids(container)
         if isinstance(container, dict):
-            self.reached |= {id(key): key for key in list(container)}
             items = {_key_name(key): value for key, value in list(container.items())}
         else:
             ordered = sorted(container, key=repr) if isinstance(container, set | frozenset) else container

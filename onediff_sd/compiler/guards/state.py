@@ -5,8 +5,9 @@ import functools
 import logging
 import pathlib
 import types
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -49,16 +50,16 @@ class Unreadable:
     """In a copy, takes the place of an object whose state we cannot watch."""
 
     def __init__(self, path: str, kind: type) -> None:
-        self.kind = kind
-        self.message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow"
+        self.__kind = kind  # under names that the code does not ask for
+        self.__message = f"{path} is a {kind.__name__}, whose changes a graph cannot follow"
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`. PyTorch's C code goes by it too, and would read this as a Generator's memory."""
-        return Unreadable if any(base.__module__.startswith("torch") for base in self.kind.__mro__) else self.kind
+        return Unreadable if any(base.__module__.startswith("torch") for base in self.__kind.__mro__) else self.__kind
 
     def refuse(self, *_: object, **__: object) -> Any:
-        raise CaptureError(self.message)
+        raise CaptureError(self.__message)
 
     __getattr__ = __bool__ = __eq__ = __getitem__ = __len__ = __iter__ = __float__ = __array__ = refuse
     __int__ = __index__ = __mul__ = __rmul__ = __add__ = __radd__ = refuse
@@ -96,7 +97,8 @@ class State:
         self.code: dict[object, str] = {}  # the classes, functions and Python modules in it, with their guards
         self.copies: dict[str, Any] = {}  # the twin's objects and containers
         self.originals: dict[int, tuple[str, object]] = {}  # by id, all that the twin has replaced, with its path
-        self.uncopied: set[int] = set()  # the ids of the dicts' keys and the cells that it holds as they are
+        self.keys: set[int] = set()  # the ids of its dicts' keys, which are not copied
+        self.uncopied_cells: set[int] = set()  # their ids
         self.obstacle: Obstacle | None = None
         self._stateful = stateful
         self._unique = UniqueNames()
@@ -144,8 +146,6 @@ class State:
             first, copy = self._seen[id(value)]
             self.guards[path] = f"the same as {first or 'the root'}"
             return copy
-        elif type(value) is object:  # a sentinel
-            self.guards[path] = "an object"
         else:
             return self._visit_mutable(value, path)
         return value
@@ -174,6 +174,8 @@ class State:
             attributes = self._entries(vars(value), path, marks)
             if self.stand_in:
                 vars(copy).update(attributes)
+        if self.stand_in and isinstance(value, nn.Parameter):
+            copy._is_param = True  # for `isinstance`
         return copy
 
     def _dict(self, value: Any, path: str) -> object:
@@ -190,7 +192,7 @@ class State:
             attributes = {key: entries[key] for key in alike & entries.keys()} | others
         if not self.stand_in:
             return value
-        self.uncopied.update(map(id, value))
+        self.keys |= key_ids(value)
         factory = [value.default_factory] if isinstance(value, defaultdict) else []
         copy = self._keep(value, path, type(value)(*factory, entries))
         if attributes:
@@ -237,11 +239,19 @@ class State:
 
     def _function(self, function: Any, path: str) -> object:
         if isinstance(function, functools.partial):
-            self._note(function, path)
             func, args, keywords = self._items((function.func, function.args, function.keywords), path)
-            return functools.partial(func, *args, **keywords)
-        if isinstance(function, types.MethodType):
+            copy = self._keep(function, path, functools.partial(func, *args, **keywords))
+            self._copy_attributes(function, copy, path)
+            return copy
+        if not isinstance(function, types.MethodType):
+            return self._closure(function, path)
+        name = getattr(function, "__name__", "")
+        if getattr(type(function.__self__), name, None) is not function.__func__:
             return types.MethodType(*self._items((function.__func__, function.__self__), path))
+        self.guards[path] = f"the method {name}"  # which is guarded with its class
+        return types.MethodType(function.__func__, self._visit(function.__self__, f"{path}.self"))
+
+    def _closure(self, function: types.FunctionType, path: str) -> types.FunctionType:
         code = function.__code__
         cells = function.__closure__ or ()
         self.guards[path] = self._code_guard(function)
@@ -255,15 +265,17 @@ class State:
                 new.cell_contents = self._visit(cell.cell_contents, place)
         copy.__defaults__ = self._visit(function.__defaults__, f"{path}.defaults")
         copy.__kwdefaults__ = self._visit(function.__kwdefaults__, f"{path}.keyword_defaults")
-        special = frozenset(name for name in vars(function) if name.startswith("__"))  # such as `__wrapped__`
-        attributes = self._entries(vars(function), f"{path}.", special)
-        vars(copy).update(vars(function) | attributes)
+        self._copy_attributes(function, copy, path)
         # Code may ask whether its activation is `F.relu`, so a function stands for itself where it can.
-        if self.stand_in and not attributes and not needs_its_copy(function, copy):
+        if self.stand_in and not needs_its_copy(function, copy):
             del self.originals[id(function)]
-            self.uncopied.update(map(id, cells))
+            self.uncopied_cells.update(map(id, cells))
             return self._keep(function, path, function)
         return copy
+
+    def _copy_attributes(self, function: object, copy: object, path: str) -> None:
+        marks = frozenset(name for name in vars(function) if name.startswith("_"))  # decorators', some with addresses
+        vars(copy).update(vars(function) | self._entries(vars(function), f"{path}.", marks))
 
     def _cell(self, cell: types.CellType, path: str) -> types.CellType:
         """Its copy, which functions share as they do the cell. One that is not to be filled gets its guard here."""
@@ -337,6 +349,12 @@ def has_hooks(module: nn.Module, hints: Hints) -> bool:
 
 def _weight_norms(module: nn.Module) -> list[WeightNorm]:
     return [hook for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm]
+
+
+def key_ids(table: Iterable[object]) -> set[int]:
+    """Of what the keys stand for: a table may go by weak references, or by ids."""
+    keys = (key() if isinstance(key, weakref.ref) else key for key in list(table))
+    return {key if type(key) is int else id(key) for key in keys}
 
 
 def forward_digest(module: nn.Module) -> str | None:

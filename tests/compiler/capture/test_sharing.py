@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -101,7 +102,7 @@ def test_a_variable_that_two_attributes_write_is_no_obstacle():
 
 
 class Plain:
-    pass
+    size = 2
 
 
 def decorated(function):
@@ -117,6 +118,10 @@ def decorated(function):
 SENTINEL = object()
 THING = Plain()
 TABLE = {THING: True}
+WEAK_TABLE = weakref.WeakKeyDictionary(TABLE)
+WEAK_SET = weakref.WeakSet(TABLE)
+THING_ID = id(THING)
+IDS = {THING_ID: 1}
 TANH_GELU = functools.partial(F.gelu, approximate="tanh")
 WRAPPED = decorated(F.relu)
 # An attribute, a question about it whose answer is yes, and whether that leaves one graph.
@@ -125,12 +130,19 @@ QUESTIONS = {
     "among functions": (F.silu, lambda value: value in (F.relu, F.silu), True),
     "closure": (F.max_pool2d, lambda value: value == F.max_pool2d, True),
     "name": (WRAPPED, lambda value: value.__name__ == "relu" and hasattr(value, "__wrapped__"), True),
-    "sentinel": (SENTINEL, lambda value: value is SENTINEL, True),
+    "sentinel": (SENTINEL, lambda value: value is SENTINEL, False),
     "class of an array": (np.ones(1), lambda value: isinstance(value, np.ndarray) and not callable(value), True),
+    "parameter": (nn.Parameter(X, requires_grad=False), lambda value: isinstance(value, nn.Parameter), True),
+    "field of a shared object": (THING, lambda value: value.size == 2 and THING.size > 1, True),
+    "field of a type": (np.dtype("float32"), lambda value: value.kind == "f", False),
     "closure with a dict": (WRAPPED, lambda value: value is WRAPPED, False),
     "partial": (TANH_GELU, lambda value: value is TANH_GELU, False),
     "object": (THING, lambda value: value == THING, False),
     "key": (THING, lambda value: TABLE.get(value), False),
+    "weak key": (THING, lambda value: WEAK_TABLE.get(value), False),
+    "weak member": (THING, lambda value: value in WEAK_SET, False),
+    "id": (THING, lambda value: id(value) in IDS, False),
+    "one id": (THING, lambda value: id(value) == THING_ID, False),
     "list": (SCALES, lambda value: value is SCALES, False),
     "tensor": (X, lambda value: value is X, False),
 }
@@ -143,11 +155,18 @@ def test_a_question_about_an_attribute_gets_its_true_answer(value, question, is_
     assert (compiled.graph_stats().obstacle is None) == is_whole
 
 
-def test_a_function_that_counts_in_an_attribute_advances_once_a_call():
-    def count(m, x):
-        m.function.calls += 1
-        return x * m.function.calls
+def counting_by_attribute(m, x):
+    m.function.calls += 1
+    return x * m.function.calls
 
+
+def counting_by_name(m, x):
+    counting_by_name.calls += 1
+    return x * counting_by_name.calls
+
+
+@pytest.mark.parametrize("count", [counting_by_attribute, counting_by_name])
+def test_a_function_that_counts_in_an_attribute_advances_once_a_call(count):
     count.calls = 0
     compiled = od.oneflow_compile(Function(count))
     assert [compiled(X)[0].item() for _ in range(3)] == [1, 2, 3]
@@ -167,7 +186,12 @@ def test_a_layer_as_a_key():
 
 
 def test_a_wrapped_forward_is_no_obstacle():
-    layer = nn.Linear(2, 2).requires_grad_(False)
+    class Layer(nn.Linear):
+        @torch.no_grad()
+        def forward(self, x, options={}):  # noqa: B006
+            return super().forward(x) * options.get("scale", 1)
+
+    layer = Layer(2, 2).requires_grad_(False)
     layer.forward = decorated(layer.forward)
     compiled = od.oneflow_compile(nn.Sequential(layer))
     torch.testing.assert_close(compiled(X), layer(X))
