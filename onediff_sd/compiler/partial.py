@@ -3,11 +3,12 @@
 So what cannot be captured runs in Python with its ancestors, and all their other children stay
 compiled. The children are reached through PyTorch's slot for a module's compiled call, which copies
 and pickles leave out. It leads here only during a call of the compiled module, so the plain one stays
-plain. A layer of `torch.nn`, or a subclass of one, is about one op, and runs quicker without a graph.
+plain. A layer of `torch.nn`, or a subclass that takes no more, is about one op and quicker without a graph.
 """
 
 import contextlib
 import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -189,8 +190,14 @@ def _is_worth_a_graph(module: nn.Module) -> bool:
     if hasattr(module, "uncompiled_class"):  # compiled in its own right
         return False
     kinds = [base for base in type(module).__mro__ if "forward" in vars(base) and base is not nn.Module]
-    is_layer = not module._modules and any(kind.__module__.startswith("torch.nn.") for kind in kinds)
-    return bool(kinds) and not is_layer
+    layer = next((kind for kind in kinds if kind.__module__.startswith("torch.nn.")), None)
+    if layer is None or module._modules:
+        return bool(kinds)
+    return _argument_count(kinds[0]) > _argument_count(layer)  # then it does more, as a causal convolution does
+
+
+def _argument_count(kind: type[nn.Module]) -> int:
+    return len(inspect.getfullargspec(kind.forward).args)
 
 
 def _route(module: nn.Module, /, *args: object, **kwargs: object) -> object:
