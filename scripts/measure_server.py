@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from onediff_sd.batch.rows import read_rows
 from onediff_sd.bench.images import packed_job
 from onediff_sd.bench.plan import UNETS, Plan
 from onediff_sd.bench.subjects import PROMPT
+from onediff_sd.bench.timing import seconds
 from onediff_sd.cli.console import showing_progress
 from onediff_sd.generation.engine import Engine
 from onediff_sd.generation.model_options import ModelOptions
@@ -60,7 +61,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
         print(f"Engine, without encoding: {statistics.median(engine_ms):.1f} ms")
         print(f"What a lone request adds, as JPEG at quality 100: {median:.1f} ms (quartiles {low:.1f}, {high:.1f})")
 
-        served_rate = len(requests) / seconds(lambda: many_clients(port, requests))
+        served_rate = len(requests) / seconds(worker.engine.device, lambda: many_clients(port, requests))
         print(f"Images a second for {CLIENTS} clients, as PNG: {served_rate:.2f}")
 
     done = job.run(prompts, rows, folder / "images", BATCH_SIZE, contextlib.nullcontext(worker))
@@ -105,7 +106,7 @@ def lone_requests(engine: Engine, port: int, request: Request, rounds: int) -> t
     engine_ms = []
     added_ms = []
     for index in range(rounds):
-        ms = {name: 1e3 * seconds(calls[name]) for name in sorted(calls, reverse=index % 2 == 1)}
+        ms = {name: 1e3 * seconds(engine.device, calls[name]) for name in sorted(calls, reverse=index % 2 == 1)}
         engine_ms.append(ms["engine"])
         added_ms.append(ms["server"] - ms["engine"])
     return engine_ms, added_ms
@@ -129,12 +130,6 @@ def call(port: int, method: str, path: str, body: str | None = None) -> None:
         contents = response.read()
     if response.status != 200:
         raise ConnectionError(f"The server answered {response.status}: {contents.decode()}")
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 if __name__ == "__main__":
