@@ -22,12 +22,14 @@ CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 def split_by_copying(twin: State, arguments: State, call: Call, code: CodeGuards, ran: list[CodeType]) -> str | None:
     """The path of the first such thing. `ran` is the user's code."""
+    if not ran:
+        return None
     guards = chain(code.guards.values(), twin.guards.values(), arguments.guards.values())
     numbers = {int(guard) for guard in guards if isinstance(guard, str) and guard.isdecimal()}  # any may be an id
     keys = code.keys | twin.keys | arguments.keys | numbers
     uncopied = code.outside | keys | twin.uncopied_cells | arguments.uncopied_cells
     for path, original in _doubled(twin, arguments, call, uncopied):
-        if any(id(original) in keys or _may_compare(each, original) or _may_write(each, original) for each in ran):
+        if id(original) in keys or any(_may_compare(each, original) or _may_write(each, original) for each in ran):
             return path
     return None
 

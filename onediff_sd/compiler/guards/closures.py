@@ -14,8 +14,13 @@ def needs_its_copy(function: FunctionType, copy: FunctionType) -> bool:
     def held(by: FunctionType) -> list[object]:
         return [*map(cell_contents, by.__closure__ or ()), by.__defaults__, *(by.__kwdefaults__ or {}).values()]
 
-    has_attributes = not all(name.startswith("_") for name in vars(function))
+    has_attributes = vars(function).keys() != marks_of(function)
     return has_attributes or not all(map(is_, held(function), held(copy))) or assigns_nonlocals(function.__code__)
+
+
+def marks_of(function: object) -> frozenset[str]:
+    """The attributes that decorators leave on it. Some hold addresses, so no guard reads them."""
+    return frozenset(name for name in vars(function) if name.startswith("_"))
 
 
 def assigned(code: CodeType, opname: str) -> set[str]:

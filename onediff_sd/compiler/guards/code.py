@@ -76,7 +76,7 @@ class CodeGuards:
                 self._describe(root, "", names=self._names)
         self.outside = frozenset(self.reached)  # what the code reaches other than through the state
         for function in functions:
-            self._function(function, cells=False)  # the state has its closure
+            self._function(function, is_root=True)
         self._snapshot.take()
 
     def are_current(self) -> bool:
@@ -130,7 +130,8 @@ class CodeGuards:
             return f"cached {code_digest(value.__wrapped__.__code__) if hasattr(value.__wrapped__, '__code__') else ''}"
         return self._object(value, path, registry)
 
-    def _function(self, function: FunctionType, cells: bool = True) -> str:
+    def _function(self, function: FunctionType, is_root: bool = False) -> str:
+        """The state has a root's closure, and its globals were walked first."""
         code = function.__code__
         home = function.__globals__.get("__name__", "")
         self._snapshot.functions.append(function)
@@ -143,8 +144,10 @@ class CodeGuards:
         path = self._unique(f"{name_of(function)} {code_digest(code)}", function)
         registry = self._hints.is_library(home)
         usage = usage_of(code)
-        self._globals_of(function)
-        for name, cell in zip(code.co_freevars, (function.__closure__ or ()) if cells else ()):
+        if not is_root:
+            self._globals_of(function)
+        cells = () if is_root else function.__closure__ or ()
+        for name, cell in zip(code.co_freevars, cells):
             self.reached[id(cell)] = cell
             self._snapshot.cells.append(cell)
             self._named(f"{path}: {name}", cell_contents(cell), registry, name in usage.caches, usage.names)
@@ -155,7 +158,7 @@ class CodeGuards:
             self._environment(usage)
         if usage.computes_names and not registry:
             named = {name: function.__globals__.get(name) for name in usage.globals}
-            named |= zip(code.co_freevars, map(cell_contents, (function.__closure__ or ()) if cells else ()))
+            named |= zip(code.co_freevars, map(cell_contents, cells))
             for name, value in named.items():
                 self._every_attribute(value, f"{path}: all of {name}", DEPTH)
         return f"code {path}"

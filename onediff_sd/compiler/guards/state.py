@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from onediff_sd.compiler.adapters import Change, Unwrapped
-from onediff_sd.compiler.guards.closures import ABSENT, cell_contents, needs_its_copy
+from onediff_sd.compiler.guards.closures import ABSENT, cell_contents, marks_of, needs_its_copy
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, name_of
 from onediff_sd.compiler.hints import Hints, Obstacle, Size
 from onediff_sd.errors import CaptureError
@@ -274,8 +274,7 @@ class State:
         return copy
 
     def _copy_attributes(self, function: object, copy: object, path: str) -> None:
-        marks = frozenset(name for name in vars(function) if name.startswith("_"))  # decorators', some with addresses
-        vars(copy).update(vars(function) | self._entries(vars(function), f"{path}.", marks))
+        vars(copy).update(vars(function) | self._entries(vars(function), f"{path}.", marks_of(function)))
 
     def _cell(self, cell: types.CellType, path: str) -> types.CellType:
         """Its copy, which functions share as they do the cell. One that is not to be filled gets its guard here."""
