@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     import torch
 
 PACKED_FILES = ("*/diffusion_pytorch_model.int8.safetensors", "*/diffusion_pytorch_model.fp8.safetensors")
+CLIP_ENTRIES = (["transformers", "CLIPTextModel"], ["transformers", "CLIPTextModelWithProjection"])  # in an index
 
 
 @contextlib.contextmanager
 def starting(args: argparse.Namespace) -> Iterator[None]:
-    """Imports the engine, while the device starts and a packed model's 8-bit parts are read. Load the model inside."""
+    """Imports the engine, while the device starts and a packed model's weights are read. Load the model inside."""
     with contextlib.ExitStack() as stack:
         with collector_paused():
             from onediff_sd.pipeline.placement import usable_device
@@ -28,11 +29,25 @@ def starting(args: argparse.Namespace) -> Iterator[None]:
             device = usable_device(args.device)
             loader = stack.enter_context(ThreadPoolExecutor(1, "onediff_sd-start"))
             loader.submit(_load_libraries, device)
-            files = [path for pattern in PACKED_FILES for path in Path(args.model).glob(pattern)]
-            stack.enter_context(reading_ahead([] if args.offload or args.bits == 16 else files, device))
+            stack.enter_context(reading_ahead(_files_to_read(args, device), device))
             importlib.import_module("onediff_sd.generation.engine")
             gc.freeze()  # the libraries' million objects stay to the end, so no collection need search them
         yield
+
+
+def _files_to_read(args: argparse.Namespace, device: "torch.device") -> list[Path]:
+    """A packed model's 8-bit parts, then those CLIP text encoders that need no cast, which would take more memory."""
+    from onediff_sd.pipeline.models import CLIP_WEIGHTS, INDEX, read_config
+    from onediff_sd.pipeline.placement import default_dtype, float_dtype
+    from onediff_sd.pipeline.tensor_files import holds_only
+
+    packed = [path for pattern in PACKED_FILES for path in Path(args.model).glob(pattern)]
+    if not packed or args.offload or args.bits == 16:
+        return []
+    dtype = float_dtype(args.dtype or default_dtype(args.model, device))
+    index = read_config(args.model, INDEX)
+    encoders = [Path(args.model, part, CLIP_WEIGHTS) for part, entry in index.items() if entry in CLIP_ENTRIES]
+    return packed + [path for path in encoders if holds_only(path, dtype)]
 
 
 def _load_libraries(device: "torch.device") -> None:

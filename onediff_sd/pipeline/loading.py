@@ -16,6 +16,7 @@ from onediff_sd.pipeline.calibration_files import CalibrationSearch
 from onediff_sd.pipeline.checkpoints.assembly import open_checkpoint
 from onediff_sd.pipeline.components import check_complete, explaining_failures, load_vae
 from onediff_sd.pipeline.models import (
+    CLIP_WEIGHTS,
     INDEX,
     OWN_CALIBRATION,
     check_model,
@@ -27,6 +28,7 @@ from onediff_sd.pipeline.models import (
 from onediff_sd.pipeline.packed_parts import to_floats
 from onediff_sd.pipeline.packing import Manifest, read_manifest, unpack
 from onediff_sd.pipeline.placement import default_dtype, float_dtype, usable_device
+from onediff_sd.pipeline.tensor_files import is_read_ahead, read_tensors
 from onediff_sd.pipeline.variants import choose_variant
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.fingerprint import changed_layer
@@ -233,7 +235,18 @@ def _open(
     for part, module in pipe.components.items():
         if isinstance(module, nn.Module) and part not in options:
             check_complete(model, part, module)
+            _take_read_ahead(module, Path(model, part, CLIP_WEIGHTS), device)
     return pipe.to(device)
+
+
+def _take_read_ahead(encoder: nn.Module, path: Path, device: torch.device) -> None:
+    """Does the work of `to` if the file is on the device already. `from_pretrained` has only mapped it."""
+    if not is_read_ahead(path, device):
+        return
+    # Files and transformers' classes each come with and without this level.
+    stored = {name.removeprefix("text_model."): tensor for name, tensor in read_tensors(path, device).items()}
+    for name, weight in encoder.named_parameters():
+        weight.data = stored.get(name.removeprefix("text_model."), weight.data)
 
 
 def _open_folder(

@@ -12,6 +12,7 @@ from onediff_sd.utils.types import JsonObject
 DEMO = Path(__file__).parents[1] / "data" / "demo"
 INDEX = "model_index.json"
 OWN_CALIBRATION = "calibrate_info.txt"
+CLIP_WEIGHTS = "model.safetensors"  # in the folder of a packed model's text encoder
 CHOICES = "A model is a diffusers folder, a .safetensors checkpoint, a hub id such as owner/name, or `demo`."
 
 

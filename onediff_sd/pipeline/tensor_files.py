@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 RUN_BYTES = 32 << 20  # of neighbouring tensors that are copied together
@@ -74,6 +74,20 @@ def reading_ahead(paths: Iterable[Path], device: torch.device) -> Iterator[None]
             left.set()
             for key in keys:
                 _read_ahead.pop(key, None)
+
+
+def is_read_ahead(path: Path, device: torch.device) -> bool:
+    return (path.resolve(), device) in _read_ahead
+
+
+def holds_only(path: Path, dtype: torch.dtype) -> bool:
+    """False for a file that cannot be read: whoever loads it says why."""
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return all(DTYPES.get(file.get_slice(name).get_dtype()) == dtype for name in names)
+    except (OSError, SafetensorError):
+        return False
 
 
 def _read_runs(path: Path, device: torch.device, stays_on_host: Callable[[str], bool]) -> Iterator[Bytes]:

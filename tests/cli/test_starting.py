@@ -7,10 +7,16 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+import onediff_sd as od
 from onediff_sd.cli import main, starting
+from onediff_sd.generation.engine import Engine
 from onediff_sd.pipeline import tensor_files
+from onediff_sd.pipeline.packing import pack
+from tests import models
 from tests.cli.common import pixels
+from tests.quant.common import calibration
 
 PACKED = Path(__file__).parents[1] / "stored" / "files" / "packed"
 
@@ -28,6 +34,37 @@ def readers(monkeypatch):
     return threads
 
 
+@pytest.fixture
+def read_ahead(monkeypatch):
+    """The addresses of the tensors that another thread has read, by their file's folder."""
+    addresses = {}
+
+    def read_runs(path, *args, real=tensor_files._read_runs):
+        for run in real(path, *args):
+            if threading.current_thread() is not threading.main_thread():
+                addresses.setdefault(path.parent.name, set()).update(data.data_ptr() for _, data in run)
+            yield run
+
+    monkeypatch.setattr(tensor_files, "_read_runs", read_runs)
+    return addresses
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    made = []
+
+    def from_options(options, real=Engine.from_options):
+        made.append(real(options))
+        return made[-1]
+
+    monkeypatch.setattr(Engine, "from_options", from_options)
+    return made
+
+
+def rewrite(path, change):
+    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path, {"format": "pt"})
+
+
 def generate(model, image, *flags):
     settings = ["--steps=1", "--warmup=0", "--height=32", "--width=32", "--compile=false"]
     return main(["generate", f"--model={model}", f"--saved_image={image}", *settings, *flags])
@@ -35,7 +72,8 @@ def generate(model, image, *flags):
 
 def test_a_packed_model_is_read_once_and_beside_the_imports(readers, tmp_path, device, monkeypatch):
     assert generate(PACKED, tmp_path / "ahead.png", f"--device={device}") == 0
-    (reader,) = readers
+    (reader,) = set(readers)
+    readers.clear()
     assert reader is not threading.current_thread()
     assert not reader.is_alive()
     assert gc.isenabled()
@@ -43,8 +81,60 @@ def test_a_packed_model_is_read_once_and_beside_the_imports(readers, tmp_path, d
 
     monkeypatch.setattr(starting, "PACKED_FILES", ())
     assert generate(PACKED, tmp_path / "in_turn.png", f"--device={device}") == 0
-    assert readers[1:] == [threading.current_thread()]
+    assert readers == [threading.current_thread()]
     assert (pixels(tmp_path / "ahead.png") == pixels(tmp_path / "in_turn.png")).all()
+
+
+@pytest.mark.parametrize("prefix", ["", "text_model."])
+def test_text_encoders_run_on_the_tensors_that_were_read_ahead(
+    prefix, read_ahead, engines, tmp_path, device, monkeypatch
+):
+    model = tmp_path / "model"
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    pack(models.sdxl_pipeline().to(dtype=dtype), calibration(), model)
+    rewrite(
+        model / "text_encoder" / "model.safetensors",
+        lambda stored: {prefix + name.removeprefix("text_model."): tensor for name, tensor in stored.items()},
+    )
+    assert generate(model, tmp_path / "ahead.png", f"--device={device}") == 0
+    for part in ("text_encoder", "text_encoder_2"):
+        encoder = getattr(engines[0].pipe, part)
+        assert {weight.data_ptr() for weight in encoder.parameters()} == read_ahead[part]
+
+    monkeypatch.setattr(starting, "PACKED_FILES", ())
+    assert generate(model, tmp_path / "in_turn.png", f"--device={device}") == 0
+    assert (pixels(tmp_path / "ahead.png") == pixels(tmp_path / "in_turn.png")).all()
+
+
+def test_graphs_that_an_engine_saved_serve_the_command(read_ahead, engines, tmp_path, device):
+    """It loads the text encoder in another way."""
+    engine = od.Engine(PACKED, device=str(device), dtype="float32", graph_dir=tmp_path, save_graph=True)
+    engine.generate("a star", steps=1, height=32, width=32)
+    flags = [f"--device={device}", "--dtype=float32", "--compile=true", "--load_graph", f"--graph_dir={tmp_path}"]
+    assert generate(PACKED, tmp_path / "a.png", *flags) == 0
+    assert "text_encoder" in read_ahead
+    assert engines[0].count_captures() == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "parts"),
+    [
+        ("--dtype=bfloat16", {"unet"}),
+        ("--bits=16", set()),
+        pytest.param("--offload", set(), marks=pytest.mark.gpu),
+    ],
+)
+def test_nothing_is_read_ahead_that_would_take_more_memory(flag, parts, read_ahead, tmp_path):
+    assert generate(PACKED, tmp_path / "a.png", flag) == 0
+    assert read_ahead.keys() == parts
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_a_missing_or_damaged_text_encoder_is_told_as_usual(damage, tmp_path, capsys):
+    model = shutil.copytree(PACKED, tmp_path / "model")
+    damage(model / "text_encoder" / "model.safetensors")
+    assert generate(model, tmp_path / "a.png", "--dtype=float32") == 1
+    assert f"error: Cannot load the model {model}" in capsys.readouterr().err
 
 
 def test_a_program_that_calls_main_keeps_its_last_collection(tmp_path, monkeypatch):
