@@ -70,6 +70,12 @@ def load_controlnet(
     return controlnet.to(device)
 
 
+def dtype_option(dtype: torch.dtype) -> Kwargs:
+    """For diffusers' `from_pretrained`, which ignores `dtype` before 0.40 and warns of `torch_dtype` from then on."""
+    release = tuple(map(int, diffusers.__version__.split(".")[:2]))
+    return {"dtype" if release >= (0, 40) else "torch_dtype": dtype}
+
+
 def check_complete(source: str, part: str, module: nn.Module) -> None:
     """diffusers leaves a weight that no file filled on the meta device."""
     for name, weight in module.named_parameters():
@@ -116,7 +122,7 @@ def _from_folder(source: str, part: str, dtype: torch.dtype, options: Kwargs) ->
     variant = choose_variant(names, [subfolder], dtype)
     with explaining_failures(title, source):
         module = getattr(diffusers, class_name).from_pretrained(
-            location(source), subfolder=subfolder or None, variant=variant, dtype=dtype, **options
+            location(source), subfolder=subfolder or None, variant=variant, **dtype_option(dtype), **options
         )
     check_complete(source, part, module)
     return module

@@ -14,7 +14,7 @@ from onediff_sd.errors import CalibrationError, OneDiffError, notice_once
 from onediff_sd.pipeline import hub
 from onediff_sd.pipeline.calibration_files import CalibrationSearch
 from onediff_sd.pipeline.checkpoints.assembly import open_checkpoint
-from onediff_sd.pipeline.components import check_complete, explaining_failures, load_vae
+from onediff_sd.pipeline.components import check_complete, dtype_option, explaining_failures, load_vae
 from onediff_sd.pipeline.models import (
     CLIP_WEIGHTS,
     INDEX,
@@ -262,4 +262,4 @@ def _open_folder(
         options["vae"] = load_vae(vae, read_config(model, "vae/config.json", **options), dtype, **options)
     if "variant" not in options:
         options["variant"] = choose_variant(file_names(model, **options), index.keys() - options.keys(), dtype)
-    return pipeline_class.from_pretrained(location(model), dtype=dtype, **options)
+    return pipeline_class.from_pretrained(location(model), **dtype_option(dtype), **options)
