@@ -138,12 +138,17 @@ def load_addend(region: Region, epilogue: Epilogue) -> Value:
 
 
 @jit
-def activated(acc: Value, region: Region, terms: Terms, epilogue: Epilogue, out: Value, GELU: tl.constexpr) -> Value:
-    """A region's output, but for its addend."""
+def activated(
+    acc: Value, region: Region, terms: Terms, epilogue: Epilogue, out: Value, GELU: tl.constexpr, gate_row: Value = None
+) -> Value:
+    """A region's output, but for its addend. Given `gate_row`, all rows have that one's gate, in fewer registers."""
     y = rescale(acc, terms)
     if GELU:  # the form with tanh; (1 + tanh(u)) / 2 is sigmoid(2u)
         y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))
-    if epilogue.gate is not None:
+    if epilogue.gate is not None and gate_row is not None:
+        gate = epilogue.gate + gate_row // epilogue.rows_per_gate * region.N
+        y *= tl.load(gate + region.columns, region.columns < region.N)[None, :]
+    elif epilogue.gate is not None:
         starts = region.rows // epilogue.rows_per_gate * region.N
         y *= tl.load(epilogue.gate + starts[:, None] + region.columns[None, :], _inside(region))
     else:

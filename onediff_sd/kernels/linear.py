@@ -100,7 +100,7 @@ def linear(
     gemm = tiles.Gemm((len(rows),), len(matrix), rows[0].nbytes, geglu=geglu, splittable=linear_epilogue)
     tma = gpu.hopper and gemm.depth % 16 == 0
     epilogue = epilogue_of(x, weight, out, bias, residual, gate)
-    if residual is None and gate is None and _suits_persistent(gpu, gemm, rows, out):
+    if _suits_persistent(gpu, gemm, rows, epilogue, out):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only these need Gluon
 
         next_gain = to.gain if to else None
@@ -143,10 +143,11 @@ def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
     return rows.element_size() == 2 and ((bare and wide) or huge)
 
 
-def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, out: Tensor) -> bool:
+def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, epilogue: Epilogue, out: Tensor) -> bool:
     enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
     deep = not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH
-    return enough and deep and rows.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
+    one_gate = epilogue.gate is None or len(epilogue.gate) == 1 or epilogue.rows_per_gate % 128 == 0  # for each tile
+    return enough and deep and one_gate and rows.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
 
 
 def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:

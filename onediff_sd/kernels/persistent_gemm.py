@@ -2,8 +2,7 @@
 
 One program stays on each SM. Its producer warp keeps a ring of shared-memory stages full by TMA. Its two
 consumer warpgroups take 128 x 128 tiles in turn ("ping-pong"), so that one's epilogue runs while the
-other has the tensor cores. That pays where an SM gets several tiles. It takes none
-with a residual or a gate, whose loads would need more registers than a consumer has.
+other has the tensor cores. That pays where an SM gets several tiles.
 """
 
 from __future__ import annotations
@@ -39,6 +38,7 @@ from onediff_sd.kernels.jit.hopper import (
     descriptor,
     new_ring,
     release,
+    sync_threads,
     tma_load,
     tma_store,
     wait_for_inputs,
@@ -54,10 +54,14 @@ GROUP = gl.constexpr(32)  # rows of tiles that share a column of weights, while 
 def launch_persistent(
     x: Tensor, weight: Tensor, epilogue: Epilogue, next_gain: Tensor | None, out: Tensor, geglu: bool, gelu: bool
 ) -> None:
-    """`x` is [M, K], `weight` is [N, K] or GEGLU's [2N, K], and `out` is [M, N]. All rows are aligned for TMA."""
+    """`x` is [M, K], `weight` is [N, K] or GEGLU's [2N, K], and `out` is [M, N]. All rows are aligned for TMA.
+
+    An addend is [M, N] too. A gate is the same for all rows of a tile.
+    """
     width = HALF.value if geglu else TILE.value
     tiles = cdiv(len(out), TILE.value) * cdiv(out.shape[1], width)
     staging = 2 * TILE.value * width * out.element_size()
+    addend = None if epilogue.addend is None else descriptor(epilogue.addend, [TILE.value, width])
     launch(
         linear_persistent,
         (min(tiles, gpu_of(x.device).sms),),
@@ -66,7 +70,7 @@ def launch_persistent(
         K=x.shape[1],
         epilogue=epilogue,
         next_gain=next_gain,
-        output=Output(out, len(out), out.shape[1], tma=descriptor(out, [TILE.value, width])),
+        output=Output(out, len(out), out.shape[1], tma=descriptor(out, [TILE.value, width]), addend_tma=addend),
         GEGLU=geglu,
         GELU=gelu,
         STAGES=(SHARED_BYTES - staging) // (2 * TILE.value**2),
@@ -127,10 +131,23 @@ def _multiply(stages: Stages, count: Value, others_turn: Value) -> Value:
 
 
 @gluon.jit
+def _write(y: Value, room: Value, addend_full: Value, phase: Value, output: Output, corner: Value) -> None:
+    if output.addend_tma is None:
+        tma.store_wait(0)  # for this consumer's last tile to leave its buffer
+    else:
+        mbarrier.wait(addend_full, phase)
+        y += room.load(y.type.layout)
+    room.store(y.to(room.dtype))
+    hopper.fence_async_shared()
+    tma_store(output.tma, corner, room)
+
+
+@gluon.jit
 def _consume(
     stages: Stages,
     turns: Value,
     staging: Value,
+    addends_full: Value,
     epilogue: Epilogue,
     next_gain: Value,
     output: Output,
@@ -149,6 +166,11 @@ def _consume(
         if GEGLU:  # its epilogue is long; a plain one was slower with its loads up here
             terms = load_terms(region, epilogue)
             gate_terms = load_gate_terms(region, epilogue)
+        if output.addend_tma is not None:
+            tma.store_wait(0)
+            sync_threads()
+            mbarrier.expect(addends_full.index(WHO), output.tma.block_type.nbytes)
+            tma_load(output.addend_tma, [top, left], addends_full.index(WHO), staging.index(WHO))
         mbarrier.wait(turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
         acc = _multiply(stages, done * stages.steps, turns.index(1 - WHO))
 
@@ -158,11 +180,8 @@ def _consume(
             gates = gl.convert_layout(gates, LAYOUT, assert_trivial=True)
             y = rounded_for(output.pointer, opened(gates, gate_terms, region, next_gain) * rescale(values, terms))
         else:
-            y = activated(acc, region, load_terms(region, epilogue), epilogue, output.pointer, GELU)
-        tma.store_wait(0)  # for this consumer's last tile to leave its buffer
-        staging.index(WHO).store(y)
-        hopper.fence_async_shared()
-        tma_store(output.tma, [top, left], staging.index(WHO))
+            y = activated(acc, region, load_terms(region, epilogue), epilogue, output.pointer, GELU, top)
+        _write(y, staging.index(WHO), addends_full.index(WHO), (done // 2) & 1, output, [top, left])
     tma.store_wait(0)
 
 
@@ -182,10 +201,11 @@ def linear_persistent(
     stages = Stages(buffers(x, STAGES), buffers(x, STAGES), new_ring(STAGES, 1), gl.cdiv(K, TILE))
     turns = barriers(2, 1)
     staging = buffers(output.tma, 2)
+    full = barriers(2, 1)
     gl.warp_specialize(
         [
-            (_consume, (stages, turns, staging, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU)),
-            (_consume, (stages, turns, staging, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU)),
+            (_consume, (stages, turns, staging, full, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU)),
+            (_consume, (stages, turns, staging, full, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU)),
             (_produce, (x, weight, stages, output, GEGLU)),
         ],
         [4, 1],  # the warps of each partition after the first

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from onediff_sd.kernels import linear as module
+from onediff_sd.kernels.gemm import launch_gemm
 from onediff_sd.kernels.linear import linear, reference
 from tests.kernels.common import DTYPES, ON_HOPPER, assert_matches, consumer, operands, randn
 
@@ -24,6 +25,24 @@ def test_awkward_shapes(rows, columns, depth, dtype):
         assert_matches(linear(x, weight, bias, gelu=gelu), reference(x, weight, bias, gelu=gelu))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("samples", "rows", "columns"), [(1, 1, 16), (1, 9001, 1200), (3, 1408, 4112)])
+def test_a_gate_and_a_residual(samples, rows, columns, dtype):
+    x, weight = operands((samples, rows, 144), (columns, 144), "measured", runs=samples * rows, dtype=dtype)
+    bias = randn(columns, dtype=dtype)
+    residual = randn(samples, rows, columns + 8, dtype=dtype)[..., 8:]
+    gate = randn(samples, 1, columns, dtype=dtype)
+    for more in ({"residual": residual}, {"gate": gate}, {"residual": residual, "gate": gate}):
+        assert_matches(linear(x, weight, bias, **more), reference(x, weight, bias, **more))
+
+
+def test_gates_that_change_within_a_tile_go_to_another_kernel(monkeypatch):
+    monkeypatch.setattr(module, "launch_gemm", launch_gemm, raising=False)
+    x, weight = operands((3, 100, 144), (256, 144), "measured", runs=300)
+    gate = randn(3, 1, 256)
+    assert_matches(linear(x, weight, None, gate=gate), reference(x, weight, None, gate=gate))
+
+
 @pytest.mark.parametrize(("ranges", "onward"), [("measured", None), ("static", "static"), ("measured", "measured")])
 @pytest.mark.parametrize(("rows", "columns", "depth"), SHAPES)
 def test_geglu(rows, columns, depth, ranges, onward):
@@ -39,5 +58,7 @@ def test_integer_sums_are_exact_and_repeat_on_a_full_gpu(depth):
     x, weight = operands((8192, depth), (3840, depth), "static", runs=1)
     weight.scale.fill_(2**-12)
     exact = (x.values.double() @ weight.values.double().T * 2**-12).half()
+    residual = randn(8192, 3840)
     for _ in range(50):
         assert torch.equal(linear(x, weight, None), exact)
+        assert torch.equal(linear(x, weight, None, residual), exact + residual)
