@@ -98,12 +98,23 @@ def _loads_by_tma(x: Activation) -> bool:
     return gpu_of(x.device).hopper and x.shape[-1] * values_of(x).element_size() % 16 == 0
 
 
+def _with_taps_in_line(pixels: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
+    """A line's taps as the channels of one, since they follow each other in memory. Fewer steps are then ragged."""
+    batch, height, width, channels = pixels.shape
+    wide = filters.shape[2]
+    strides = (height * width * channels, width * channels, channels, 1)
+    overlapping = pixels.as_strided((batch, height, width - wide + 1, wide * channels), strides)
+    return overlapping, filters.flatten(2).unsqueeze(2)
+
+
 def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, stride: int, padding: int) -> None:
     pixels = dense(values_of(x))
     filters = dense(values_of(weight).movedim(1, -1))
-    outputs, tall, wide, channels = filters.shape
     tma = _loads_by_tma(x)
     patches = tma and stride <= (1 if INTERPRETED else MAX_TMA_STRIDE)
+    if patches and stride == 1 and padding == 0:
+        pixels, filters = _with_taps_in_line(pixels, filters)
+    outputs, tall, wide, channels = filters.shape
     shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
     gemm = tiles.Gemm(shape, outputs, channels * pixels.element_size(), tall * wide)
     tile = tiles.choose(gpu_of(x.device), gemm)
