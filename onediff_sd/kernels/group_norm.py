@@ -217,6 +217,7 @@ def group_norm_moments(
     """Writes the moments of one block of channels over one chunk of a sample, and the joined input on the way.
 
     A program is one warp, and each thread has two channels to itself, so nothing is summed across threads.
+    It loads one block of pixels ahead.
     """
     sample, block, _ = sample_and_channels(x.C, BLOCK_C)
     channels = tl.max_contiguous(tl.multiple_of(block * BLOCK_C + tl.arange(0, BLOCK_C), 2), 2)
@@ -229,9 +230,12 @@ def group_norm_moments(
     spread = tl.zeros_like(mean)
     low = mean + float("inf")
     high = -low
+    block_pixels = tl.arange(0, BLOCK_PIXELS)[:, None]
+    ahead = load_joined(x, top, block_pixels, block_pixels < count, channels[None, :])
     for start in range(0, count, BLOCK_PIXELS):
-        pixel = (start + tl.arange(0, BLOCK_PIXELS))[:, None]
-        y = load_joined(x, top, pixel, pixel < count, channels[None, :])
+        pixel = start + block_pixels
+        y = ahead
+        ahead = load_joined(x, top, pixel + BLOCK_PIXELS, pixel + BLOCK_PIXELS < count, channels[None, :])
         if joined is not None:
             tl.store(joined + top * x.C + channels[None, :] + pixel * x.C, y, (pixel < count) & exists[None, :])
         size = tl.minimum(count - start, BLOCK_PIXELS)
