@@ -3,6 +3,8 @@
 No other program hides this one's waits, so they overlap here. The producer warp starts its TMA copies at once, keeps
 a ring of shared-memory stages full, and then fetches the addend. A consumer warpgroup for each 64 rows loads its
 epilogue's terms meanwhile. Tiles and splits are as in `linear_gemm`, but each consumer has a patch of its own.
+
+A tile of 128 + 32 columns is multiplied as five pieces of 32, which `jit/wide_products.py` makes one product.
 """
 
 from __future__ import annotations
@@ -35,13 +37,14 @@ from onediff_sd.kernels.jit.hopper import (
     matrix,
     new_ring,
     release,
+    side_by_side,
     sums_layout,
     tma_load,
     tma_store,
     wait_for_inputs,
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
-from onediff_sd.kernels.jit.launch import launch, stepping
+from onediff_sd.kernels.jit.launch import launch, several, stepping
 from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
 
 ROWS = gl.constexpr(CONSUMER_ROWS)
@@ -71,6 +74,7 @@ def launch_cooperative(
     step = tile.k // x.element_size()
     steps = gemm.taps * cdiv(x.shape[-1], step)
     columns = tile.n + tile.extra
+    piece = tile.extra or tile.n
     consumers = tile.m // CONSUMER_ROWS
     own = tile._replace(m=CONSUMER_ROWS)
     rows = descriptor(x, [*tiles.block(own.m, gemm.shape), step])
@@ -81,8 +85,7 @@ def launch_cooperative(
             cooperative_gemm,
             (cdiv(tiles.programs(own, gemm) // across, consumers), across, tile.splits),
             x=rows if geometry is NO_GEOMETRY else stepping(rows, geometry.stride),
-            weight=descriptor(weight.flatten(1), [tile.n, step]),
-            extra_weight=descriptor(weight.flatten(1), [tile.extra, step]) if tile.extra else None,
+            weight=several(descriptor(weight.flatten(1), [piece, step]), columns // piece),
             depth=Depth(x.shape[-1], steps, steps // tile.splits),
             geometry=geometry,
             epilogue=epilogue,
@@ -90,26 +93,19 @@ def launch_cooperative(
             TAPS=gemm.taps,
             WIDE=math.prod(weight.shape[2:-1]),
             GELU=gelu,
+            PIECES=columns // piece,
             CONSUMERS=consumers,
             STAGES=min(MAX_STAGES, (SHARED_BYTES - staging) // ((tile.m + columns) * tile.k)),
         )
-
-
-class Part(NamedTuple):
-    """Inside the kernel: what there is for each of a tile's one or two accumulators."""
-
-    weight: Value
-    stages: Value  # of that
-    left: Value
 
 
 class Shared(NamedTuple):
     """Inside the kernel."""
 
     x: Value  # each stage's consumers follow one another
-    parts: Value
+    weight: Value  # and so do its pieces
     ring: Ring
-    staging: Value  # for each part, where each consumer finds its addend and leaves its result
+    staging: Value  # for the tile's one or two parts: where each consumer finds its addend and leaves its result
     addend_full: Value  # a barrier
     first: Value  # of this split's steps
     steps: Value
@@ -123,36 +119,34 @@ def _corner(geometry: Geometry, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> V
 
 
 @gluon.jit
+def _left(shared: Shared, PART: gl.constexpr, PIECES: gl.constexpr) -> Value:
+    """A part's first column. The second part is the last piece."""
+    return (gl.program_id(1) * PIECES + PART * (PIECES - 1)) * shared.weight.shape[1]
+
+
+@gluon.jit
 def _produce(
     x: Value,
+    weight: Value,
     shared: Shared,
     depth: Depth,
     geometry: Geometry,
     output: Output,
     TAPS: gl.constexpr,
     WIDE: gl.constexpr,
+    PIECES: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
     corners: Value = ()
     for who in gl.static_range(CONSUMERS):
         corners += (_corner(geometry, who, CONSUMERS),)
-    parts = shared.parts
-    EXTRA_BYTES: gl.constexpr = parts[1].weight.block_type.nbytes if len(parts) > 1 else 0
     wait_for_inputs()
     for step in range(shared.steps):
         tap = (shared.first + step) % TAPS
         channel = (shared.first + step) // TAPS * x.block_shape[-1]
-        stage, full = claim(
-            shared.ring, step, CONSUMERS * x.block_type.nbytes + parts[0].weight.block_type.nbytes + EXTRA_BYTES
-        )
-        for index in gl.static_range(len(parts)):
-            # Past a tap's last channel this reads the next tap's weights, which meet zeros.
-            tma_load(
-                parts[index].weight,
-                [parts[index].left, tap * depth.channels + channel],
-                full,
-                parts[index].stages.index(stage),
-            )
+        stage, full = claim(shared.ring, step, CONSUMERS * x.block_type.nbytes + PIECES * weight.block_type.nbytes)
+        k = tap * depth.channels + channel  # past a tap's last channel lie the next tap's weights, which meet zeros
+        tma_load(weight, [_left(shared, 0, PIECES), k], full, shared.weight.index(stage * PIECES))
         for who in gl.static_range(CONSUMERS):
             corner = corners[who]
             if geometry.height is not None:
@@ -164,28 +158,30 @@ def _produce(
             tma_load(x, corner + (channel,), full, shared.x.index(stage * CONSUMERS + who))  # noqa: RUF005
 
     if output.addend_tma is not None:
-        EXTRA_ADDEND: gl.constexpr = output.extra_tma.block_type.nbytes if len(parts) > 1 else 0
+        EXTRA_ADDEND: gl.constexpr = output.extra_tma.block_type.nbytes if PIECES > 1 else 0
         mbarrier.expect(shared.addend_full, CONSUMERS * (output.tma.block_type.nbytes + EXTRA_ADDEND))
         for who in gl.static_range(CONSUMERS):
-            for index in gl.static_range(len(parts)):
-                addend = output.extra_addend_tma if index else output.addend_tma
-                tma_load(
-                    addend, corners[who] + (parts[index].left,), shared.addend_full, shared.staging[index].index(who)
-                )
+            for part in gl.static_range(len(shared.staging)):
+                addend = output.extra_addend_tma if part else output.addend_tma
+                corner = corners[who] + (_left(shared, part, PIECES),)
+                tma_load(addend, corner, shared.addend_full, shared.staging[part].index(who))
 
 
 @gluon.jit
-def _region(part: Part, corner: Value, geometry: Geometry, output: Output) -> Region:
-    WIDTH: gl.constexpr = part.stages.shape[1]
-    LAYOUT: gl.constexpr = sums_layout(WIDTH, part.stages.dtype)
+def _region(
+    shared: Shared, corner: Value, geometry: Geometry, output: Output, PART: gl.constexpr, PIECES: gl.constexpr
+) -> Region:
+    WIDTH: gl.constexpr = shared.weight.shape[1] * (PIECES - 1 if PIECES > 1 and PART == 0 else 1)
+    LAYOUT: gl.constexpr = sums_layout(WIDTH, shared.weight.dtype)
+    left = _left(shared, PART, PIECES)
     own = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     if geometry.height is None:
         rows = corner[0] + own
         live = rows < output.M
     else:
         rows, live = patch_rows(corner, own, geometry, output.M)
-    columns = part.left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-    return Region(rows, live, columns, output.N, corner + (part.left,))  # noqa: RUF005
+    columns = left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    return Region(rows, live, columns, output.N, corner + (left,))  # noqa: RUF005
 
 
 @gluon.jit
@@ -195,29 +191,37 @@ def _waited(products: Value, PENDING: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def _multiply(shared: Shared, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> Value:
-    """Each part's sums. A step's `wgmma` run on into the next step."""
-    parts = shared.parts
-    sums = [_zeros(part.stages) for part in parts]
-    for step in range(shared.steps):
-        stage = acquire(shared.ring, step)
-        a = matrix(shared.x, stage * CONSUMERS + WHO)
-        products: Value = ()
-        for index in gl.static_range(len(parts)):
-            products += (
-                warpgroup_mma(a, parts[index].stages.index(stage).permute((1, 0)), sums[index], is_async=True),
-            )
-        sums = _waited(products, len(parts))
-        release(shared.ring, step - 1, step > 0)
-    return _waited(sums, 0)
+def _beside(left: Value, right: Value) -> Value:
+    return gl.join(left, right).permute(0, 2, 1).reshape(ROWS, 2 * left.shape[1])
 
 
 @gluon.jit
-def _zeros(weights: Value) -> Value:
-    WIDTH: gl.constexpr = weights.shape[1]
-    return gl.zeros(
-        [ROWS, WIDTH], gl.int32 if weights.dtype == gl.int8 else gl.float32, sums_layout(WIDTH, weights.dtype)
-    )
+def _multiply(shared: Shared, WHO: gl.constexpr, PIECES: gl.constexpr, CONSUMERS: gl.constexpr) -> Value:
+    """Each part's sums. A step's `wgmma` run on into the next step."""
+    WIDTH: gl.constexpr = shared.weight.shape[1]
+    KIND: gl.constexpr = shared.weight.dtype
+    SUM: gl.constexpr = gl.int32 if shared.weight.dtype == gl.int8 else gl.float32
+    sums: Value = ()
+    for _ in gl.static_range(PIECES):
+        sums += (gl.zeros([ROWS, WIDTH], SUM, sums_layout(WIDTH, KIND)),)
+    for step in range(shared.steps):
+        stage = acquire(shared.ring, step)
+        a = matrix(shared.x, stage * CONSUMERS + WHO)
+        side_by_side()
+        products: Value = ()
+        for piece in gl.static_range(PIECES):
+            b = shared.weight.index(stage * PIECES + piece).permute((1, 0))
+            products += (warpgroup_mma(a, b, sums[piece], is_async=True),)
+        sums = _waited(products, PIECES)
+        release(shared.ring, step - 1, step > 0)
+    sums = _waited(sums, 0)
+    if PIECES > 1:
+        gl.static_assert(PIECES == 5)
+        main = _beside(_beside(sums[0], sums[1]), _beside(sums[2], sums[3]))
+        parts = (gl.convert_layout(main, sums_layout(4 * WIDTH, KIND), assert_trivial=True), sums[4])
+    else:
+        parts = sums
+    return parts
 
 
 @gluon.jit
@@ -228,14 +232,16 @@ def _consume(
     output: Output,
     GELU: gl.constexpr,
     WHO: gl.constexpr,
+    PIECES: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
-    PARTS: gl.constexpr = len(shared.parts)
+    PARTS: gl.constexpr = 2 if PIECES > 1 else 1
     corner = _corner(geometry, WHO, CONSUMERS)
     wait_for_inputs()
-    regions = [_region(part, corner, geometry, output) for part in shared.parts]
+    main = _region(shared, corner, geometry, output, 0, PIECES)
+    regions = (main,) if PARTS == 1 else (main, _region(shared, corner, geometry, output, 1, PIECES))
     terms = [load_terms(region, epilogue) for region in regions]
-    sums = _multiply(shared, WHO, CONSUMERS)
+    sums = _multiply(shared, WHO, PIECES, CONSUMERS)
 
     if output.tma is None:  # one split of several
         own = output.pointer + gl.program_id(2).to(gl.int64) * output.M * output.N
@@ -262,7 +268,6 @@ def _consume(
 def cooperative_gemm(
     x: Value,
     weight: Value,
-    extra_weight: Value,
     depth: Depth,
     geometry: Geometry,
     epilogue: Epilogue,
@@ -270,14 +275,11 @@ def cooperative_gemm(
     TAPS: gl.constexpr,
     WIDE: gl.constexpr,
     GELU: gl.constexpr,
+    PIECES: gl.constexpr,
     CONSUMERS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     """The grid is the tiles down, the tiles across, and the splits of K. The TAPS lie WIDE to a line."""
-    WIDTH: gl.constexpr = weight.block_shape[0]
-    left = gl.program_id(1) * (WIDTH if extra_weight is None else WIDTH + extra_weight.block_shape[0])
-    main = Part(weight, buffers(weight, STAGES), left)
-    parts = (main,) if extra_weight is None else (main, Part(extra_weight, buffers(extra_weight, STAGES), left + WIDTH))
     staging: Value = () if output.tma is None else (buffers(output.tma, CONSUMERS),)
     if output.extra_tma is not None:
         staging += (buffers(output.extra_tma, CONSUMERS),)
@@ -286,12 +288,13 @@ def cooperative_gemm(
     first = split * depth.split_steps + gl.minimum(split, longer)
     steps = depth.split_steps + (split < longer).to(gl.int32)
     ring = new_ring(STAGES, CONSUMERS)
-    shared = Shared(buffers(x, STAGES * CONSUMERS), parts, ring, staging, barriers(1, 1).index(0), first, steps)
+    weights = buffers(weight, STAGES * PIECES)
+    shared = Shared(buffers(x, STAGES * CONSUMERS), weights, ring, staging, barriers(1, 1).index(0), first, steps)
     gl.warp_specialize(
         [
-            (_consume, (shared, geometry, epilogue, output, GELU, gl.constexpr(0), CONSUMERS)),
-            (_produce, (x, shared, depth, geometry, output, TAPS, WIDE, CONSUMERS)),
-            (_consume, (shared, geometry, epilogue, output, GELU, gl.constexpr(1), CONSUMERS)),
+            (_consume, (shared, geometry, epilogue, output, GELU, gl.constexpr(0), PIECES, CONSUMERS)),
+            (_produce, (x, weight, shared, depth, geometry, output, TAPS, WIDE, PIECES, CONSUMERS)),
+            (_consume, (shared, geometry, epilogue, output, GELU, gl.constexpr(1), PIECES, CONSUMERS)),
         ][: CONSUMERS + 1],
         [1, 4][:CONSUMERS],  # the warps of each partition after the first
         [40, 232][:CONSUMERS],  # and their registers

@@ -24,6 +24,8 @@ def calls():
     x, weight = operands((131, 1168), (208, 1168), "measured", runs=131)
     linear.linear(x, weight, randn(208), randn(131, 208))
     linear.linear(*operands((2100, 528), (3104, 528), "measured", runs=2100), randn(3104), geglu=True)
+    linear.linear(*operands((2100, 144), (3104, 144), "measured", runs=2100), None, randn(2100, 3104))
+    linear.linear(*operands((2000, 1168), (1264, 1168), "measured", runs=2000), None)  # a tile of 128 + 32
     _, filters = operands((80,), (176, 80, 3, 3), "measured", runs=1)
     conv2d.conv2d(quantize(randn(3, 9, 17, 80), filters, per_sample=True, padding=1), filters, randn(176), 1, 1)
     q, k, v = randn(3, 1, 70, 300, 40, dtype=torch.bfloat16)

@@ -21,6 +21,7 @@ from onediff_sd.kernels.jit.driver import Binary
 from onediff_sd.kernels.jit.main_loop import drop_barriers, overlap_steps
 from onediff_sd.kernels.jit.prologue import WAIT, with_prologue
 from onediff_sd.kernels.jit.variant import Kernel, Variant, groups_of, parameters_of, toolchain
+from onediff_sd.kernels.jit.wide_products import join_products
 from onediff_sd.utils.types import JsonObject
 
 CACHED = "binary.json"
@@ -56,7 +57,7 @@ def lower(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Iterator[Lo
     `triton.compile` has no place for a pass of ours.
     """
     source = _source(kernel, variant)
-    rewrite = rewrite and not kernel.is_gluon()  # which places its own waits and barriers
+    is_gluon = kernel.is_gluon()  # which places its own waits and barriers
     target = GPUTarget("cuda", variant.capability, 32)
     backend = make_backend(target)
     options = backend.parse_options(
@@ -80,10 +81,12 @@ def lower(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Iterator[Lo
 
     for name, stage in stages.items():
         code = stage(code, lowered.metadata)
-        if name == "ttgir" and rewrite:
+        if name == "ttgir" and rewrite and not is_gluon:
             code = _with_overlapped_steps(code, context)
         if name == "ptx":
-            code = DEBUG_INFO.sub("", drop_barriers(code) if rewrite else code)
+            code = DEBUG_INFO.sub("", code)
+            if rewrite:
+                code = join_products(code) if is_gluon else drop_barriers(code)
             if variant.capability == 90:
                 code = with_prologue(code)
         lowered.outputs[name] = code

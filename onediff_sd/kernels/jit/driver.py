@@ -103,6 +103,7 @@ def _tensor_map(descriptor: TensorDescriptor, swizzle: int, columns: int) -> Any
     size = descriptor.base.element_size()
     steps = getattr(descriptor, "steps", [1] * rank)[::-1]  # from `launch.stepping`
     block = [columns, *descriptor.block_shape[-2::-1]]
+    block[-1] *= getattr(descriptor, "blocks", 1)  # from `launch.several`
     room = ctypes.create_string_buffer(256)
     tensor_map = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 128)
     _call(

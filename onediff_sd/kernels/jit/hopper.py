@@ -14,8 +14,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from onediff_sd.kernels.jit.language import Value
 from onediff_sd.kernels.jit.launch import tma_strides
+from onediff_sd.kernels.jit.wide_products import MARK
 
 SHARED_BYTES = 224 << 10
+SIDE_BY_SIDE = gl.constexpr(f"{MARK} $0")
 
 # Triton renamed these between the releases that we support.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -96,6 +98,12 @@ def release(ring: Ring, step: Value, pred: Value = True) -> None:
 def wait_for_inputs() -> None:
     """For the kernel before this one to end. Where a kernel has no such wait, `build` puts one first."""
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def side_by_side() -> None:
+    """The products from here to the next wait share their left operand, and their right ones follow one another."""
+    gl.inline_asm_elementwise(SIDE_BY_SIDE, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -197,6 +197,12 @@ def tma_strides(x: Tensor) -> list[int]:
     return [*(stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride())), 1]
 
 
+def several(matrix: TensorDescriptor, blocks: int) -> TensorDescriptor:
+    """Has each copy take so many blocks, one below the other. As with `stepping`, only our launcher knows of this."""
+    matrix.blocks = blocks
+    return matrix
+
+
 def stepping(images: TensorDescriptor, stride: int) -> TensorDescriptor:
     """Has a patch take every `stride`th line and column. Only our launcher knows of this, not the interpreter."""
     images.steps = [1, stride, stride, 1]

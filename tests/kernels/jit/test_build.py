@@ -31,6 +31,10 @@ def test_every_kernel_compiles_for(capability):
         assert not kernel["has_a_path"]
         assert kernel["waits"] == (capability == 90)
 
+    if "cooperative_gemm" in launched:
+        loops = "".join(kernel["loop"] for kernel in compiled if kernel["kernel"] == "cooperative_gemm")
+        assert "m64n160k32" in loops
+
     for gemm in (kernel for kernel in compiled if kernel["kernel"] in ("linear_gemm", "conv2d_gemm")):
         loop = gemm["loop"]
         if capability == 100:
