@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from onediff_sd.compiler.module import CompiledModule
 from onediff_sd.compiler.steady import one_image
 from onediff_sd.pipeline.host_scheduler import scheduler_members
 from onediff_sd.pipeline.overriding import inherited, override
+from onediff_sd.pipeline.paired_prompts import encodes_twice, paired
 from onediff_sd.pipeline.pixels import image_processor_members, input_device
 from onediff_sd.pipeline.transfers import upload
 from onediff_sd.pipeline.vae_upcasting import vae_members
@@ -85,11 +86,13 @@ def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
             return kind._maybe_convert_prompt(pipe, prompt, tokenizer)
         return prompt
 
-    members: dict[str, object] = {}
+    members: dict[str, Any] = {}
     if hasattr(kind, "_maybe_convert_prompt"):
         members["_maybe_convert_prompt"] = convert_prompt
     if _searches_devices(getattr(kind, "encode_prompt", None)):
         members["encode_prompt"] = _encode_prompt_without_search(kind)
+    if encodes_twice(kind):
+        members["encode_prompt"] = paired(kind, members.get("encode_prompt") or inherited(kind, "encode_prompt"))
     return members
 
 

@@ -1,0 +1,76 @@
+"""Encodes an SD 1.x or 2.x prompt and its negative in one call of the text encoder, where diffusers makes two."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from onediff_sd.compiler.module import CompiledModule
+from onediff_sd.pipeline.transfers import upload
+from onediff_sd.utils.types import Kwargs
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+Encode = Callable[..., Any]
+
+# Those of `StableDiffusionPipeline.encode_prompt`, which its relatives copy.
+OPTIONS = ("prompt_embeds", "negative_prompt_embeds", "lora_scale", "clip_skip")
+PARAMETERS = ("self", "prompt", "device", "num_images_per_prompt", "do_classifier_free_guidance", "negative_prompt")
+
+
+def encodes_twice(kind: type[DiffusionPipeline]) -> bool:
+    method = getattr(kind, "encode_prompt", None)
+    is_stock = getattr(method, "__globals__", {}).get("__name__", "").startswith("diffusers.pipelines.")
+    return is_stock and tuple(inspect.signature(kind.encode_prompt).parameters) == (*PARAMETERS, *OPTIONS)
+
+
+def paired(kind: type[DiffusionPipeline], encode_prompt: Encode) -> Encode:
+    """diffusers' method is handed both embeddings, and does the rest."""
+    stock = kind.encode_prompt
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def encode(pipe: DiffusionPipeline, *args: object, **kwargs: object) -> object:
+        applies = kind.encode_prompt is stock and isinstance(pipe.text_encoder, CompiledModule)  # it may be patched
+        arguments = signature.bind(pipe, *args, **kwargs).arguments if applies else {}
+        texts = _texts(arguments)
+        ids = _token_ids(pipe, texts) if texts else None
+        if ids is None:
+            return encode_prompt(pipe, *args, **kwargs)
+        both = pipe.text_encoder(upload(ids, torch.device(arguments["device"])), attention_mask=None)[0]
+        return encode_prompt(**arguments | dict(zip(("prompt_embeds", "negative_prompt_embeds"), both.chunk(2))))
+
+    return encode
+
+
+def _texts(arguments: Kwargs) -> list[str]:
+    """The prompts and then their negatives, in a call that asks for nothing else."""
+    has_options = any(arguments.get(name) is not None for name in OPTIONS)
+    if has_options or not (arguments.get("do_classifier_free_guidance") and arguments["device"]):
+        return []
+    prompts = arguments["prompt"]
+    negatives = arguments.get("negative_prompt")
+    if isinstance(prompts, str) and isinstance(negatives, str | None):
+        return [prompts, negatives or ""]
+    if isinstance(prompts, list) and negatives is None:
+        return prompts + [""] * len(prompts)
+    if isinstance(prompts, list) and isinstance(negatives, list) and len(prompts) == len(negatives):
+        return prompts + negatives
+    return []
+
+
+def _token_ids(pipe: DiffusionPipeline, texts: list[str]) -> Tensor | None:
+    """None if the encoder takes a mask too, or a text must be cut, of which diffusers warns."""
+    if getattr(pipe.text_encoder.config, "use_attention_mask", False):
+        return None
+    if hasattr(pipe, "maybe_convert_prompt"):
+        texts = pipe.maybe_convert_prompt(texts, pipe.tokenizer)
+    length = pipe.tokenizer.model_max_length
+    rows = pipe.tokenizer(texts, padding="max_length", max_length=length, verbose=False).input_ids
+    return torch.tensor(rows, device="cpu") if all(len(row) == length for row in rows) else None
