@@ -72,7 +72,7 @@ class StreamOrder:
             yield
             return
         with torch.cuda.device(device):
-            stream = torch.cuda.current_stream()
+            stream = torch.cuda.current_stream(device)
             if self._stream not in (None, stream):
                 stream.wait_stream(self._stream)
             self._stream = stream

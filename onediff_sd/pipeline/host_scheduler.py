@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from onediff_sd.pipeline.overriding import inherited
 from onediff_sd.pipeline.transfers import upload
@@ -114,7 +113,13 @@ def _on_one_device(func: Callable[..., object], args: Args, kwargs: Kwargs) -> t
     if len(on_host) in (0, len(tensors)) or (func in TAKE_HOST_SCALARS and on_host[0].ndim == 0):
         return args, kwargs
     device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-    return tree_map_only(Tensor, lambda tensor: upload(tensor, device), (args, kwargs))
+    return _uploaded(args, device), {name: _uploaded(value, device) for name, value in kwargs.items()}
+
+
+def _uploaded(value: Any, device: torch.device) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_uploaded(item, device) for item in value)
+    return upload(value, device) if isinstance(value, Tensor) and value.is_cpu else value
 
 
 def _is_coefficient(tensor: Tensor) -> bool:
