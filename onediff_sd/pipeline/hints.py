@@ -30,11 +30,11 @@ STEADY_ARGUMENTS = ("encoder_hidden_states", "added_cond_kwargs", "controlnet_co
 LATENT_SIZES = ("num_frames", "height", "width")
 # By PEFT's adapters, IP-Adapter, `fuse_qkv_projections` and textual inversion.
 ADDED = re.compile(r"\b(lora|hada|lokr|oft)_|processor\.|encoder_hid_proj|to_(added_)?q?kv\.|token_embedding")
-PEFT_RECORDS = frozenset({"peft_config"})
-RECORDS = PEFT_RECORDS | {
+LAYER_RECORDS = frozenset({"peft_config", "_is_hf_initialized"})  # these are left on any module
+RECORDS = LAYER_RECORDS | {
     "_name_or_path", "name_or_path", "_commit_hash", "_diffusers_version", "transformers_version", "_class_name",
     "_use_default_values", "_hf_peft_config_loaded", "_output_capturing_hooks_installed", "lora_scale", "_safe_fusing",
-    "_weight_conversions", "_diffusers_hook", "fuse_projections",
+    "_weight_conversions", "_diffusers_hook", "fuse_projections", "_use_kernels", "_kernels_mode",
 }  # fmt: skip
 
 
@@ -87,7 +87,7 @@ class DiffusersHints(Hints):
         if isinstance(owner, types.ModuleType):
             return frozenset({"USE_PEFT_BACKEND"})  # a graph has no adapters, so it serves with PEFT or without
         kind: Any = type(owner)
-        return RECORDS if _library_bases(kind) else PEFT_RECORDS if isinstance(owner, nn.Module) else frozenset()
+        return RECORDS if _library_bases(kind) else LAYER_RECORDS if isinstance(owner, nn.Module) else frozenset()
 
     def is_library(self, python_module: str) -> bool:
         return f"{python_module}.".startswith((*LIBRARIES, "peft."))

@@ -25,17 +25,17 @@ from onediff_sd.pipeline.models import (
     model_file,
     read_config,
 )
-from onediff_sd.pipeline.packed_parts import to_floats
+from onediff_sd.pipeline.packed_parts import read_clip, to_floats
 from onediff_sd.pipeline.packing import Manifest, read_manifest, unpack
 from onediff_sd.pipeline.placement import default_dtype, float_dtype, usable_device
-from onediff_sd.pipeline.tensor_files import is_read_ahead, read_tensors
+from onediff_sd.pipeline.tensor_files import is_read_ahead
 from onediff_sd.pipeline.variants import choose_variant
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.fingerprint import changed_layer
 from onediff_sd.quant.layers import check_bits, format_dtype, integer_layers, restore_floats
 from onediff_sd.quant.parts import checked_ignores, quantize
 from onediff_sd.quant.selection import denoiser_of
-from onediff_sd.utils.types import Kwargs
+from onediff_sd.utils.types import JsonObject, Kwargs
 
 Source = str | os.PathLike[str]
 PipelineClass = type[DiffusionPipeline] | None
@@ -184,9 +184,22 @@ def _open_packed(
     for name, module in packed.items():
         if bits == 16 or name in ignored:
             to_floats(module)
+    encoders = _encoders_read_ahead(model, index, options["dtype"], options["device"])
     # `DiffusionPipeline` itself would read an optional part, such as Wan's transformers, even though it is given.
     own_class = getattr(diffusers, str(index.get("_class_name")), None)
-    return _open(pipeline_class or own_class, model, **options | packed)
+    return _open(pipeline_class or own_class, model, **options | packed | encoders)
+
+
+def _encoders_read_ahead(model: str, index: JsonObject, dtype: torch.dtype, device: torch.device) -> Kwargs:
+    """Any other is left to `from_pretrained`, which heeds all of the caller's options."""
+    encoders = {}
+    for part, entry in index.items():
+        path = Path(model, part, CLIP_WEIGHTS)
+        if is_read_ahead(path, device):
+            _library, class_name = entry
+            if encoder := read_clip(path, class_name, dtype, device):
+                encoders[part] = encoder
+    return encoders
 
 
 def _check_packed(
@@ -235,18 +248,7 @@ def _open(
     for part, module in pipe.components.items():
         if isinstance(module, nn.Module) and part not in options:
             check_complete(model, part, module)
-            _take_read_ahead(module, Path(model, part, CLIP_WEIGHTS), device)
     return pipe.to(device)
-
-
-def _take_read_ahead(encoder: nn.Module, path: Path, device: torch.device) -> None:
-    """Does the work of `to` if the file is on the device already. `from_pretrained` has only mapped it."""
-    if not is_read_ahead(path, device):
-        return
-    # Files and transformers' classes each come with and without this level.
-    stored = {name.removeprefix("text_model."): tensor for name, tensor in read_tensors(path, device).items()}
-    for name, weight in encoder.named_parameters():
-        weight.data = stored.get(name.removeprefix("text_model."), weight.data)
 
 
 def _open_folder(

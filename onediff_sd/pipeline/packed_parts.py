@@ -1,4 +1,4 @@
-"""One module of a packed model: its config, and a file with its 8-bit weights as they run."""
+"""One module of a packed model: its config, and a file with its weights as they run."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -7,11 +7,13 @@ from pathlib import Path
 import accelerate
 import diffusers
 import torch
+import transformers
 from diffusers import ModelMixin
 from diffusers.models.modeling_utils import no_init_weights
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import CLIPTextConfig, PreTrainedModel, initialization
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.kernels.int8 import Int8Weight
@@ -111,6 +113,26 @@ def read_part(
     for name, layer in layers.items():
         install(layer, rounded[name])
     keep_8_bits_when_fused(module)
+    return module.eval()
+
+
+@ordinary_tensors()
+def read_clip(weights: Path, class_name: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel | None:
+    """A CLIP text encoder that is stored in `dtype`, several times as fast as by `from_pretrained` and `to`.
+
+    None unless its weights and its config match exactly. `from_pretrained` then makes do, or says what is wrong.
+    """
+    try:
+        stored = read_tensors(weights, device)
+        config = CLIPTextConfig.from_json_file(weights.with_name("config.json"))
+        config.dtype = dtype
+        with accelerate.init_empty_weights(include_buffers=False), initialization.no_init_weights():
+            module = getattr(transformers, class_name)(config)
+        if not hasattr(module, "text_model"):  # most files still have this level, which the class has dropped
+            stored = {name.removeprefix("text_model."): tensor for name, tensor in stored.items()}
+        module.load_state_dict(stored, assign=True)
+    except (OSError, RuntimeError, SafetensorError, TypeError, ValueError):
+        return None
     return module.eval()
 
 

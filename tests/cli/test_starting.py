@@ -137,6 +137,14 @@ def test_a_missing_or_damaged_text_encoder_is_told_as_usual(damage, tmp_path, ca
     assert f"error: Cannot load the model {model}" in capsys.readouterr().err
 
 
+def test_a_text_encoder_with_a_spare_tensor_still_loads(tmp_path):
+    model = shutil.copytree(PACKED, tmp_path / "model")
+    rewrite(model / "text_encoder" / "model.safetensors", lambda stored: stored | {"spare": torch.ones(2)})
+    assert generate(model, tmp_path / "spare.png", "--dtype=float32") == 0
+    assert generate(PACKED, tmp_path / "exact.png", "--dtype=float32") == 0
+    assert (pixels(tmp_path / "spare.png") == pixels(tmp_path / "exact.png")).all()
+
+
 def test_a_program_that_calls_main_keeps_its_last_collection(tmp_path, monkeypatch):
     """Which is what flushes the files that it leaves open."""
     monkeypatch.setattr(atexit, "register", mock.Mock(wraps=atexit.register))
