@@ -12,6 +12,7 @@ import torch
 from onediff_sd.bench.plan import Size
 from onediff_sd.bench.subjects import PROMPT
 from onediff_sd.errors import OneDiffError
+from onediff_sd.pipeline.components import dtype_option
 
 STEPS = 30  # the default of `generate`
 
@@ -19,7 +20,7 @@ PLAIN_DIFFUSERS = """
 import torch
 from diffusers import DiffusionPipeline
 
-pipe = DiffusionPipeline.from_pretrained({model!r}, dtype={dtype}).to({device!r})
+pipe = DiffusionPipeline.from_pretrained({model!r}, **{options}).to({device!r})
 images = pipe({prompt!r}, num_inference_steps={steps}, height={size.height}, width={size.width}).images
 images[0].save({image!r})
 """
@@ -40,8 +41,9 @@ def generate(model: Path, size: Size, image: Path) -> list[str]:
 
 
 def plain_diffusers(model: Path, size: Size, image: Path, device: torch.device, dtype: torch.dtype) -> list[str]:
+    options = dtype_option(dtype)
     script = PLAIN_DIFFUSERS.format(
-        model=str(model), dtype=dtype, device=str(device), prompt=PROMPT, steps=STEPS, size=size, image=str(image)
+        model=str(model), options=options, device=str(device), prompt=PROMPT, steps=STEPS, size=size, image=str(image)
     )
     return [sys.executable, "-c", script]
 

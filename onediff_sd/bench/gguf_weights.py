@@ -8,6 +8,7 @@ from diffusers import ModelMixin
 from torch import Tensor, nn
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.pipeline.components import dtype_option
 
 BLOCK = 32
 
@@ -18,7 +19,7 @@ def load(
     """`source` is a GGUF file or its tensors."""
     quantization = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)
     try:
-        return model_class.from_single_file(source, quantization_config=quantization, dtype=dtype, **where)
+        return model_class.from_single_file(source, quantization_config=quantization, **dtype_option(dtype), **where)
     except (OSError, ValueError, KeyError) as error:
         raise OneDiffError(f"Cannot load these GGUF weights as a {model_class.__name__}: {error}") from error
 
