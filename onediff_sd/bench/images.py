@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -201,6 +202,9 @@ def _loras(subject: UnetPipeline, folder: Path) -> Task:
         od.set_loras(pipe, [(files[adapter], 1.0)] if adapter else [])
         generate(LORA_STEPS)
 
+    def change_ms(adapter: str | None) -> float:
+        return 1e3 * seconds(device(), functools.partial(change, adapter))
+
     for adapter in ("warm-up", None):  # builds the merging kernels, which a machine does once
         change(adapter)
     yield TURN
@@ -208,9 +212,14 @@ def _loras(subject: UnetPipeline, folder: Path) -> Task:
     before_mb = allocated_mb()
     if device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
+    used = set()
     for name, (adapter, _) in image_rows.LORA_CHANGES.items():
-        changed_ms = 1e3 * seconds(device(), functools.partial(change, adapter))
-        yield {"images": {name: changed_ms - plain_ms}}
+        rounds = [change_ms(adapter)]
+        while adapter and adapter in used and len(rounds) < ROUNDS:  # a file is new only once
+            change(None)
+            rounds.append(change_ms(adapter))
+        used.add(adapter)
+        yield {"images": {name: statistics.median(rounds) - plain_ms}}
     if device().type == "cuda":
         yield {"lora_memory": {"before_mb": before_mb, "peak_mb": peak_mb(), "after_mb": allocated_mb()}}
 
