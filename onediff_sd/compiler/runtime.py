@@ -30,7 +30,7 @@ from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
 from onediff_sd.compiler.steady import in_one_image, token_for
 from onediff_sd.compiler.step_caching import Feature, Step, step_for
-from onediff_sd.compiler.weights import acts_on_its_own, int8_of, storage_of
+from onediff_sd.compiler.weights import acts_on_its_own, changing_parts, int8_of
 from onediff_sd.errors import log
 from onediff_sd.utils.types import Args, Kwargs
 
@@ -82,7 +82,7 @@ class View:
 
     @functools.cached_property
     def _versioned(self) -> list[Tensor]:
-        weights = chain.from_iterable(map(storage_of, self.state.tensors.values()))
+        weights = chain.from_iterable(map(changing_parts, self.state.tensors.values()))
         return [weight for weight in weights if not weight.is_inference()]
 
 

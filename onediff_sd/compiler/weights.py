@@ -38,6 +38,12 @@ def storage_of(weight: Tensor) -> list[Tensor]:
     return [weight]
 
 
+def changing_parts(weight: Tensor) -> list[Tensor]:
+    """Those that may move or be written to. An 8-bit weight's gain stays, and its sums follow its values."""
+    int8 = int8_of(weight)
+    return [int8.values, int8.scale] if int8 else storage_of(weight)
+
+
 def acts_on_its_own(weight: Tensor) -> bool:
     """Whether it is another library's kind of tensor, such as a quantized one, that computes in its own way."""
     kinds = (kind for kind in type(weight).__mro__ if kind.__module__.partition(".")[0] not in ("torch", "onediff_sd"))

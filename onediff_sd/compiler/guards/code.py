@@ -25,9 +25,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import dict_version
 
 from onediff_sd.compiler.guards.closures import ABSENT, cell_contents
+from onediff_sd.compiler.guards.dict_watch import DictWatch
 from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest, name_of, without_folders
 from onediff_sd.compiler.guards.snapshot import VERSIONED
 from onediff_sd.compiler.guards.state import BY_REPR, key_ids
@@ -327,8 +327,7 @@ class _Snapshot:
         reads = self._reads.values()
         views = self.views
         behind = map(_versioned_dict, chain(views, (namespace for namespace, _ in reads)))
-        self._dicts = list({id(found): found for found in behind if found}.values())
-        self._versions = list(map(dict_version, self._dicts))
+        self._watch = DictWatch({id(found): found for found in behind if found}.values())
         self._all = _Contents(views, reads)
         self._unversioned = _Contents(
             [view for view in views if not _versioned_dict(view)],
@@ -338,10 +337,9 @@ class _Snapshot:
         self._objects = self._present_objects()
 
     def holds(self) -> bool:
-        versions = list(map(dict_version, self._dicts))
-        if not (self._unversioned if versions == self._versions else self._all).hold():
+        if not (self._all if self._watch.written() else self._unversioned).hold():
             return False
-        self._versions = versions
+        self._watch.accept()
         objects = self._present_objects()
         are_same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
         return are_same and self._present_values() == self._values

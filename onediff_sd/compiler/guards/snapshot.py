@@ -4,17 +4,17 @@ import sys
 import types
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from itertools import chain, compress, starmap
+from itertools import chain, compress
 from operator import attrgetter, is_, ne
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import dict_version
 
 from onediff_sd.compiler.guards.closures import cell_contents
+from onediff_sd.compiler.guards.dict_watch import DictWatch
 from onediff_sd.compiler.guards.state import State
-from onediff_sd.compiler.weights import int8_of, storage_of
+from onediff_sd.compiler.weights import changing_parts, int8_of
 
 BY_VALUE = (bool, int, float, str, set, frozenset, torch.Size, torch.device)
 # A plain dict has a version, which spares us reading it. That misses an empty one's `update`, a change in an
@@ -29,9 +29,8 @@ class ObjectSnapshot:
         int8 = [part for tensor in state.tensors.values() if (weight := int8_of(tensor)) for part in (tensor, weight)]
         filled = [*filter(None, state.containers), *map(vars, int8)]
         self._empty = [c for c in state.containers if not c]
-        self._dicts = [c for c in filled if type(c) in VERSIONED]
-        self._versions = list(map(dict_version, self._dicts))
-        self._dicts_then = list(map(dict.copy, self._dicts))
+        self._watch = DictWatch(c for c in filled if type(c) in VERSIONED)
+        self._dicts_then = list(map(dict.copy, self._watch.dicts))
         others = [c for c in filled if type(c) not in VERSIONED]
         self._cells = [c for c in others if isinstance(c, types.CellType)]
         self._views = [c.values() if isinstance(c, dict) else c for c in others if not isinstance(c, types.CellType)]
@@ -47,10 +46,7 @@ class ObjectSnapshot:
 
     def _dicts_hold(self) -> bool:
         """An equal value that took another's place is compared on every call, so a later change in it shows too."""
-        if (versions := list(map(dict_version, self._dicts))) == self._versions:
-            return True
-        written = compress(zip(self._dicts, self._dicts_then), map(ne, versions, self._versions))
-        return all(starmap(_equal, written))
+        return all(_equal(self._watch.dicts[index], self._dicts_then[index]) for index in self._watch.written())
 
     def _present_members(self) -> Iterable[object]:
         return chain(
@@ -75,7 +71,7 @@ class MemorySnapshot:
     """`copied` are the tensors whose contents were copied when binding. The kernels read all others in place."""
 
     def __init__(self, state: State, copied: Collection[Tensor] = ()) -> None:
-        weights = chain.from_iterable(map(storage_of, state.tensors.values()))
+        weights = chain.from_iterable(map(changing_parts, state.tensors.values()))
         self._tensors = list({id(tensor): tensor for tensor in chain(weights, copied)}.values())
         # The tensors inside an 8-bit weight are ours. They may move, but nothing gives them another shape.
         ours = {id(part) for int8 in filter(None, map(int8_of, state.tensors.values())) for part in int8.tensors()}
@@ -98,26 +94,25 @@ class Edits:
     """Says which of a state's attributes and items were changed since it was last asked. It is cheap, and shallow."""
 
     def __init__(self, state: State) -> None:
-        self._dicts = [container for container in state.containers if type(container) is dict]
+        self._watch = DictWatch(container for container in state.containers if type(container) is dict)
         self._others = [c for c in state.containers if type(c) is not dict and not isinstance(c, types.CellType)]
         self._objects = state.objects
-        self._versions = list(map(dict_version, self._dicts))
-        self._copies = list(map(dict.copy, self._dicts))
+        self._copies = list(map(dict.copy, self._watch.dicts))
         self._outline = self._present_outline()
 
     def since_last(self) -> set[Edit]:
         edits: set[Edit] = set()
-        versions = list(map(dict_version, self._dicts))
-        for index in compress(range(len(versions)), map(ne, versions, self._versions)):
-            now = self._dicts[index].copy()
+        written = self._watch.written()
+        self._watch.accept()
+        for index in written:
+            now = self._watch.dicts[index].copy()
             then = self._copies[index]
             edited = (key for key in now | then if not _equal(now.get(key, now), then.get(key, then)))
-            edits |= {(id(self._dicts[index]), key) for key in edited}
+            edits |= {(id(self._watch.dicts[index]), key) for key in edited}
             self._copies[index] = now
         outline = self._present_outline()
         owners = compress(chain(self._others, self._objects), map(ne, outline, self._outline))
         edits |= {(id(owner), None) for owner in owners}
-        self._versions = versions
         self._outline = outline
         return edits
 
