@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from types import FunctionType
@@ -86,7 +87,12 @@ def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
             return kind._maybe_convert_prompt(pipe, prompt, tokenizer)
         return prompt
 
-    members: dict[str, Any] = {}
+    own_keys = kind._get_signature_keys(kind)
+
+    def signature_keys(_: type, owner: object) -> object:
+        return tuple(map(copy.copy, own_keys)) if isinstance(owner, kind) else kind._get_signature_keys(owner)
+
+    members: dict[str, Any] = {"_get_signature_keys": classmethod(signature_keys)}
     if hasattr(kind, "_maybe_convert_prompt"):
         members["_maybe_convert_prompt"] = convert_prompt
     if _searches_devices(getattr(kind, "encode_prompt", None)):

@@ -40,6 +40,12 @@ def test_it_saves_the_same_files(compiled, tmp_path):
     assert saved(compiled, tmp_path / "compiled") == saved(models.sdxl_pipeline(), tmp_path / "plain")
 
 
+def test_it_lists_the_same_components_whatever_a_caller_does_to_the_list(compiled):
+    for names in compiled._get_signature_keys(compiled):
+        names.clear()
+    assert list(compiled.components) == list(models.sdxl_pipeline().components)
+
+
 def test_it_passes_for_its_class(compiled):
     kind = diffusers.StableDiffusionXLPipeline
     assert isinstance(compiled, kind)
