@@ -53,6 +53,7 @@ class ObjectSnapshot:
             chain.from_iterable(self._views),
             map(cell_contents, self._cells),
             map(type, self._objects),
+            map(vars, self._objects),
             chain.from_iterable(self._keyed),
         )
 

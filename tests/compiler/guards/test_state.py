@@ -53,6 +53,7 @@ CHANGES = {
     "a name that diffusers' models ignore": lambda m: setattr(m, "lora_scale", 2.0),
     "attribute of a dict": lambda m: setattr(m.config, "late", 4),
     "nested object": lambda m: setattr(m.settings, "factor", -1.0),
+    "all attributes at once": lambda m: setattr(m.layers, "__dict__", vars(nn.Sequential(nn.Tanh()))),
     "tensor attribute": lambda m: m.tensor.fill_(7),
     "function": lambda m: setattr(m, "finish", torch.sin),
     "partial": lambda m: setattr(m, "finish", functools.partial(torch.clamp, max=0.1)),
