@@ -9,6 +9,7 @@ import diffusers
 import safetensors
 import torch
 from diffusers import AutoencoderKL, ModelMixin, UNet2DConditionModel
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 
 from onediff_sd.errors import OneDiffError, notice_once
@@ -98,7 +99,7 @@ def explaining_failures(title: str, source: str) -> Iterator[None]:
     try:
         with hub.explaining_failures(source):
             yield
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, safetensors.SafetensorError, StrictDataclassError) as error:
         raise OneDiffError(f"Cannot load the {title} {source}: {error}") from error
 
 

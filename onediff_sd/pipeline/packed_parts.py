@@ -10,6 +10,7 @@ import torch
 import transformers
 from diffusers import ModelMixin
 from diffusers.models.modeling_utils import no_init_weights
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -131,7 +132,7 @@ def read_clip(weights: Path, class_name: str, dtype: torch.dtype, device: torch.
         if not hasattr(module, "text_model"):  # most files still have this level, which the class has dropped
             stored = {name.removeprefix("text_model."): tensor for name, tensor in stored.items()}
         module.load_state_dict(stored, assign=True)
-    except (OSError, RuntimeError, SafetensorError, TypeError, ValueError):
+    except (OSError, RuntimeError, SafetensorError, StrictDataclassError, TypeError, ValueError):
         return None
     return module.eval()
 

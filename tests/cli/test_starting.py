@@ -1,5 +1,6 @@
 import atexit
 import gc
+import json
 import shutil
 import threading
 from pathlib import Path
@@ -135,6 +136,14 @@ def test_a_missing_or_damaged_text_encoder_is_told_as_usual(damage, tmp_path, ca
     damage(model / "text_encoder" / "model.safetensors")
     assert generate(model, tmp_path / "a.png", "--dtype=float32") == 1
     assert f"error: Cannot load the model {model}" in capsys.readouterr().err
+
+
+def test_a_text_encoders_setting_of_the_wrong_type_is_named(tmp_path, capsys):
+    model = shutil.copytree(PACKED, tmp_path / "model")
+    config = model / "text_encoder" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_size": "32"}))
+    assert generate(model, tmp_path / "a.png", "--dtype=float32") == 1
+    assert "hidden_size" in capsys.readouterr().err
 
 
 def test_a_text_encoder_with_a_spare_tensor_still_loads(tmp_path):
