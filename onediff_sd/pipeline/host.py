@@ -90,7 +90,8 @@ def _shortcuts(kind: type[DiffusionPipeline]) -> dict[str, object]:
     own_keys = kind._get_signature_keys(kind)
 
     def signature_keys(_: type, owner: object) -> object:
-        return tuple(map(copy.copy, own_keys)) if isinstance(owner, kind) else kind._get_signature_keys(owner)
+        is_own = type(owner).__init__ is kind.__init__
+        return tuple(map(copy.copy, own_keys)) if is_own else kind._get_signature_keys(owner)
 
     members: dict[str, Any] = {"_get_signature_keys": classmethod(signature_keys)}
     if hasattr(kind, "_maybe_convert_prompt"):

@@ -46,6 +46,14 @@ def test_it_lists_the_same_components_whatever_a_caller_does_to_the_list(compile
     assert list(compiled.components) == list(models.sdxl_pipeline().components)
 
 
+def test_a_subclass_has_components_of_its_own(compiled):
+    class Smaller(type(compiled)):
+        def __init__(self, unet):
+            self.register_modules(unet=unet)
+
+    assert list(Smaller(compiled.unet).components) == ["unet"]
+
+
 def test_it_passes_for_its_class(compiled):
     kind = diffusers.StableDiffusionXLPipeline
     assert isinstance(compiled, kind)
