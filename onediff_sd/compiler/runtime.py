@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from onediff_sd.backends.cuda_graphs import CudaGraphs, SharedMemory
@@ -25,6 +24,7 @@ from onediff_sd.compiler.guards.call import Call, Numbers
 from onediff_sd.compiler.guards.snapshot import ObjectSnapshot
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.hints import Hints, Obstacle
+from onediff_sd.compiler.hooks import has_global_hooks
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
@@ -131,7 +131,7 @@ class Runtime:
         """Raises `Obstacle` if the module cannot be one graph now, or `Uncompiled`."""
         if _eager_is_forced():
             raise Uncompiled
-        if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+        if has_global_hooks():
             raise Uncompiled("a global forward hook is registered")
         if guess := self._guess(args, kwargs):
             return guess[0]

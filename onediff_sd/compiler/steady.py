@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from onediff_sd.compiler.hooks import has_foreign_hooks
+
 
 class Reading(NamedTuple):
     """What a prelude last read."""
@@ -37,15 +39,10 @@ def in_one_image() -> bool:
 def token_for(reader: object, module: nn.Module, tensors: Sequence[Tensor], weights: Hashable) -> object | None:
     """Inside `one_image`, the same object for as long as these stay the same. None where that cannot be told."""
     readings = _readings.get()
-    if readings is None or any(map(Tensor.is_inference, tensors)) or _has_foreign_hooks(module):
+    if readings is None or any(map(Tensor.is_inference, tensors)) or has_foreign_hooks(module):
         return None
     state = (weights, *((tensor.data_ptr(), tensor._version) for tensor in tensors))
     last = readings.get(id(reader))
     if last is None or last.state != state or not all(map(is_, last.tensors, tensors)):
         last = readings[id(reader)] = Reading(tensors, state, object())
     return last.token
-
-
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return not all(getattr(hook, "__module__", "").startswith("onediff_sd.") for hook in hooks)

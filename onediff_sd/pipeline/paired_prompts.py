@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from onediff_sd.compiler.hooks import has_foreign_hooks, has_global_hooks
 from onediff_sd.compiler.module import CompiledModule
+from onediff_sd.pipeline.quick_properties import all_modules
 from onediff_sd.pipeline.transfers import upload
 from onediff_sd.utils.types import Kwargs
 
@@ -22,12 +24,14 @@ Encode = Callable[..., Any]
 # Those of `StableDiffusionPipeline.encode_prompt`, which its relatives copy.
 OPTIONS = ("prompt_embeds", "negative_prompt_embeds", "lora_scale", "clip_skip")
 PARAMETERS = ("self", "prompt", "device", "num_images_per_prompt", "do_classifier_free_guidance", "negative_prompt")
+LIBRARIES = ("torch.", "transformers.", "peft.")
 
 
 def encodes_twice(kind: type[DiffusionPipeline]) -> bool:
     method = getattr(kind, "encode_prompt", None)
     is_stock = getattr(method, "__globals__", {}).get("__name__", "").startswith("diffusers.pipelines.")
-    return is_stock and tuple(inspect.signature(kind.encode_prompt).parameters) == (*PARAMETERS, *OPTIONS)
+    has_tokenizer = is_stock and "tokenizer" in kind.encode_prompt.__code__.co_names  # UniDiffuser's has another name
+    return has_tokenizer and tuple(inspect.signature(kind.encode_prompt).parameters) == (*PARAMETERS, *OPTIONS)
 
 
 def paired(kind: type[DiffusionPipeline], encode_prompt: Encode) -> Encode:
@@ -37,7 +41,7 @@ def paired(kind: type[DiffusionPipeline], encode_prompt: Encode) -> Encode:
 
     @functools.wraps(stock)
     def encode(pipe: DiffusionPipeline, *args: object, **kwargs: object) -> object:
-        applies = kind.encode_prompt is stock and isinstance(pipe.text_encoder, CompiledModule)  # it may be patched
+        applies = kind.encode_prompt is stock and _keeps_rows_apart(pipe.text_encoder)  # either may be patched
         arguments = signature.bind(pipe, *args, **kwargs).arguments if applies else {}
         texts = _texts(arguments)
         ids = _token_ids(pipe, texts) if texts else None
@@ -47,6 +51,17 @@ def paired(kind: type[DiffusionPipeline], encode_prompt: Encode) -> Encode:
         return encode_prompt(**arguments | dict(zip(("prompt_embeds", "negative_prompt_embeds"), both.chunk(2))))
 
     return encode
+
+
+def _keeps_rows_apart(encoder: nn.Module) -> bool:
+    """A user's code in it, such as a hook that stresses a word, may count on getting the prompt alone."""
+    if not isinstance(encoder, CompiledModule) or has_global_hooks():
+        return False
+    modules = all_modules(encoder)
+    kinds = {encoder.uncompiled_class, *map(type, modules[1:])}
+    hooked = (module for module in modules if module._forward_hooks or module._forward_pre_hooks)
+    is_patched = any(map(has_foreign_hooks, hooked)) or any("forward" in vars(module) for module in modules)
+    return not is_patched and all(kind.__module__.startswith(LIBRARIES) for kind in kinds)
 
 
 def _texts(arguments: Kwargs) -> list[str]:

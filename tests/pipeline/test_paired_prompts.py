@@ -1,10 +1,13 @@
 import copy
+from unittest import mock
 
 import diffusers
 import pytest
 import torch
+from torch import nn
 
 import onediff_sd as od
+from onediff_sd.pipeline.paired_prompts import encodes_twice
 from tests import models
 
 LONG = "a red star " * 40
@@ -32,13 +35,53 @@ def pipe(plain):
     ],
 )
 def test_the_embeddings_are_diffusers_own(plain, pipe, prompt, options, calls):
-    seen = []
+    before = pipe.text_encoder._compiled.calls
     with torch.no_grad():
         expected = plain.encode_prompt(prompt, "cpu", 3, True, **options)
-        with pipe.text_encoder.register_forward_hook(lambda *_: seen.append(1)):
-            actual = pipe.encode_prompt(prompt, "cpu", 3, True, **options)
+        actual = pipe.encode_prompt(prompt, "cpu", 3, True, **options)
     torch.testing.assert_close(actual, expected)
-    assert len(seen) == calls
+    assert pipe.text_encoder._compiled.calls - before == calls
+
+
+class Centered(nn.Module):
+    def forward(self, x):
+        return x - x.mean()
+
+
+def last_norm(encoder):
+    return getattr(encoder, "text_model", encoder).final_layer_norm
+
+
+def center_any_norm(module, _, y):
+    return y - y.mean((0, 1)) if isinstance(module, nn.LayerNorm) else y
+
+
+def stress_a_word(_module, _args, output):
+    output[0][0, 2] *= 2
+
+
+MIXING_ROWS = {
+    "a hook": lambda encoder: encoder.register_forward_hook(stress_a_word),
+    "a layer's hook": lambda encoder: last_norm(encoder).register_forward_hook(center_any_norm),
+    "a global hook": lambda _: nn.modules.module.register_module_forward_hook(center_any_norm),
+    "a layer's forward": lambda encoder: mock.patch.object(last_norm(encoder), "forward", Centered().forward),
+    "a layer": lambda encoder: mock.patch.dict(
+        getattr(encoder, "text_model", encoder)._modules, final_layer_norm=Centered()
+    ),
+}
+
+
+@pytest.mark.parametrize("patch", MIXING_ROWS.values(), ids=MIXING_ROWS)
+@torch.no_grad()
+def test_a_users_code_in_the_encoder_gets_each_prompt_alone(plain, pipe, patch):
+    arguments = ("a red star", "cpu", 1, True, "snow")
+    with patch(plain.text_encoder):  # whose layers and hooks the compiled one shares
+        torch.testing.assert_close(pipe.encode_prompt(*arguments), plain.encode_prompt(*arguments))
+
+
+def test_a_pipeline_whose_tokenizer_has_another_name_is_left_alone():
+    assert encodes_twice(diffusers.StableDiffusionImg2ImgPipeline)
+    assert not encodes_twice(diffusers.UniDiffuserPipeline)
 
 
 @torch.no_grad()
