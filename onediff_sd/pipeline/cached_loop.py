@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from onediff_sd.compiler.hooks import has_foreign_hooks
+from onediff_sd.compiler.steady import in_one_image
 from onediff_sd.compiler.step_caching import Step, caching
 from onediff_sd.compiler.step_forecast import StepCache
 from onediff_sd.errors import notice_once
@@ -43,7 +45,7 @@ class Conditions(NamedTuple):
     def hold_in(self, later: "Conditions") -> bool:
         if self.sizes_and_scales != later.sizes_and_scales or self.versions != _versions(self.prompts):
             return False
-        # Comparing values waits for the GPU, but only a few pipelines make their prompt anew for each step.
+        # Comparing values waits for the GPU, so it is only for copies, and for prompts that are made anew each step.
         return all(old is new or old.equal(new) for old, new in zip(self.prompts, later.prompts))
 
 
@@ -136,6 +138,8 @@ class CachedLoop:
     def _forget_if_changed(self, branch: Branch, latents: Tensor, kwargs: Kwargs) -> None:
         """The compiler notices new weights and settings. These are changes in the arguments."""
         prompts = [x for x in tree_leaves([kwargs.get(name) for name in PROMPTS]) if isinstance(x, Tensor)]
+        if not in_one_image() or has_foreign_hooks(branch.module):  # a user's write may advance no version
+            prompts = [prompt.clone() for prompt in prompts]
         watched = [latents, prompts, kwargs.get("conditioning_scale")]
         sizes_and_scales = [x.shape if isinstance(x, Tensor) else x for x in tree_leaves(watched)]
         now = Conditions(prompts, _versions(prompts), sizes_and_scales)

@@ -1,7 +1,9 @@
 """Step caching through pipelines' own calls."""
 
+import contextlib
 import copy
 import dataclasses
+import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -197,6 +199,29 @@ def test_a_prompt_is_followed_by_its_values(pipe, in_place):
 
     arguments = {"callback_on_step_end": callback, "callback_on_step_end_tensor_inputs": ["prompt_embeds"]}
     skipped, _ = skips(pipe.unet, lambda: generate(pipe, **arguments))
+    assert skipped == SCHEDULE[:LATE] + [False] * (STEPS - LATE)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("writer", ["callback", "hook"])
+def test_a_write_to_the_prompt_that_advances_no_version_is_seen(pipe, mode, writer):
+    calls = itertools.count()
+
+    def callback(pipe, index, timestep, tensors):
+        if index + 1 == LATE:
+            tensors["prompt_embeds"].data.neg_()
+        return {}
+
+    def hook(unet, args, kwargs):
+        if next(calls) == LATE:
+            kwargs["encoder_hidden_states"].data.neg_()
+
+    arguments = {"callback_on_step_end": callback, "callback_on_step_end_tensor_inputs": ["prompt_embeds"]}
+    with mode(), contextlib.ExitStack() as stack:
+        if writer == "hook":
+            stack.enter_context(pipe.unet.register_forward_pre_hook(hook, with_kwargs=True))
+            arguments = {}
+        skipped, _ = skips(pipe.unet, lambda: generate(pipe, **arguments))
     assert skipped == SCHEDULE[:LATE] + [False] * (STEPS - LATE)
 
 
