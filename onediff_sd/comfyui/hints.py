@@ -32,7 +32,7 @@ BLOCKS = {
     "comfy.ldm.flux.layers.DoubleStreamBlock",
     "comfy.ldm.flux.layers.SingleStreamBlock",
 }
-LOADING_RECORDS = frozenset({"comfy_patched_weights", "prev_comfy_cast_weights"})
+LOADING_RECORDS = frozenset({"comfy_patched_weights", "prev_comfy_cast_weights", "onediff_sd"})
 
 
 def family_of(module: object) -> str | None:

@@ -83,6 +83,7 @@ class AccelerateVae:
         accelerated = copy.copy(vae)
         accelerated.patcher = patcher
         accelerated.first_stage_model = patcher.model
+        accelerated.get_sd = vae.get_sd  # what the nodes that save a VAE write
         accelerated.disable_offload = True  # a graph needs all its weights on the GPU
         return (accelerated,)
 

@@ -4,13 +4,12 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
-from torch import nn
+from torch import Tensor, nn
 
 from onediff_sd.comfyui.hints import ComfyHints
 from onediff_sd.comfyui.weights import Weights, copy_sharing_weights
@@ -43,6 +42,13 @@ class Unsupported(Exception):
     """Why a model is passed on as it is."""
 
 
+class Unrounded(NamedTuple):
+    """An entry of a patcher's `backup`, where nodes that merge models look for a weight as it was."""
+
+    weight: Tensor
+    inplace_update: bool = False
+
+
 @dataclass
 class Twin:
     """What all the patchers of one copy share."""
@@ -51,6 +57,7 @@ class Twin:
     guards: Guards  # of the model that it was copied from
     device: torch.device
     compiled: list[Any] = field(default_factory=list)
+    own_guards: Guards = field(default_factory=dict)  # of the copy, before any later node could edit it
 
     def release(self) -> None:
         for module in self.compiled:
@@ -108,8 +115,7 @@ class TwinPatcher(ModelPatcher):
         result = super().patch_weight_to_device(key, device_to, *args, **kwargs)
         weights = self.twin.weights
         if self._rounding and key in weights.gains:
-            # Nodes that merge models look here for a weight as it was.
-            self.backup.setdefault(key, SimpleNamespace(weight=weights.source(key), inplace_update=False))
+            self.backup.setdefault(key, Unrounded(weights.source(key)))
             weights.round(key, device_to)
         else:
             weights.separate(key, device_to)
@@ -135,6 +141,9 @@ class TwinPatcher(ModelPatcher):
             self.eject_model()
             self.unpatch_hooks()  # that writes in place, so it must come before the sources are back
             self.twin.unload()
+            # ComfyUI would write these back by their keys, which may lead to a later node's own layer by now.
+            for key in [key for key, entry in self.backup.items() if isinstance(entry, Unrounded)]:
+                del self.backup[key]
         super().unpatch_model(device_to, unpatch_weights)
 
 
@@ -144,10 +153,12 @@ _twins: weakref.WeakKeyDictionary[nn.Module, dict[int, TwinPatcher]] = weakref.W
 def twin_patcher(source: ModelPatcher, bits: int, prepare: Callable[[TwinPatcher], None]) -> TwinPatcher:
     """A patcher with `source`'s settings over a copy of its model. `prepare` plans and compiles a new copy.
 
-    The copy is used again while that model stays as it is, so a LoRA before the node costs no capture.
+    The copy is used again while both stay as they are, so a LoRA before the node costs no capture.
     """
     _check_settings(source)
     known = _twins.setdefault(source.model, {})
+    if bits in known and _is_edited(known[bits]):
+        del known[bits]
     # A model under dynamic VRAM is read from its file again, which gives the same each time.
     if bits not in known or not _is_dynamic(source):
         model = _unloaded_model(source)
@@ -159,12 +170,18 @@ def twin_patcher(source: ModelPatcher, bits: int, prepare: Callable[[TwinPatcher
             new = _copied(model, guards, source)
             prepare(new)
             _unload(new)
+            new.twin.own_guards = _guards(new.model)
             known[bits] = new
     patcher = known[bits].clone()
     settings = source.clone()
     for name in SETTINGS:
         setattr(patcher, name, getattr(settings, name))
     return patcher
+
+
+def _is_edited(patcher: TwinPatcher) -> bool:
+    _unload(patcher)
+    return _guards(patcher.model) != patcher.twin.own_guards
 
 
 def _guards(model: nn.Module) -> Guards:

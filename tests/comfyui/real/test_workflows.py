@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from onediff_sd.compiler.step_forecast import POLICY
 from onediff_sd.compiler.step_schedule import full_steps
@@ -226,6 +226,27 @@ def test_a_node_that_edits_the_loaded_model_is_followed(server):
     assert error(zeros, sample(server, model("sdxl"))) < ROUNDING
 
 
+def test_a_later_nodes_edit_does_not_outlive_that_node(server):
+    plain = model(storage="float16")  # which no other test has edited
+    expected = sample(server, plain)
+    circular = sample(server, Node("set_padding", model=ours(plain), mode="circular"))
+    assert error(circular, expected) > 10 * ROUNDING
+    assert error(sample(server, ours(Node("set_padding", model=plain, mode="zeros"))), expected) < ROUNDING
+
+
+def test_a_layer_that_a_later_node_puts_in_keeps_its_own_weights(server):
+    def replaced(model):
+        path = "diffusion_model.output_blocks.3.1.transformer_blocks.0.ff.net.2"
+        return Node("replace_linear", model=model, path=path)
+
+    plain = replaced(model())
+    fast = replaced(ours(model(), 8))
+    sample(server, ours(model(), 8), steps=1)  # so the first of them finds the weights loaded
+    for patched in (lambda model: model, lora, lambda model: model):
+        expected = sample(server, patched(plain), steps=1)
+        assert error(sample(server, patched(fast), steps=1), expected, "prediction") < ONE_STEP_AT_8_BITS
+
+
 def test_8_bits_from_fp8_storage(server):
     plain = model("flux", "float8_e4m3fn")
     fast = sample(server, ours(plain, 8), steps=1)
@@ -324,6 +345,22 @@ def test_vae(server):
     assert decoded["int8"] > 0
     print("VAE error:", error(decoded, expected[0]))
     assert error(decoded, expected[0]) < ONE_STEP_AT_8_BITS
+
+
+@pytest.mark.parametrize("bits", ["8", "16"])
+def test_a_vae_that_has_run_is_saved_as_the_plain_one(server, base, bits):
+    def saved(vae, name):
+        latent = Node("EmptyLatentImage", width=64, height=64, batch_size=1)
+        server.report(image=Node("VAEDecode", samples=latent, vae=vae), vae=vae)
+        workflow = {}
+        Node("VAESave", vae=vae, filename_prefix=name).add_to(workflow)
+        server.outcome(server.request("/prompt", {"prompt": workflow})["prompt_id"])
+        (path,) = (base / "output").glob(f"{name}_*.safetensors")
+        return load_file(path)
+
+    plain = Node("miniature_vae")
+    fast = Node("OneDiffSDVAE", vae=plain, bits=bits)
+    torch.testing.assert_close(saved(fast, f"fast{bits}"), saved(plain, f"plain{bits}"), rtol=0, atol=0)
 
 
 def test_the_node_twice_passes_the_model_on(server):

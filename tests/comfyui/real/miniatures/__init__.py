@@ -159,6 +159,17 @@ def set_padding(model, mode):
     return model.clone()
 
 
+@node("MODEL", model="MODEL", path="STRING")
+def replace_linear(model, path):
+    old = model.get_model_object(path)
+    new = type(old)(old.in_features, old.out_features)
+    weight = torch.randn(new.weight.shape, generator=torch.Generator().manual_seed(0))
+    new.load_state_dict({"weight": weight / 5, "bias": torch.zeros(old.out_features)})
+    model = model.clone()
+    model.add_object_patch(path, new)
+    return model
+
+
 @node("MODEL", model="MODEL", free="INT")
 def short_of_memory(model, free):
     """Loads it as ComfyUI does when only so many bytes are free, which never happens on a CPU."""
