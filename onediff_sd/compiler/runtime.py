@@ -151,7 +151,7 @@ class Runtime:
                 raise Obstacle(graph.obstacle.reason, graph.obstacle.place)
             if self._is_part and any(path is None for _, path in graph.aliases):
                 raise Obstacle("returns a view of an argument")
-            return self._step(view, graph, call)
+            return self._step(view, graph, call, _cut(view, graph, call, step_for(self.module)))
         except MALFORMED as error:
             suspect = graph in captures.unproven if graph else captures.unproven
             if isinstance(error, torch.OutOfMemoryError) or not suspect:
@@ -181,10 +181,13 @@ class Runtime:
         if not all(tensor.is_floating_point() for tensor in call.state.tensors.values()):
             return None
         graph = view.candidates.find(call, trust_code=True)
-        program = graph and self.programs.made.get((graph, _cut(view, graph, call, step_for(self.module)), call.device))
-        if not (graph and program and self.bindings.has(program, call.adapter_scale)) or program.executable.random:
+        if graph is None:
             return None
-        result = self._step(view, graph, call)
+        cut = _cut(view, graph, call, step_for(self.module))
+        program = self.programs.made.get((graph, cut, call.device))
+        if not (program and self.bindings.has(program, call.adapter_scale)) or program.executable.random:
+            return None
+        result = self._step(view, graph, call, cut)
         return (result,) if view.objects.holds() and not view.candidates.code_change(graph, call) else None
 
     def _call(self, view: View, args: Args, kwargs: Kwargs) -> Call:
@@ -194,9 +197,8 @@ class Runtime:
             raise Uncompiled("gradients are on; call it under torch.no_grad()")
         return call
 
-    def _step(self, view: View, graph: Capture, call: Call) -> object:
+    def _step(self, view: View, graph: Capture, call: Call, cut: Cut) -> object:
         step = step_for(self.module)
-        cut = _cut(view, graph, call, step)
         tensors = call.state.tensors
         numbers = call.numbers
         if step and step.forecast and cut.takes_feature:
