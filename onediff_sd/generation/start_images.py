@@ -50,12 +50,14 @@ def _orientation(image: Image.Image) -> object:
 
 def read_image(source: ImageSource, size: Size | None = None) -> Image.Image:
     """In RGB. What is transparent becomes white."""
-    return _resized(_flattened(_read_rgba(source), "white"), size)
+    return _resized(_flattened(_read(source), "white"), size)
 
 
 def read_control_image(source: ImageSource, size: Size) -> Image.Image:
     """In RGB. What is transparent becomes black, as in pose and edge maps, unless the lines themselves are black."""
-    image = _read_rgba(source)
+    image = _read(source)
+    if image.mode == "RGB":
+        return _resized(image, size)
     on_black = _flattened(image, "black")
     is_blank = on_black.convert("L").point(lambda level: level > 32).getbbox() is None
     return _resized(_flattened(image, "white") if is_blank else on_black, size)
@@ -66,16 +68,18 @@ def read_mask(source: ImageSource, size: Size) -> Image.Image:
 
     A mask is white on black, or white strokes on a transparent layer, or any image with a transparent hole.
     """
-    image = _read_rgba(source)
-    alpha = image.getchannel("A")
-    opaque = np.asarray(alpha) >= 128
-    if opaque.all() or _is_drawn_in_white(np.asarray(image.convert("L"))[opaque]):
-        mask = _flattened(image, "black").convert("L")
-    else:
-        mask = ImageOps.invert(alpha)
+    image = _read(source)
+    mask = ImageOps.invert(image.getchannel("A")) if _has_hole(image) else _flattened(image, "black").convert("L")
     if np.asarray(mask).max() < 128:
         raise OneDiffError(f"{_name(source, 'mask')} marks nothing. A mask is white, or transparent, where to repaint.")
     return _resized(mask, size)
+
+
+def _has_hole(image: Image.Image) -> bool:
+    if image.mode == "RGB":
+        return False
+    opaque = np.asarray(image.getchannel("A")) >= 128
+    return not (opaque.all() or _is_drawn_in_white(np.asarray(image.convert("L"))[opaque]))
 
 
 def _is_drawn_in_white(levels: np.ndarray) -> bool:
@@ -113,15 +117,19 @@ def _lock_of(image: Image.Image) -> threading.Lock:
         return _image_locks.setdefault(id(image), threading.Lock())
 
 
-def _read_rgba(source: ImageSource) -> Image.Image:
+def _read(source: ImageSource) -> Image.Image:
+    """In RGBA if it can be transparent, else in RGB."""
     with _opened(source) as opened:
         image = _at_8_bits(upright(opened))
-        rgba = image.convert("RGBA")
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        result = image if image.mode == mode else image.convert(mode)
         if profile := opened.info.get("icc_profile"):
-            alpha = rgba.getchannel("A")
-            rgba = _in_srgb(image, profile).convert("RGBA")
-            rgba.putalpha(alpha)
-        return rgba
+            colours = _in_srgb(image, profile).convert("RGB")
+            if mode == "RGBA":
+                colours.putalpha(result.getchannel("A"))
+            result = colours
+        result.info = {}
+        return result
 
 
 def _at_8_bits(image: Image.Image) -> Image.Image:
@@ -147,11 +155,13 @@ def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
 
 
 def _flattened(image: Image.Image, background: str) -> Image.Image:
+    if image.mode == "RGB":
+        return image
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
 
 
 def _resized(image: Image.Image, size: Size | None) -> Image.Image:
-    return image.resize(size, Image.Resampling.LANCZOS) if size else image
+    return image.resize(size, Image.Resampling.LANCZOS) if size and size != image.size else image
 
 
 def _name(source: ImageSource, role: str = "image") -> str:

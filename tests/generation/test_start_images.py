@@ -67,7 +67,10 @@ def test_an_image_reads_the_same_however_it_was_saved(tmp_path, name):
     with Image.open(tmp_path / name) as opened:
         for source in (tmp_path / name, opened):
             assert start_images.upright_size(source) == SIZE
-            assert abs(np.asarray(start_images.read_image(source), int) - photo()).max() <= 2
+            read = start_images.read_image(source)
+            assert read is not source
+            assert abs(np.asarray(read, int) - photo()).max() <= 2
+            assert start_images.read_image(read).tobytes() == read.tobytes()  # the server reads it, and then `Engine`
 
 
 @pytest.mark.parametrize(("name", "dtype", "white"), [("a.png", np.uint16, 65535), ("a.tiff", np.float32, 1)])
