@@ -44,7 +44,7 @@ def upright(image: Image.Image) -> Image.Image:
 def _orientation(image: Image.Image) -> object:
     try:
         return image.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, struct.error):  # viewers show such a file as it is stored
+    except (IndexError, SyntaxError, struct.error):  # viewers show such a file as it is stored
         return None
 
 

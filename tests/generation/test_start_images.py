@@ -135,8 +135,11 @@ def test_a_damaged_file_is_refused(tmp_path, contents, message):
         start_images.read_image(tmp_path / "a.png")
 
 
+PAST_THE_END = b"Exif\0\0MM\0*" + struct.pack(">IHHHII4x", 8, 1, ExifTags.Base.Orientation, 3, 3, 1000)
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("exif", [b"Exif\0\0not a TIFF header", b"Exif\0\0MM\0*\0"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0not a TIFF header", b"Exif\0\0MM\0*\0", PAST_THE_END])
 def test_damaged_exif_is_ignored(exif, tmp_path):
     photo().save(tmp_path / "a.png", exif=exif)
     assert start_images.upright_size(tmp_path / "a.png") == photo().size
