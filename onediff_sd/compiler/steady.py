@@ -36,10 +36,15 @@ def in_one_image() -> bool:
     return _readings.get() is not None
 
 
+def is_vouched_for(module: nn.Module) -> bool:
+    """Whether `one_image`'s promise covers this module's arguments. A user's hook on it could break that promise."""
+    return in_one_image() and not has_foreign_hooks(module)
+
+
 def token_for(reader: object, module: nn.Module, tensors: Sequence[Tensor], weights: Hashable) -> object | None:
     """Inside `one_image`, the same object for as long as these stay the same. None where that cannot be told."""
     readings = _readings.get()
-    if readings is None or any(map(Tensor.is_inference, tensors)) or has_foreign_hooks(module):
+    if readings is None or not is_vouched_for(module) or any(map(Tensor.is_inference, tensors)):
         return None
     state = (weights, *((tensor.data_ptr(), tensor._version) for tensor in tensors))
     last = readings.get(id(reader))

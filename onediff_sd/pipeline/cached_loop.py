@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from onediff_sd.compiler.hooks import has_foreign_hooks
-from onediff_sd.compiler.steady import in_one_image
+from onediff_sd.compiler.steady import is_vouched_for
 from onediff_sd.compiler.step_caching import Step, caching
 from onediff_sd.compiler.step_forecast import StepCache
 from onediff_sd.errors import notice_once
@@ -138,7 +137,7 @@ class CachedLoop:
     def _forget_if_changed(self, branch: Branch, latents: Tensor, kwargs: Kwargs) -> None:
         """The compiler notices new weights and settings. These are changes in the arguments."""
         prompts = [x for x in tree_leaves([kwargs.get(name) for name in PROMPTS]) if isinstance(x, Tensor)]
-        if not in_one_image() or has_foreign_hooks(branch.module):  # a user's write may advance no version
+        if not is_vouched_for(branch.module):  # a user's write may advance no version
             prompts = [prompt.clone() for prompt in prompts]
         watched = [latents, prompts, kwargs.get("conditioning_scale")]
         sizes_and_scales = [x.shape if isinstance(x, Tensor) else x for x in tree_leaves(watched)]
