@@ -1,7 +1,7 @@
 """Writes many weights at once. For an adapter's hundreds of layers, a launch each would take longer than the work."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -23,33 +23,39 @@ class Write(NamedTuple):
 
 
 def write_all(writes: Sequence[Write]) -> None:
-    copies = []
+    written: list[Tensor] = []
+    targets: list[Tensor] = []
+    sources: list[Tensor] = []
     merges = []
     for out, weight, changes in writes:
+        parts = _parts(out)
+        written += parts
         if not changes:
-            copies.append((out, weight))
+            targets += parts
+            sources += _parts(weight)
         elif loras := _factors(changes):
             merges.append(Merge(out, weight, loras))
         else:
             _merge_densely(out, weight, changes)
-    _copy_all(pair for out, weight in copies for pair in zip(_parts(out), _parts(weight)))
-    for out, _ in copies:
-        if isinstance(out, Int8Weight):
+    _copy_all(targets, sources)
+    for out, _, changes in writes:
+        if not changes and isinstance(out, Int8Weight):
             out.update_sums()
     merge_loras(merges)
     # A kernel's write advances no version, and the copies that a compiled module holds watch the versions.
-    torch.autograd.graph.increment_version([part for write in writes for part in _parts(write.out)])
+    torch.autograd.graph.increment_version(written)
 
 
 def clone_all(weights: Sequence[Weight]) -> list[Weight]:
-    sources = [_parts(weight) for weight in weights]
-    clones = [[torch.empty_like(part) for part in parts] for parts in sources]
-    _copy_all(pair for pairs in map(zip, clones, sources) for pair in pairs)
+    sources = [part for weight in weights for part in _parts(weight)]
+    clones = list(map(torch.empty_like, sources))
+    _copy_all(clones, sources)
+    parts = iter(clones)
     return [
-        Int8Weight(parts[0], parts[1], weight.gain, weight.static, weight.input_means)
+        Int8Weight(next(parts), next(parts), weight.gain, weight.static, weight.input_means)
         if isinstance(weight, Int8Weight)
-        else parts[0]
-        for weight, parts in zip(weights, clones)
+        else next(parts)
+        for weight in weights
     ]
 
 
@@ -61,9 +67,11 @@ def _factors(changes: Changes) -> list[Factors]:
     """Empty unless all are plain LoRAs."""
     loras = []
     for change, share in changes:
-        if not isinstance(change.update, LowRank) or change.magnitude is not None:
+        update = change.update
+        if not isinstance(update, LowRank) or change.magnitude is not None:
             return []
-        loras.append(Factors(change.update.up.flatten(1), change.update.down, change.strength * share))
+        up = update.up if update.up.ndim == 2 else update.up.flatten(1)
+        loras.append(Factors(up, update.down, change.strength * share))
     return loras
 
 
@@ -75,10 +83,8 @@ def _merge_densely(out: Any, weight: Weight, changes: Changes) -> None:
     out.copy_(weight.plus(delta) if isinstance(weight, Int8Weight) else delta.add_(weight))
 
 
-def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    by_dtype = defaultdict(list)  # PyTorch joins the copies of one type
-    for target, source in pairs:
-        by_dtype[target.dtype].append((target, source))
-    for group in by_dtype.values():
-        targets, sources = zip(*group)
-        torch._foreach_copy_(targets, sources)
+def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    dtypes = [target.dtype for target in targets]
+    for dtype in set(dtypes):  # PyTorch joins the copies of one type
+        chosen = [other is dtype for other in dtypes]
+        torch._foreach_copy_(list(compress(targets, chosen)), list(compress(sources, chosen)))

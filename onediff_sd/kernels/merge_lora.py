@@ -8,21 +8,24 @@ launch does many, from a table that has a row of addresses and sizes for each:
 
 from __future__ import annotations
 
+import math
 import struct
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from onediff_sd.kernels.int8 import NOISE_SEED, Int8Weight, Weight, larger, peak_of, scale_of, values_of
+from onediff_sd.kernels.int8 import NOISE_SEED, Int8Weight, Weight, larger, peak_of, values_of
 from onediff_sd.kernels.jit import gpu
 from onediff_sd.kernels.jit.language import Value, cdiv, constexpr, jit, tl
 from onediff_sd.kernels.jit.launch import dense, launch
 from onediff_sd.kernels.jit.op import op
 
 BLOCK_OUTPUTS = 32
+OUTPUTS_FIELD = 5
 WEIGHT_DTYPES = (torch.int8, torch.float16, torch.bfloat16)
 SEED = constexpr(NOISE_SEED)
 WEIGHT_FIELDS = constexpr(8)
@@ -45,24 +48,40 @@ class Merge(NamedTuple):
     loras: Sequence[Factors]
 
 
+class Variant(NamedTuple):
+    """What the merges of one launch share."""
+
+    device: torch.device
+    weight_dtype: torch.dtype
+    factor_dtype: torch.dtype
+    loras: int
+    alignment: int  # of the weights' addresses and their rows' lengths. At 16, loads are wide.
+
+
+Row = list[int]  # of the table
+
+
 def merge_loras(merges: Iterable[Merge]) -> None:
     """A weight's result does not depend on which others are merged with it."""
-    groups: dict[Hashable, list[Merge]] = defaultdict(list)
+    groups: dict[Variant, list[tuple[Merge, Row]]] = defaultdict(list)
     for merge in merges:
-        _check_shapes(merge)
-        if _suits_the_kernel(merge):
-            ready = Merge(merge.out, merge.weight, _as_the_kernel_reads(merge.loras))
-            groups[_variant(ready)].append(ready)
-        else:
+        entry = _entry(merge)
+        if entry is None:  # perhaps only for its factors' layout or type
+            merge = merge._replace(loras=_as_the_kernel_reads(merge.loras))
+            entry = _entry(merge)
+        if entry is None:
             reference(merge.loras[0].down, [merge])
-    for group in groups.values():
-        down = group[0].loras[0].down
+        else:
+            variant, row = entry
+            groups[variant].append((merge, row))
+    for variant, group in groups.items():
         # The check of a new kernel copies all its results, so it is given one weight.
-        for batch in [group] if gpu.is_verified(down.device) else filter(None, [group[:1], group[1:]]):
-            add_low_rank(down, batch)
+        for batch in [group] if gpu.is_verified(variant.device) else filter(None, [group[:1], group[1:]]):
+            alike, rows = zip(*batch)
+            add_low_rank(alike[0].loras[0].down, alike, rows, variant.alignment)
 
 
-def reference(down: Tensor, merges: Sequence[Merge]) -> tuple[Weight, ...]:
+def reference(down: Tensor, merges: Sequence[Merge], *_: object) -> tuple[Weight, ...]:
     for out, weight, loras in merges:
         ups = torch.cat([lora.up.float() * lora.strength for lora in loras], dim=1)
         downs = torch.cat([lora.down.flatten(1).float() for lora in loras])
@@ -77,19 +96,19 @@ def reference(down: Tensor, merges: Sequence[Merge]) -> tuple[Weight, ...]:
 
 
 @op(reference)
-def add_low_rank(down: Tensor, merges: Sequence[Merge]) -> tuple[Weight, ...]:
-    """For merges of one `_variant`. `down` is the first one's."""
+def add_low_rank(down: Tensor, merges: Sequence[Merge], rows: Sequence[Row], alignment: int) -> tuple[Weight, ...]:
+    """For merges of one `Variant`. `down` is the first one's."""
     first = merges[0]
-    table = torch.tensor([_row(merge) for merge in merges], dtype=torch.int64, device="cpu")
+    table = torch.from_numpy(np.array(rows, dtype=np.int64))
     launch(
         merge_rows,
-        (cdiv(max(len(values_of(merge.weight)) for merge in merges), BLOCK_OUTPUTS), len(merges)),
+        (cdiv(max(row[OUTPUTS_FIELD] for row in rows), BLOCK_OUTPUTS), len(merges)),
         table=table.to(down.device, non_blocking=True),
         loras=len(first.loras),
         like_weight=values_of(first.weight),
         like_up=first.loras[0].up,
         like_down=down,
-        ALIGNMENT=_alignment(first),
+        ALIGNMENT=alignment,
         BLOCK_N=BLOCK_OUTPUTS,
         BLOCK_K=128,
     )
@@ -99,25 +118,44 @@ def add_low_rank(down: Tensor, merges: Sequence[Merge]) -> tuple[Weight, ...]:
     return tuple(merge.out for merge in merges)
 
 
-def _check_shapes(merge: Merge) -> None:
-    """The kernel would go out of bounds."""
-    shape = values_of(merge.weight).shape
-    for up, down, _ in merge.loras:
-        rank, *inputs = down.shape
-        if up.shape != (shape[0], rank) or values_of(merge.out).shape != shape or (shape[0], *inputs) != shape:
-            raise ValueError(f"Factors {list(up.shape)} and {list(down.shape)} do not make a {list(shape)} weight.")
-
-
-def _suits_the_kernel(merge: Merge) -> bool:
-    source = values_of(merge.weight)
-    target = values_of(merge.out)
+def _entry(merge: Merge) -> tuple[Variant, Row] | None:
+    """None if the kernel cannot take the merge as it stands. Most of a switch's time is spent here."""
+    out, weight, loras = merge
+    if isinstance(weight, Int8Weight) and isinstance(out, Int8Weight):
+        source = weight.values
+        target = out.values
+        scales = (weight.scale.data_ptr(), out.scale.data_ptr(), weight.gain.data_ptr())
+    else:
+        source = values_of(weight)
+        target = values_of(out)
+        scales = (0, 0, 0)
+    outputs, *inputs = shape = source.shape
+    columns = math.prod(inputs)
+    row = [source.data_ptr(), target.data_ptr(), *scales, outputs, columns, inputs[0] if inputs else 1]
     device = target.device
-    if source.dtype != target.dtype or source.dtype not in WEIGHT_DTYPES or source.device != device:
-        return False
-    for up, down, _ in merge.loras:
-        if up.device != device or down.device != device:
-            return False
-    return gpu.has_kernels(device) and _channels_last(source).is_contiguous() and _channels_last(target).is_contiguous()
+    weight_dtype = target.dtype
+    factor_dtype = loras[0].down.dtype
+    suits = weight_dtype in WEIGHT_DTYPES and _is_dense(target) and _is_dense(source)
+    suits = suits and source.dtype is weight_dtype and source.device == device and factor_dtype in gpu.KERNEL_DTYPES
+    for up, down, strength in loras:
+        rank, *down_inputs = down.shape
+        if up.shape != (outputs, rank) or down_inputs != inputs or target.shape != shape:  # it would go out of bounds
+            raise ValueError(f"Factors {list(up.shape)} and {list(down.shape)} do not make a {list(shape)} weight.")
+        row += (up.data_ptr(), down.data_ptr(), rank, *struct.unpack("q", struct.pack("d", strength)))
+        suits = suits and _is_ready(up, device, factor_dtype) and _is_ready(down, device, factor_dtype)
+    if not suits:
+        return None
+    alignment = 1 if (row[0] | row[1] | columns) % 16 else 16
+    return Variant(device, weight_dtype, factor_dtype, len(loras), alignment), row
+
+
+def _is_ready(factor: Tensor, device: torch.device, dtype: torch.dtype) -> bool:
+    return factor.dtype is dtype and factor.device == device and factor.data_ptr() % 16 == 0 and _is_dense(factor)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """With the channels last."""
+    return (tensor if tensor.ndim <= 2 else tensor.movedim(1, -1)).is_contiguous()
 
 
 def _as_the_kernel_reads(loras: Sequence[Factors]) -> list[Factors]:
@@ -129,35 +167,7 @@ def _as_the_kernel_reads(loras: Sequence[Factors]) -> list[Factors]:
 
 
 def _dense_channels_last(down: Tensor) -> Tensor:
-    return dense(down) if down.ndim == 2 else dense(_channels_last(down)).movedim(-1, 1)
-
-
-def _channels_last(weight: Tensor) -> Tensor:
-    return weight.movedim(1, -1) if weight.ndim > 2 else weight
-
-
-def _variant(merge: Merge) -> Hashable:
-    source = values_of(merge.weight)
-    return source.device, source.dtype, merge.loras[0].down.dtype, len(merge.loras), _alignment(merge)
-
-
-def _alignment(merge: Merge) -> int:
-    """Of the weights' addresses and their rows' lengths. At 16, loads are wide."""
-    source = values_of(merge.weight)
-    return 1 if (source.data_ptr() | values_of(merge.out).data_ptr() | source.shape[1:].numel()) % 16 else 16
-
-
-def _row(merge: Merge) -> list[int]:
-    out, weight, loras = merge
-    source = values_of(weight)
-    shape = source.shape
-    gain = weight.gain if isinstance(weight, Int8Weight) else None
-    tensors = (source, values_of(out), scale_of(weight), scale_of(out), gain)
-    row = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    row += (shape[0], shape[1:].numel(), shape[1] if len(shape) > 1 else 1)
-    for up, down, strength in loras:
-        row += (up.data_ptr(), down.data_ptr(), up.shape[1], *struct.unpack("q", struct.pack("d", strength)))
-    return row
+    return dense(down) if down.ndim == 2 else dense(down.movedim(1, -1)).movedim(-1, 1)
 
 
 @jit

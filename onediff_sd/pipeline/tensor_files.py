@@ -48,7 +48,7 @@ def read_tensors(
     """Each has memory of its own. Raises `OSError`, `SafetensorError` or, for an unknown dtype, `KeyError`."""
     begun = _read_ahead.pop((path.resolve(), device), None)
     stored = begun.result() if begun else [pair for run in _read_runs(path, device, stays_on_host) for pair in run]
-    return {entry.name: data.view(entry.dtype).view(entry.shape).detach() for entry, data in stored}
+    return {entry.name: data.view(entry.dtype).resize_(entry.shape) for entry, data in stored}
 
 
 @contextlib.contextmanager

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.adapters import Change, Dense, Hadamard, Kronecker, LowRank, Tucker, Update
+from onediff_sd.compiler.weights import int8_of
 from onediff_sd.errors import OneDiffError, notice_once
 from onediff_sd.generation.embeddings import Embedding
 from onediff_sd.generation.loras.files import PEFT_PREFIX, Source
 from onediff_sd.generation.loras.names import Names, Target
+from onediff_sd.kernels.int8 import values_of
 from onediff_sd.utils.types import JsonObject
 
 # SSD-1B, Vega and BK-SDM are the full UNet without some of these layers, and take its LoRAs.
@@ -45,8 +47,8 @@ class Adapter:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        tensors = {tensor for change in self.all_changes() for tensor in change.tensors()}
-        return sum(tensor.nbytes for tensor in tensors)
+        sizes = {id(tensor): tensor.nbytes for change in self.all_changes() for tensor in change.tensors()}
+        return sum(sizes.values())
 
     def follow(self, model_device: torch.device) -> None:
         """While the model is not on the adapter's device, the factors wait on the host."""
@@ -116,8 +118,10 @@ def _misfit(source: Source, detail: str) -> OneDiffError:
 
 def _alpha(name: str, tensors: Mapping[str, Tensor], settings: JsonObject) -> float:
     """The factor on a layer's update: its own alpha over its own rank."""
+    if "alpha" not in tensors and not settings:
+        return 1.0
     downs = ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
-    rank = next((len(tensors[role]) for role in downs if role in tensors), None)
+    rank = next((tensors[role].shape[0] for role in downs if role in tensors), None)
     if "alpha" in tensors and rank:  # LyCORIS ignores the alpha of a LoKr that has no low-rank side
         factor = (float(tensors["alpha"]) or rank) / rank
     else:
@@ -175,32 +179,30 @@ def _weight_change(tensors: Mapping[str, Tensor], alpha: float) -> Change:
 
 
 def _update(tensors: Mapping[str, Tensor]) -> Update:
-    if any(role.startswith("hada_") for role in tensors):
+    roles = " ".join(tensors)
+    if "hada_" in roles:
         return Hadamard.of(tensors)
-    if any(role.startswith("lokr_") for role in tensors):
+    if "lokr_" in roles:
         return Kronecker.of(tensors)
     up = tensors["up"].flatten(1)
     down = tensors["down"]
     if "mid" in tensors:
         return Tucker(up.T, tensors["mid"], down.flatten(1))
-    if up.shape[1] != len(down):
+    if up.shape[1] != down.shape[0]:
         raise ValueError(f"its factors have the ranks {up.shape[1]} and {len(down)}")
     return LowRank(up, down)
 
 
 def _shared_out(change: Change, targets: list[Target], name: str) -> Iterator[tuple[Target, str, Change]]:
     """Gives each layer its rows of a change that was trained on them all as one, such as Flux's `qkv`."""
-    parameters = [target.layer._parameters.get(name) for target in targets]
-    shapes = [parameter.shape for parameter in parameters if parameter is not None]
-    if len(shapes) < len(targets):
-        raise Misfit(f"changes a {name}, and the model's layer has none")
-    change = _fitted(change, torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]]))
+    shapes = [_shape_of(target.layer, name) for target in targets]
+    counts = [shape[0] for shape in shapes]
+    change = _fitted(change, (sum(counts), *shapes[0][1:]))
     if len(targets) == 1 and not targets[0].swapped:
         yield targets[0], name, change
         return
     if change.axis == 1 and len(targets) > 1:
         raise Misfit("is a DoRA with norms over several of the model's layers, which cannot be applied")
-    counts = [shape[0] for shape in shapes]
     for target, rows in zip(targets, torch.arange(sum(counts), device=change.tensors()[0].device).split(counts)):
         index = rows.roll(len(rows) // 2) if target.swapped else rows
         part = replace(change, update=change.update.rows(index))
@@ -209,11 +211,18 @@ def _shared_out(change: Change, targets: list[Target], name: str) -> Iterator[tu
         yield target, name, part
 
 
-def _fitted(change: Change, shape: torch.Size) -> Change:
+def _shape_of(layer: nn.Module, name: str) -> tuple[int, ...]:
+    parameter = layer._parameters.get(name)
+    if parameter is None:
+        raise Misfit(f"changes a {name}, and the model's layer has none")
+    return tuple(values_of(int8_of(parameter) or parameter).shape)  # an 8-bit parameter itself is slow to answer
+
+
+def _fitted(change: Change, shape: tuple[int, ...]) -> Change:
     """Checks the change's size. A 1x1 convolution and a linear layer may stand for each other."""
     update = change.update
     size = update.size()
-    if size != (shape[0], shape[1:].numel()):
+    if size != (shape[0], math.prod(shape[1:])):
         raise Misfit(f"is for a {size[0]} x {size[1]} weight, and the model's is {list(shape)}")
     if change.magnitude is not None and change.magnitude.numel() != shape[change.axis]:
         raise Misfit(f"has {change.magnitude.numel()} DoRA magnitudes for {shape[change.axis]} channels")

@@ -1,5 +1,6 @@
 """Reads an adapter file into its layers' tensors, whichever trainer named them. It knows no model."""
 
+import functools
 import json
 import math
 import re
@@ -19,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.generation.loras.names import KEPT_NAMES
 from onediff_sd.pipeline.tensor_files import read_tensors
 from onediff_sd.utils.types import JsonObject
 
@@ -124,6 +126,7 @@ class LoraDict:
 Source = LoraFile | LoraDict
 
 
+@functools.lru_cache(maxsize=KEPT_NAMES)
 def parse_key(key: str) -> tuple[str, str] | None:
     """The layer and the role that a key names."""
     key = ADAPTER_NAME.sub("", key)

@@ -28,6 +28,7 @@ PREFIXES = {
     re.compile("(lora_te2|text_encoder_2|text_encoders_clip_g_transformer)_(text_model_)?"): ("text_encoder_2",),
     re.compile("(lora_te3|text_encoder_3|text_encoders_t5xxl_transformer)_"): T5,
 }
+KEPT_NAMES = 8192  # parsed ones: the files for one model mostly have the same
 LDM_BLOCKS = ("input_blocks", "middle_block", "output_blocks")
 PROBE_ROWS = 7 * 3072  # the Flux converter splits one layer at these sizes, and all others in halves or thirds
 
@@ -62,8 +63,10 @@ class Names:
             if component not in self._layers:
                 continue
             layers = self._layers[component]
-            pieces = self._pieces[component].get(rest, [Piece(rest)])
-            if all(piece.name in layers for piece in pieces):
+            pieces = self._pieces[component].get(rest)
+            if pieces is None and rest in layers:
+                return [Target(component, *layers[rest], False)]
+            if pieces and all(piece.name in layers for piece in pieces):
                 return [Target(component, *layers[piece.name], piece.swapped) for piece in pieces]
         # Extracted files have CLIP's projection even where the pipeline takes its output from before that layer.
         is_left_out = any(component not in self._layers or rest == "text_projection" for component, rest in readings)
@@ -74,29 +77,35 @@ def _flat(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _readings(name: str) -> list[tuple[str, str]]:
+@functools.lru_cache(maxsize=KEPT_NAMES)
+def _readings(name: str) -> Sequence[tuple[str, str]]:
     """Each component that the name may belong to, with the rest of the name."""
     flat = _flat(name)
     matches = [(prefix.match(flat), components) for prefix, components in PREFIXES.items()]
     return [(component, flat[match.end() :]) for match, components in matches if match for component in components]
 
 
-def _layers_of(module: nn.Module, path: tuple[str, ...] = ()) -> dict[str, tuple[tuple[str, ...], nn.Module]]:
+def _layers_of(root: nn.Module) -> dict[str, tuple[tuple[str, ...], nn.Module]]:
     """The modules that have a weight, by flat name."""
-    module = without_adapters(module)
     layers = {}
-    if module._parameters.get("weight") is not None:
-        layers["_".join(path).removeprefix("text_model_")] = (path, module)
-    for name, child in module._modules.items():
-        if child is not None:
-            layers |= _layers_of(child, (*path, name))
+    pending: list[tuple[tuple[str, ...], nn.Module]] = [((), root)]
+    for path, wrapped in pending:
+        module = without_adapters(wrapped)
+        if module._parameters.get("weight") is not None:
+            layers["_".join(path).removeprefix("text_model_")] = (path, module)
+        for name, child in module._modules.items():
+            if child is not None:
+                pending.append(((*path, name), child))
     return layers
 
 
 def _original_names(denoiser: ModelMixin, names: Collection[str]) -> dict[str, list[Piece]]:
     config = denoiser.config
     if hasattr(denoiser, "down_blocks"):
-        return _ldm_names(names, config["layers_per_block"], len(denoiser.down_blocks))
+        layers_per_block = config["layers_per_block"]
+        if not isinstance(layers_per_block, int):  # no original UNet is like this
+            return {}
+        return _ldm_names(frozenset(names), layers_per_block, len(denoiser.down_blocks))
     if type(denoiser).__name__ == "FluxTransformer2DModel":
         return _flux_names(config["num_layers"], config["num_single_layers"])
     if type(denoiser).__name__ == "SD3Transformer2DModel":
@@ -104,9 +113,8 @@ def _original_names(denoiser: ModelMixin, names: Collection[str]) -> dict[str, l
     return {}
 
 
-def _ldm_names(names: Collection[str], layers_per_block: int | Sequence[int], levels: int) -> dict[str, list[Piece]]:
-    if not isinstance(layers_per_block, int):  # no original UNet is like this
-        return {}
+@functools.lru_cache(maxsize=8)
+def _ldm_names(names: frozenset[str], layers_per_block: int, levels: int) -> dict[str, list[Piece]]:
     # The converter counts the blocks and expects SDXL's embedding, so these are there in any case.
     blocks = range(levels * (layers_per_block + 1))
     keys = [f"{kind}.{index}" for kind in LDM_BLOCKS for index in blocks]
