@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from onediff_sd.pipeline.overriding import inherited
+from onediff_sd.pipeline.step_traces import TracedSteps, is_coefficient
 from onediff_sd.pipeline.transfers import upload
 from onediff_sd.utils.types import Args, Kwargs
 
@@ -32,7 +33,7 @@ COPY_BETWEEN_DEVICES = {Tensor.to, Tensor.copy_, Tensor.__setitem__}
 
 def scheduler_members(kind: type[SchedulerMixin]) -> dict[str, object]:
     members: dict[str, Any] = {
-        name: _with_host_coefficients(inherited(kind, name)) for name in MIXING_METHODS if hasattr(kind, name)
+        name: _with_host_coefficients(kind, name) for name in MIXING_METHODS if hasattr(kind, name)
     }
     if hasattr(kind, "set_timesteps"):
         members["set_timesteps"] = _with_host_timesteps(inherited(kind, "set_timesteps"))
@@ -47,7 +48,7 @@ def _with_host_timesteps(set_timesteps: Callable[..., object]) -> Callable[..., 
     @functools.wraps(set_timesteps)  # pipelines read its signature
     def on_the_host(self: SchedulerMixin, *args: object, **kwargs: object) -> object:
         for name, value in vars(self).items():
-            if isinstance(value, Tensor) and _is_coefficient(value):
+            if isinstance(value, Tensor) and is_coefficient(value):
                 setattr(self, name, value.cpu())  # `add_noise` may have moved a table before compiling
         call = signature.bind(self, *args, **kwargs)
         if "device" in call.arguments:
@@ -57,12 +58,17 @@ def _with_host_timesteps(set_timesteps: Callable[..., object]) -> Callable[..., 
     return on_the_host
 
 
-def _with_host_coefficients(method: Callable[..., object]) -> Callable[..., object]:
+def _with_host_coefficients(kind: type[SchedulerMixin], name: str) -> Callable[..., object]:
+    method = inherited(kind, name)
+    traced = TracedSteps(kind, _run) if name == "step" else None
+
     @functools.wraps(method)
     def mix(self: SchedulerMixin, *args: object, **kwargs: object) -> object:
-        samples = (tensor for tensor in _tensors([*args, *kwargs.values()]) if not _is_coefficient(tensor))
+        samples = (tensor for tensor in _tensors([*args, *kwargs.values()]) if not is_coefficient(tensor))
         if all(sample.is_cpu for sample in samples):
             return method(self, *args, **kwargs)
+        if traced and traced.can_trace(self):
+            return traced.step(self, *args, **kwargs)
         with _CoefficientsOnTheHost():
             return method(self, *args, **kwargs)
 
@@ -73,19 +79,22 @@ class _CoefficientsOnTheHost(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if not kwargs and func is not Tensor.to and _is_simple(func, args):
-            return func(*args)
-        kwargs = kwargs or {}
-        if func is Tensor.to and args[0].is_cpu:
-            if not kwargs and len(args) == 2 and isinstance(args[1], torch.device):
-                return _place(*args)
-            target = args[0].new_empty(0).to(*args[1:], **kwargs)  # reads the arguments, and copies nothing
-            return _place(args[0].to(target.dtype), target.device)
-        if func in FACTORIES and kwargs.get("device") is not None:
-            return _place(func(*args, **kwargs | {"device": "cpu"}), torch.device(kwargs["device"]))
-        if func not in COPY_BETWEEN_DEVICES:
-            args, kwargs = _on_one_device(func, args, kwargs)
-        return func(*args, **kwargs)
+        return _run(func, args, kwargs or {})
+
+
+def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+    if not kwargs and func is not Tensor.to and _is_simple(func, args):
+        return func(*args)
+    if func is Tensor.to and args[0].is_cpu:
+        if not kwargs and len(args) == 2 and isinstance(args[1], torch.device):
+            return _place(*args)
+        target = args[0].new_empty(0).to(*args[1:], **kwargs)  # reads the arguments, and copies nothing
+        return _place(args[0].to(target.dtype), target.device)
+    if func in FACTORIES and kwargs.get("device") is not None:
+        return _place(func(*args, **kwargs | {"device": "cpu"}), torch.device(kwargs["device"]))
+    if func not in COPY_BETWEEN_DEVICES:
+        args, kwargs = _on_one_device(func, args, kwargs)
+    return func(*args, **kwargs)
 
 
 def _is_simple(func: Callable[..., object], args: Args) -> bool:
@@ -104,7 +113,7 @@ def _is_simple(func: Callable[..., object], args: Args) -> bool:
 
 def _place(tensor: Tensor, device: torch.device) -> Tensor:
     """A sample that was made on the host, such as noise from a CPU generator, does go to the GPU."""
-    return tensor if _is_coefficient(tensor) else upload(tensor, device)
+    return tensor if is_coefficient(tensor) else upload(tensor, device)
 
 
 def _on_one_device(func: Callable[..., object], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -120,11 +129,6 @@ def _uploaded(value: Any, device: torch.device) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_uploaded(item, device) for item in value)
     return upload(value, device) if isinstance(value, Tensor) and value.is_cpu else value
-
-
-def _is_coefficient(tensor: Tensor) -> bool:
-    """A number, a table or a small matrix. A sample has a batch, channels and at least one more axis."""
-    return tensor.ndim <= 2
 
 
 def _tensors(values: Iterable[object]) -> Iterator[Tensor]:

@@ -38,10 +38,10 @@ def build(name, on_the_host):
     return scheduler
 
 
-def inpaint(scheduler, image, noise):
+def inpaint(scheduler, image, noise, seed=0):
     """The calls that an inpainting pipeline makes, with a sine for its UNet."""
     takes_generator = "generator" in inspect.signature(scheduler.step).parameters
-    options = {"generator": torch.Generator().manual_seed(0)} if takes_generator else {}
+    options = {"generator": torch.Generator().manual_seed(seed)} if takes_generator else {}
     scheduler.set_timesteps(STEPS, device=image.device)
     timesteps = scheduler.timesteps
     latents = scheduler.add_noise(image, noise, timesteps[:1].repeat(len(image)))
@@ -59,12 +59,13 @@ def samples():
 
 @pytest.mark.parametrize("name", [*SCHEDULERS, *OTHERS])
 def test_no_step_waits_and_the_result_is_the_same(name):
-    inputs = samples()
-    expected = inpaint(build(name, on_the_host=False), *inputs)
+    plain = build(name, on_the_host=False)
     scheduler = build(name, on_the_host=True)
-    with SimulatedGpu():
-        actual = inpaint(scheduler, *map(OnDevice, inputs))
-    assert torch.equal(actual.host, expected)
+    for seed in range(3):  # the first image's steps are traced, and the others' replayed
+        inputs = samples()
+        with SimulatedGpu():
+            actual = inpaint(scheduler, *map(OnDevice, inputs), seed)
+        assert torch.equal(actual.host, inpaint(plain, *inputs, seed))
 
 
 @pytest.mark.parametrize("name", ["ddim", "euler", "unipc"])
@@ -99,5 +100,6 @@ def test_no_step_waits_on_cuda(name):
     scheduler = build(name, on_the_host=True)
     inputs = [tensor.cuda() for tensor in inputs]
     with waits_forbidden(inputs[0].device):
-        actual = inpaint(scheduler, *inputs)
-    assert models.relative_error(actual.cpu(), expected) < 1e-3
+        images = [inpaint(scheduler, *inputs) for _ in range(3)]
+    assert models.relative_error(images[0].cpu(), expected) < 1e-3
+    assert torch.equal(images[0], images[2])
