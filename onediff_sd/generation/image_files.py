@@ -3,11 +3,10 @@
 import io
 import json
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from onediff_sd.errors import OneDiffError
 from onediff_sd.generation.request import Request
@@ -46,12 +45,13 @@ def record(image: Image.Image, request: Request, model_settings: Mapping[str, ob
 
 def encoded(image: Image.Image, suffix: str = ".png") -> bytes:
     """The file of an image that an `Engine` returned."""
-    fields = PngImagePlugin.PngInfo()
-    for name in TEXT_FIELDS:
-        fields.add_text(name, image.info[name])
+    from onediff_sd.generation import png  # `--help` need not wait for NumPy
+
+    kind = FORMATS[suffix.lower()]
+    if kind == "PNG":
+        return png.encode(image, {name: image.info[name] for name in TEXT_FIELDS})
     file = io.BytesIO()
-    # A photograph has few repeats for zlib to find. Coding only runs is 4 times as fast, and the PNG is about as small.
-    image.save(file, FORMATS[suffix.lower()], pnginfo=fields, compress_type=zlib.Z_RLE)
+    image.save(file, kind)
     return file.getvalue()
 
 
