@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.utils.weak import WeakIdKeyDictionary
 
 from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler.capture.capturing import Capture
@@ -21,6 +22,8 @@ from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.kernels.jit.gpu import has_kernels
 
 PLACEHOLDERS = ("weight", "slot", "constant", "size", "input", "floats")  # in the order that a graph takes them
+
+_gains_read = WeakIdKeyDictionary()  # for each gain, its address and version when it was last read, and its bytes
 
 
 class Cut(NamedTuple):
@@ -109,7 +112,16 @@ def _layers(int8: Mapping[str, Int8Weight]) -> dict[str, tuple[bytes, bool, torc
 
 
 def _contents(gain: Tensor) -> bytes:
-    return b"" if gain.is_meta else gain.numpy(force=True).tobytes()
+    """Reading waits for the GPU, which may have all of an image's steps queued, so an unchanged gain is read once."""
+    if gain.is_meta:
+        return b""
+    if gain.is_inference():  # it has no version
+        return gain.numpy(force=True).tobytes()
+    revision = (gain.data_ptr(), gain._version)
+    last = _gains_read.get(gain)
+    if last is None or last[0] != revision:
+        last = _gains_read[gain] = (revision, gain.numpy(force=True).tobytes())
+    return last[1]
 
 
 def _ordered_placeholders(graph: fx.Graph) -> dict[str, list[fx.Node]]:

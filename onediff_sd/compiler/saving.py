@@ -13,6 +13,7 @@ from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.capture.capturing import Capture, as_assumed
 from onediff_sd.compiler.guards.digests import digest
 from onediff_sd.compiler.guards.state import Guards, State, difference
+from onediff_sd.compiler.program import WHOLE
 from onediff_sd.compiler.runtime import MALFORMED, Runtime, View
 from onediff_sd.errors import GraphFileError, log
 from onediff_sd.ir.graph import to_fx
@@ -74,7 +75,10 @@ def load(runtime: Runtime, path: File, device: torch.device | str | None, run_wa
         if run_warmup:
             runtime.warm_up(view, here)
         for graph in compiler.captures.unproven.intersection(graphs):
-            to_fx(graph.nodes, here)  # which checks its ops, as running it would have
+            if run_warmup and _awaits_upcast(runtime, view, graph):
+                runtime.program(graph, WHOLE, here)  # in an image, fusing would wait for the GPU to end the steps
+            else:
+                to_fx(graph.nodes, here)  # which checks its ops, as running it would have
     except torch.OutOfMemoryError:
         raise
     except MALFORMED as error:
@@ -85,9 +89,8 @@ def load(runtime: Runtime, path: File, device: torch.device | str | None, run_wa
 
 def _misfit(runtime: Runtime, view: View, graphs: list[Capture]) -> str | None:
     """Why none of a file's graphs of the whole module fits it."""
-    whole = [graph for graph in graphs if graph.module[""] == view.state.guards[""]]
-    on_the_cpu = torch.cuda.is_available() and view.device == torch.device("cpu")
-    offloaded = on_the_cpu and any(node.get("device") == "cuda" for graph in whole for node in graph.nodes)
+    whole = [graph for graph in graphs if _is_whole(view, graph)]
+    offloaded = any(_is_offloaded(view, graph) for graph in whole)
     # Such a module, or an upcast VAE, will be in another state when it is called.
     if not whole or offloaded or runtime.narrow or view.obstacle:
         return None
@@ -95,6 +98,20 @@ def _misfit(runtime: Runtime, view: View, graphs: list[Capture]) -> str | None:
     if changes:
         return changes[-1] if all(changes) else None
     return difference(whole[-1].module, as_assumed(whole[-1].module, view.state.guards))
+
+
+def _awaits_upcast(runtime: Runtime, view: View, graph: Capture) -> bool:
+    """Whether it may be the float32 graph of a float16 VAE. That cannot run yet, but its program will stay."""
+    return runtime.narrow and not view.obstacle and _is_whole(view, graph) and not _is_offloaded(view, graph)
+
+
+def _is_whole(view: View, graph: Capture) -> bool:
+    return graph.module[""] == view.state.guards[""]
+
+
+def _is_offloaded(view: View, graph: Capture) -> bool:
+    on_the_cpu = torch.cuda.is_available() and view.device == torch.device("cpu")
+    return on_the_cpu and any(node.get("device") == "cuda" for node in graph.nodes)
 
 
 def _graphs(contents: JsonObject, path: File) -> list[Capture]:

@@ -61,6 +61,23 @@ def test_8_bit_layers_are_bound_once_and_keep_their_integers(vaes, monkeypatch):
     assert 1e-3 < models.relative_error(first, decode(plain)) < 0.06
 
 
+def test_a_loaded_decoder_is_fused_before_its_first_image_which_reads_no_gain(vaes, tmp_path, monkeypatch):
+    """Either would wait for the GPU to end the image's steps."""
+    plain, fast = vaes
+    quantize_module(fast.decoder, measure(plain.decoder, lambda: decode(plain)))
+    eager = fast.decoder
+    fast.decoder = od.oneflow_compile(eager)
+    expected = decode(fast)
+    fast.decoder.save_graph(tmp_path / "graph")
+
+    fast.decoder = od.oneflow_compile(eager)
+    fast.decoder.load_graph(tmp_path / "graph")
+    monkeypatch.setattr(program, "Program", None)
+    monkeypatch.setattr(torch.Tensor, "numpy", None)
+    assert torch.equal(decode(fast), expected)
+    assert fast.decoder.graph_stats().captures == []
+
+
 def test_results_and_weights_are_diffusers_own_in_any_mode(vaes):
     plain, fast = vaes
     for mode in (torch.inference_mode, torch.no_grad, torch.inference_mode):
