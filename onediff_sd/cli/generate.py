@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> None:
     request = engine.resolve(request)
     if engine.device.type == "cuda":
         profiling.add_nvtx_ranges(engine.pipe)
+    if not args.warmup:
+        engine.decode_without_cuda_graph()
 
     if options.load_graph:
         print("Loading graphs to avoid compilation...", flush=True)

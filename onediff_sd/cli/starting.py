@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import importlib
 from collections.abc import Iterator
@@ -23,12 +24,16 @@ def starting(args: argparse.Namespace) -> Iterator[None]:
     """Imports the engine, while the device starts and a packed model's weights are read. Load the model inside."""
     with contextlib.ExitStack() as stack:
         with collector_paused():
+            loader = stack.enter_context(ThreadPoolExecutor(1, "onediff_sd-start"))
+            if args.device != "cpu":
+                loader.submit(_start_driver)
+
             from onediff_sd.pipeline.placement import usable_device
             from onediff_sd.pipeline.tensor_files import reading_ahead
 
             device = usable_device(args.device)
-            loader = stack.enter_context(ThreadPoolExecutor(1, "onediff_sd-start"))
             loader.submit(_load_libraries, device)
+            loader.submit(_load_kernels, device)
             stack.enter_context(reading_ahead(_files_to_read(args, device), device))
             importlib.import_module("onediff_sd.generation.engine")
             gc.freeze()  # the libraries' million objects stay to the end, so no collection need search them
@@ -50,6 +55,11 @@ def _files_to_read(args: argparse.Namespace, device: "torch.device") -> list[Pat
     return packed + [path for path in encoders if holds_only(path, dtype)]
 
 
+def _start_driver() -> None:
+    """Or PyTorch would wait for this when it is first asked for a GPU. Without a driver it fails, and no one minds."""
+    ctypes.CDLL("libcuda.so.1").cuInit(0)
+
+
 def _load_libraries(device: "torch.device") -> None:
     """The first convolution and GEMMs load cuDNN and cuBLAS, which takes most of a second."""
     import torch
@@ -59,3 +69,26 @@ def _load_libraries(device: "torch.device") -> None:
     F.conv2d(x.view(1, 4, 32, 32), x[:4, :4].reshape(4, 4, 1, 1))
     F.linear(x.half(), x.half(), x[0].half())
     torch.mm(x.half(), x.half())
+
+
+def _load_kernels(device: "torch.device") -> None:
+    """CUDA loads each of PyTorch's kernels at its first launch. An image runs these, besides ours."""
+    import torch
+    import torch.nn.functional as F
+
+    x = torch.randn(64, 64, device=device, generator=torch.Generator(device))
+    x.to(torch.int8).sum(1, dtype=torch.int32)
+    torch._foreach_copy_([torch.empty_like(x)], [x.half()])
+
+    # CLIP. Its causal attention may be cuDNN's, which loads further libraries.
+    ids = torch.arange(64, device=device)
+    tokens = F.embedding(ids, x.half())
+    tokens[ids, (ids == 0).int().argmax()]
+    heads = tokens.new_zeros(2, 77, 12, 64).transpose(1, 2)
+    F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    # Activations, the time embedding, the scheduler and the image's bytes.
+    for y in (x, tokens):
+        for function in (F.gelu, F.silu, torch.sigmoid, torch.exp, torch.sin, torch.cos, torch.round):
+            function(y)
+        torch.cat([y + y, y * y, y / 2]).clamp(0, 1).isnan().any()

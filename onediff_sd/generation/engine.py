@@ -124,6 +124,12 @@ class Engine:
         for part in compiled_parts(self.pipe).values():
             oneflow_compile(cast(torch.nn.Module, part), options=options)  # being compiled, it only takes the options
 
+    def decode_without_cuda_graph(self) -> None:
+        """For a single image. The decoder's launches then queue up behind the steps, which a recording waits for."""
+        decoder = compiled_parts(self.pipe).get("vae.decoder")
+        if isinstance(decoder, torch.nn.Module):
+            oneflow_compile(decoder, options=OneflowCompileOptions(use_graph=False))
+
     def count_captures(self) -> int:
         """Those made in this process."""
         return sum(len(part.graph_stats().captures) for part in compiled_parts(self.pipe).values())

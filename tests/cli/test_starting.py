@@ -171,12 +171,36 @@ def test_a_fault_that_the_other_thread_meets_is_told_as_usual(tmp_path, capsys):
     assert not tensor_files._read_ahead
 
 
-def test_loading_the_libraries_works_and_draws_no_random_numbers(device):
+@pytest.mark.parametrize("load", [starting._load_libraries, starting._load_kernels])
+def test_loading_the_libraries_works_and_draws_no_random_numbers(load, device):
     """Nobody asks its thread for the result, so a fault in it would only make the start slower."""
     generators = torch.cuda if device.type == "cuda" else torch
     before = generators.get_rng_state()
-    starting._load_libraries(device)
+    load(device)
     assert torch.equal(generators.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("flags", "tries"), [([], 1), (["--device=cpu"], 0)])
+def test_the_driver_starts_early_unless_the_cpu_is_chosen_and_may_be_absent(flags, tries, tmp_path, monkeypatch):
+    absent = mock.Mock(side_effect=OSError)
+    monkeypatch.setattr(starting, "_start_driver", absent)
+    assert generate(PACKED, tmp_path / "a.png", *flags) == 0
+    assert absent.call_count == tries
+
+
+@pytest.mark.gpu
+def test_starting_the_driver_works():
+    starting._start_driver()
+
+
+def test_a_single_image_is_decoded_without_a_cuda_graph_and_is_the_same(engines, tmp_path, device):
+    for warmup in (0, 1):
+        flags = [f"--device={device}", "--compile=true", f"--warmup={warmup}"]
+        assert generate(PACKED, tmp_path / f"{warmup}.png", *flags) == 0
+        pipe = engines[-1].pipe
+        assert pipe.vae.decoder._compiled.compiler.options.use_graph == bool(warmup)
+        assert pipe.unet._compiled.compiler.options.use_graph
+    assert (pixels(tmp_path / "0.png") == pixels(tmp_path / "1.png")).all()
 
 
 def test_a_path_that_the_system_refuses_is_one_message(tmp_path, capsys):
