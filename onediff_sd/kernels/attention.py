@@ -52,6 +52,13 @@ def is_packed(x: Tensor) -> bool:
     return x.stride(3) == 1 and x.stride(1) == x.shape[3]
 
 
+def packed(x: Tensor) -> Tensor:
+    """`x`, or a copy that every kernel can read."""
+    if is_packed(x) and _is_aligned(x):
+        return x
+    return x.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+
+
 @op(reference)
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     batch, heads, queries, head_size = query.shape
@@ -91,13 +98,15 @@ def suits_flash(device: torch.device, shape: Sequence[int], keys: int) -> bool:
     return enough and shape[3] in FLASH_HEAD_SIZES and has_gluon(gpu)
 
 
-def by_flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
-    """The operands are bfloat16, and the result is `dtype`."""
+def by_flash(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, dtype: torch.dtype, key_scale: Tensor | None = None
+) -> Tensor:
+    """The operands are bfloat16, unless `key` and `key_scale` are from `quantize_keys`. The result is `dtype`."""
     from onediff_sd.kernels.flash_attention import launch_flash  # only this needs Gluon
 
     batch, heads, queries, head_size = query.shape
     out = empty((batch, queries, heads, head_size), dtype, query.device).transpose(1, 2)
-    launch_flash(query, key, value, out, head_size**-0.5 if scale is None else scale)
+    launch_flash(query, key, value, out, head_size**-0.5 if scale is None else scale, key_scale)
     return out
 
 
@@ -109,7 +118,7 @@ def _is_aligned(x: Tensor) -> bool:
 
 
 @jit
-def _load(x: Heads, sample: Value, head: Value, tokens: Value, D: tl.constexpr, BLOCK_D: tl.constexpr) -> Value:
+def load_head(x: Heads, sample: Value, head: Value, tokens: Value, D: tl.constexpr, BLOCK_D: tl.constexpr) -> Value:
     d = tl.arange(0, BLOCK_D)[None, :]
     start = x.pointer + sample * x.sample_stride + head * D
     return tl.load(
@@ -142,10 +151,10 @@ def load_step(
     tokens = start + tl.arange(0, 64)
     extra_tokens = start + 64 + tl.arange(0, 16)
     return Step(
-        _load(key, sample, head, tokens, D, BLOCK_D),
-        _load(key, sample, head, extra_tokens, D, BLOCK_D),
-        _load(value, sample, head, tokens, D, BLOCK_D),
-        _load(value, sample, head, extra_tokens, D, BLOCK_D),
+        load_head(key, sample, head, tokens, D, BLOCK_D),
+        load_head(key, sample, head, extra_tokens, D, BLOCK_D),
+        load_head(value, sample, head, tokens, D, BLOCK_D),
+        load_head(value, sample, head, extra_tokens, D, BLOCK_D),
         key.tokens - start,
     )
 
@@ -192,7 +201,7 @@ def attention_few_keys(
     sample, head, first = locate(heads, query.tokens, BLOCK_M)
     tokens = first + tl.arange(0, BLOCK_M)
     step = load_step(key, value, sample, head, 0, D, BLOCK_D)
-    q = _load(query, sample, head, tokens, D, BLOCK_D)
+    q = load_head(query, sample, head, tokens, D, BLOCK_D)
     acc, total, peak = attend(q, step, scale, -1e38)
     if not ONE_STEP:
         for start in range(80, key.tokens, 80):

@@ -15,13 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from onediff_sd.kernels import tiles
 from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, load_terms, store
@@ -30,18 +24,21 @@ from onediff_sd.kernels.jit.hopper import (
     SHARED_BYTES,
     Ring,
     acquire,
+    add_products,
     barriers,
     buffers,
     claim,
     descriptor,
+    keep_to_the_end,
     matrix,
     new_ring,
     release,
-    side_by_side,
     sums_layout,
     tma_load,
     tma_store,
     wait_for_inputs,
+    waited,
+    zero_sums,
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
 from onediff_sd.kernels.jit.launch import launch, several, stepping
@@ -185,12 +182,6 @@ def _region(
 
 
 @gluon.jit
-def _waited(products: Value, PENDING: gl.constexpr) -> Value:
-    sums = warpgroup_mma_wait(PENDING, deps=products)
-    return (sums,) if len(products) == 1 else sums
-
-
-@gluon.jit
 def _beside(left: Value, right: Value) -> Value:
     return gl.join(left, right).permute(0, 2, 1).reshape(ROWS, 2 * left.shape[1])
 
@@ -200,21 +191,12 @@ def _multiply(shared: Shared, WHO: gl.constexpr, PIECES: gl.constexpr, CONSUMERS
     """Each part's sums. A step's `wgmma` run on into the next step."""
     WIDTH: gl.constexpr = shared.weight.shape[1]
     KIND: gl.constexpr = shared.weight.dtype
-    SUM: gl.constexpr = gl.int32 if shared.weight.dtype == gl.int8 else gl.float32
-    sums: Value = ()
-    for _ in gl.static_range(PIECES):
-        sums += (gl.zeros([ROWS, WIDTH], SUM, sums_layout(WIDTH, KIND)),)
+    sums = zero_sums(ROWS, shared.weight, PIECES)
     for step in range(shared.steps):
         stage = acquire(shared.ring, step)
-        a = matrix(shared.x, stage * CONSUMERS + WHO)
-        side_by_side()
-        products: Value = ()
-        for piece in gl.static_range(PIECES):
-            b = shared.weight.index(stage * PIECES + piece).permute((1, 0))
-            products += (warpgroup_mma(a, b, sums[piece], is_async=True),)
-        sums = _waited(products, PIECES)
+        sums = add_products(sums, matrix(shared.x, stage * CONSUMERS + WHO), shared.weight, stage)
         release(shared.ring, step - 1, step > 0)
-    sums = _waited(sums, 0)
+    sums = waited(sums, 0)
     if PIECES > 1:
         gl.static_assert(PIECES == 5)
         main = _beside(_beside(sums[0], sums[1]), _beside(sums[2], sums[3]))
@@ -289,7 +271,8 @@ def cooperative_gemm(
     steps = depth.split_steps + (split < longer).to(gl.int32)
     ring = new_ring(STAGES, CONSUMERS)
     weights = buffers(weight, STAGES * PIECES)
-    shared = Shared(buffers(x, STAGES * CONSUMERS), weights, ring, staging, barriers(1, 1).index(0), first, steps)
+    addend_full = barriers(1, 1)
+    shared = Shared(buffers(x, STAGES * CONSUMERS), weights, ring, staging, addend_full.index(0), first, steps)
     gl.warp_specialize(
         [
             (_consume, (shared, geometry, epilogue, output, GELU, gl.constexpr(0), PIECES, CONSUMERS)),
@@ -299,3 +282,4 @@ def cooperative_gemm(
         [1, 4][:CONSUMERS],  # the warps of each partition after the first
         [40, 232][:CONSUMERS],  # and their registers
     )
+    keep_to_the_end((ring.full, ring.empty, addend_full))

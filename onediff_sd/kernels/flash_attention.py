@@ -6,6 +6,8 @@ the same, its unit is done again at the end, in the usual way.
 
 A unit of work is 64 queries of one head. Each program has an equal run of units, and takes them in rounds: one for
 each consumer warpgroup, all of one head, so that they share the keys and values that the producer warp loads.
+
+Given int8 keys, a consumer first quantizes its queries. A step's scale is then theirs times its block of keys'.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from onediff_sd.kernels.int8 import rounded_rows
 from onediff_sd.kernels.jit.gpu import gpu_of
 from onediff_sd.kernels.jit.hopper import (
     Ring,
@@ -31,6 +34,7 @@ from onediff_sd.kernels.jit.hopper import (
     buffers,
     claim,
     descriptor,
+    keep_to_the_end,
     matrix,
     new_ring,
     release,
@@ -42,14 +46,17 @@ from onediff_sd.kernels.jit.hopper import (
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
 from onediff_sd.kernels.jit.launch import launch
+from onediff_sd.kernels.quantize_keys import BLOCK_KEYS
 
-BLOCK = gl.constexpr(64)  # queries in a unit, and keys in a step
+BLOCK = gl.constexpr(BLOCK_KEYS)  # queries in a unit, and keys in a step
 STAGES = gl.constexpr(4)
+NARROWEST = gl.constexpr(8)  # the columns that a product has at least
 # In powers of two. A sum passes the limit if a score is about 90 over the first block's, in softmax's own units.
 HEADROOM = gl.constexpr(40.0)
 MAX_SUM = gl.constexpr(2.0**90)
 FIRST_TURN = gl.constexpr(10)  # a named barrier that Triton leaves free
 ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # the layout of one number in a warpgroup
+SCORES = gl.constexpr(sums_layout(BLOCK_KEYS, gl.bfloat16))
 
 
 class Operands(NamedTuple):
@@ -70,7 +77,9 @@ class Sizes(NamedTuple):
     run: Value  # of units, for each program
 
 
-def launch_flash(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float) -> None:
+def launch_flash(
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float, key_scale: Tensor | None = None
+) -> None:
     """All are [batch, heads, tokens, head size], and aligned for TMA, which pads a head to 64 or 128 with zeros."""
     batch, heads, queries, head_size = query.shape
     width = 64 if head_size <= 64 else 128
@@ -81,8 +90,9 @@ def launch_flash(query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: 
         (cdiv(units, run),),
         operands=Operands(*(descriptor(x, [BLOCK.value, width]) for x in (query, key, value))),
         out=descriptor(out.view(query.dtype), [BLOCK.value, width]),  # it leaves through the queries' buffers
-        sizes=Sizes(heads, queries, key.shape[2], units, run),
+        sizes=Sizes(heads, queries, value.shape[2], units, run),
         scale=scale * math.log2(math.e),
+        key_scale=key_scale,
         HALF=out.dtype != query.dtype,
         CONSUMERS=4 if width == 64 else 3,
     )
@@ -96,7 +106,16 @@ class Shared(NamedTuple):
     key: Value
     value: Value
     ring: Ring
+    factors: Value  # what the keys are multiplied by: the queries' buffers, or one in int8 for each consumer
+    ones: Value
     overflows: Value  # for each consumer, a mask of the units' `_bit`
+
+
+class Scales(NamedTuple):
+    """Inside the kernel: those of the scores."""
+
+    rows: Value  # for powers of two; a scalar, or a column
+    blocks: Value  # points to those of a head's blocks of int8 keys
 
 
 class Round(NamedTuple):
@@ -137,7 +156,7 @@ def _produce(operands: Operands, shared: Shared, sizes: Sizes) -> None:
             room = shared.query.index(stage * CONSUMERS + who)
             tma_load(query, [now.sample, now.head, now.top + who * BLOCK, 0], full, room)
         for block in range(blocks):
-            stage, full = claim(shared.ring, rounds * blocks + block, 2 * key.block_type.nbytes)
+            stage, full = claim(shared.ring, rounds * blocks + block, key.block_type.nbytes + value.block_type.nbytes)
             corner = [now.sample, now.head, (blocks - 1 - block) * BLOCK, 0]  # the ragged block comes first
             tma_load(key, corner, full, shared.key.index(stage))
             tma_load(value, corner, full, shared.value.index(stage))
@@ -154,21 +173,57 @@ def _turn(INSTRUCTION: gl.constexpr, who: Value, consumers: Value) -> None:
 
 
 @gluon.jit
+def _queries(shared: Shared, own: Value, scales: Scales, now: Round, sizes: Sizes) -> Value:
+    """Those in a buffer as the tensor cores take them, and the scales for them and their head."""
+    q = matrix(shared.query, own)
+    if shared.key.dtype == gl.int8:
+        rounded, step = rounded_rows(q.load(sums_layout(q.shape[1], gl.bfloat16)))
+        factor = matrix(shared.factors, own % shared.factors.shape[0])
+        factor.store(rounded)
+        fence_async_shared()
+        first_block = (now.sample * sizes.heads + now.head) * gl.cdiv(sizes.keys, BLOCK)
+        result = factor, Scales(scales.rows * gl.convert_layout(step, SCORES), scales.blocks + first_block)
+    else:
+        result = q, scales
+    return result
+
+
+@gluon.jit
+def _scale_of(block: Value, scales: Scales, shared: Shared) -> Value:
+    return scales.rows * gl.load(scales.blocks + block) if shared.key.dtype == gl.int8 else scales.rows
+
+
+@gluon.jit
+def _floats(sums: Value) -> Value:
+    return gl.convert_layout(sums.to(gl.float32), SCORES, assert_trivial=True)
+
+
+@gluon.jit
 def _start_scores(q: Value, keys: Value) -> Value:
-    zeros = gl.zeros([BLOCK, BLOCK], gl.float32, sums_layout(BLOCK, keys.dtype))
+    zeros = gl.zeros([BLOCK, BLOCK], gl.int32 if q.dtype == gl.int8 else gl.float32, sums_layout(BLOCK, q.dtype))
     return warpgroup_mma(q, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _masked_scores(q: Value, keys: Value, count: Value, scale: Value) -> Value:
-    exists = gl.arange(0, BLOCK, gl.SliceLayout(0, sums_layout(BLOCK, keys.dtype))) < count
-    return gl.where(exists[None, :], warpgroup_mma_wait(0, deps=[_start_scores(q, keys)]) * scale, float("-inf"))
+    exists = gl.arange(0, BLOCK, gl.SliceLayout(0, SCORES)) < count
+    sums = warpgroup_mma_wait(0, deps=[_start_scores(q, keys)])
+    return gl.where(exists[None, :], _floats(sums) * scale, float("-inf"))
 
 
 @gluon.jit
-def _threads_sums(weights: Value) -> Value:
-    """A row lies in four threads. Each sums its own part, which takes no shuffle."""
-    return gl.sum(gl.sum(weights.reshape(BLOCK, BLOCK // 8, 4, 2), 1), 2)
+def _ones() -> Value:
+    """The weights times these are their rows' sums, which the tensor cores add up with less power than threads do."""
+    room = gl.allocate_shared_memory(gl.bfloat16, [NARROWEST, BLOCK], gl.NVMMASharedLayout(128, 16, rank=2))
+    room.store(gl.full([NARROWEST, BLOCK], 1.0, gl.bfloat16, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))
+    fence_async_shared()
+    return room
+
+
+@gluon.jit
+def _start_weighing(p: Value, values: Value, acc: Value, sums: Value, shared: Shared) -> Value:
+    next_acc = warpgroup_mma(p, values, acc, is_async=True)
+    return next_acc, warpgroup_mma(as_operand(p, NARROWEST), shared.ones.permute((1, 0)), sums, is_async=True)
 
 
 @gluon.jit
@@ -178,42 +233,45 @@ def _by_row(x: Value, acc: Value) -> Value:
 
 @gluon.jit
 def _attend(
-    q: Value, shared: Shared, first: Value, consumers: Value, sizes: Sizes, scale: Value, WHO: gl.constexpr
+    q: Value, shared: Shared, first: Value, consumers: Value, sizes: Sizes, scales: Scales, WHO: gl.constexpr
 ) -> Value:
     """One unit, from the ring's step `first` on. Returns the result, and its rows' sums."""
     WIDTH: gl.constexpr = q.shape[1]
     blocks = gl.cdiv(sizes.keys, BLOCK)
+    scale = _scale_of(blocks - 1, scales, shared)
     ragged = matrix(shared.key, acquire(shared.ring, first))
     scores = _masked_scores(q, ragged, sizes.keys - (blocks - 1) * BLOCK, scale)
     shift = (gl.max(scores, 1) + HEADROOM)[:, None]
     weights = gl.exp2(scores - shift)
-    sums = _threads_sums(weights)
-    acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, q.dtype))
+    sums = gl.zeros([BLOCK, NARROWEST], gl.float32, sums_layout(NARROWEST, gl.bfloat16))
+    acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, gl.bfloat16))
     following = gl.where(consumers > WHO + 1, WHO + 1, 0)
     for step in range(first + 1, first + blocks):
-        p = as_operand(weights.to(q.dtype), WIDTH)
+        scale = _scale_of(first + blocks - 1 - step, scales, shared)
+        p = as_operand(weights.to(gl.bfloat16), WIDTH)
         keys = matrix(shared.key, acquire(shared.ring, step))
         values = matrix(shared.value, stage_of(shared.ring, step - 1))
         _turn("sync", WHO, consumers)
         if WIDTH > 64:  # the second product is long enough to be worth running beside the exponentials
             next_scores = _start_scores(q, keys)
-            next_acc = warpgroup_mma(p, values, acc, is_async=True)
+            next_acc, next_sums = _start_weighing(p, values, acc, sums, shared)
             _turn("arrive", following, consumers)
-            weights = gl.exp2(warpgroup_mma_wait(1, deps=[next_scores]) * scale - shift)
-            acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
+            weights = gl.exp2(_floats(warpgroup_mma_wait(2, deps=[next_scores])) * scale - shift)
+            acc, sums, p = warpgroup_mma_wait(0, deps=[next_acc, next_sums, p])
             release(shared.ring, step - 1)
         else:
-            next_acc = warpgroup_mma(p, values, acc, is_async=True)
+            next_acc, next_sums = _start_weighing(p, values, acc, sums, shared)
             next_scores = _start_scores(q, keys)
             _turn("arrive", following, consumers)
-            unscaled, acc, p = warpgroup_mma_wait(0, deps=[next_scores, next_acc, p])
+            unscaled, acc, sums, p = warpgroup_mma_wait(0, deps=[next_scores, next_acc, next_sums, p])
             release(shared.ring, step - 1)
             weights = gl.exp2(unscaled * scale - shift)
-        sums += _threads_sums(weights)
-    p = as_operand(weights.to(q.dtype), WIDTH)
-    acc = warpgroup_mma(p, matrix(shared.value, stage_of(shared.ring, first + blocks - 1)), acc)
+    p = as_operand(weights.to(gl.bfloat16), WIDTH)
+    last_values = matrix(shared.value, stage_of(shared.ring, first + blocks - 1))
+    last_acc, last_sums = _start_weighing(p, last_values, acc, sums, shared)
+    acc, sums, p = warpgroup_mma_wait(0, deps=[last_acc, last_sums, p])
     release(shared.ring, first + blocks - 1)
-    total = gl.sum(sums, 1)
+    total = gl.max(sums, 1)  # all columns are equal
     return acc * _by_row(1 / total, acc), total
 
 
@@ -240,7 +298,7 @@ def _write(y: Value, out: Value, corner: Value, shared: Shared, own: Value, HALF
 
 
 @gluon.jit
-def _consume(out: Value, shared: Shared, sizes: Sizes, scale: Value, HALF: gl.constexpr, WHO: gl.constexpr) -> None:
+def _consume(out: Value, shared: Shared, sizes: Sizes, scales: Scales, HALF: gl.constexpr, WHO: gl.constexpr) -> None:
     CONSUMERS: gl.constexpr = shared.overflows.shape[0]
     blocks = gl.cdiv(sizes.keys, BLOCK)
     unit, end = _own_units(sizes)
@@ -252,7 +310,8 @@ def _consume(out: Value, shared: Shared, sizes: Sizes, scale: Value, HALF: gl.co
         now = _round(unit, end, sizes, CONSUMERS)
         own = acquire(shared.query_ring, rounds) * CONSUMERS + WHO
         if now.units > WHO:
-            y, sums = _attend(matrix(shared.query, own), shared, rounds * blocks, now.units, sizes, scale, WHO)
+            q, own_scales = _queries(shared, own, scales, now, sizes)
+            y, sums = _attend(q, shared, rounds * blocks, now.units, sizes, own_scales, WHO)
             _write(y, out, [now.sample, now.head, now.top + WHO * BLOCK, 0], shared, own, HALF)
             if gl.max(sums, 0) > MAX_SUM:
                 _note_overflow(shared.overflows.index(WHO), unit + WHO)
@@ -267,27 +326,30 @@ def _consume(out: Value, shared: Shared, sizes: Sizes, scale: Value, HALF: gl.co
 
 @gluon.jit
 def _attend_rescaling(
-    operands: Operands, shared: Shared, ring: Ring, first: Value, now: Round, sizes: Sizes, scale: Value
+    operands: Operands, shared: Shared, ring: Ring, first: Value, now: Round, sizes: Sizes, scales: Scales
 ) -> Value:
     """One unit with a running maximum, from step `first` of a ring of one stage. It does its own loading."""
-    q = matrix(shared.query, 0)
-    WIDTH: gl.constexpr = q.shape[1]
-    peak = gl.full([BLOCK], -1e38, gl.float32, gl.SliceLayout(1, sums_layout(BLOCK, q.dtype)))
+    WIDTH: gl.constexpr = operands.value.block_shape[3]
+    BYTES: gl.constexpr = 2 * operands.query.block_type.nbytes + operands.key.block_type.nbytes
+    peak = gl.full([BLOCK], -1e38, gl.float32, gl.SliceLayout(1, SCORES))
     total = gl.zeros_like(peak)
-    acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, q.dtype))
+    acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, gl.bfloat16))
     for block in range(gl.cdiv(sizes.keys, BLOCK)):
-        _, full = claim(ring, first + block, 3 * operands.key.block_type.nbytes)
+        _, full = claim(ring, first + block, BYTES)
         tma_load(operands.query, [now.sample, now.head, now.top, 0], full, shared.query.index(0))
         tma_load(operands.key, [now.sample, now.head, block * BLOCK, 0], full, shared.key.index(0))
         tma_load(operands.value, [now.sample, now.head, block * BLOCK, 0], full, shared.value.index(0))
         acquire(ring, first + block)
+        q, own_scales = _queries(shared, 0, scales, now, sizes)
+        scale = _scale_of(block, own_scales, shared)
         scores = _masked_scores(q, matrix(shared.key, 0), sizes.keys - block * BLOCK, scale)
         higher = gl.maximum(peak, gl.max(scores, 1))
         fade = gl.exp2(peak - higher)
         peak = higher
         weights = gl.exp2(scores - peak[:, None])
         total = total * fade + gl.sum(weights, 1)
-        acc = warpgroup_mma(as_operand(weights.to(q.dtype), WIDTH), matrix(shared.value, 0), acc * _by_row(fade, acc))
+        p = as_operand(weights.to(gl.bfloat16), WIDTH)
+        acc = warpgroup_mma(p, matrix(shared.value, 0), acc * _by_row(fade, acc))
         sync_threads()
         release(ring, first + block)
     return acc * _by_row(1 / total, acc)
@@ -295,7 +357,7 @@ def _attend_rescaling(
 
 @gluon.jit
 def _redo_overflows(
-    operands: Operands, out: Value, shared: Shared, sizes: Sizes, scale: Value, HALF: gl.constexpr
+    operands: Operands, out: Value, shared: Shared, sizes: Sizes, scales: Scales, HALF: gl.constexpr
 ) -> None:
     """After the consumers, by one warpgroup. Inside each of them, this code made every call 2 microseconds slower."""
     CONSUMERS: gl.constexpr = shared.overflows.shape[0]
@@ -311,7 +373,7 @@ def _redo_overflows(
         for unit in range(first, end):
             if mask & _bit(unit) != 0:
                 now = _round(unit, end, sizes, 1)
-                y = _attend_rescaling(operands, shared, ring, step, now, sizes, scale)
+                y = _attend_rescaling(operands, shared, ring, step, now, sizes, scales)
                 _write(y, out, [now.sample, now.head, now.top, 0], shared, 0, HALF)
                 sync_threads()
                 step += gl.cdiv(sizes.keys, BLOCK)
@@ -323,28 +385,34 @@ def flash_attention(
     out: Value,
     sizes: Sizes,
     scale: Value,
+    key_scale: Value,
     HALF: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
     """`scale` is for powers of two. With HALF, what is written to `out` is float16."""
+    queries = buffers(operands.query, 2 * CONSUMERS)
+    scales = Scales(scale, 0 if key_scale is None else key_scale)
     shared = Shared(
-        buffers(operands.query, 2 * CONSUMERS),
+        queries,
         new_ring(2, CONSUMERS),
         buffers(operands.key, STAGES),
         buffers(operands.value, STAGES),
         new_ring(STAGES, CONSUMERS),
+        queries if key_scale is None else buffers(operands.key, CONSUMERS),
+        _ones(),
         gl.allocate_shared_memory(gl.int32, [CONSUMERS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     REGISTERS: gl.constexpr = 112 if CONSUMERS == 4 else 160
     gl.warp_specialize(
         [
-            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(0))),
+            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(0))),
             (_produce, (operands, shared, sizes)),
-            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(1))),
-            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(2))),
-            (_consume, (out, shared, sizes, scale, HALF, gl.constexpr(3))),
+            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(1))),
+            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(2))),
+            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(3))),
         ][: CONSUMERS + 1],
         [1, 4, 4, 4][:CONSUMERS],  # the warps of each partition after the first
         [32, REGISTERS, REGISTERS, REGISTERS][:CONSUMERS],  # and their registers
     )
-    _redo_overflows(operands, out, shared, sizes, scale, HALF)
+    _redo_overflows(operands, out, shared, sizes, scales, HALF)
+    keep_to_the_end((shared.query_ring.full, shared.query_ring.empty, shared.ring.full, shared.ring.empty))

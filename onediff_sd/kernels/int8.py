@@ -186,3 +186,11 @@ def rounded_for(out: Value, x: Value, CLAMP: tl.constexpr = True) -> Value:
     elif out.dtype.element_ty == tl.float8e4nv and CLAMP:
         x = tl.minimum(tl.maximum(x, -448.0), 448.0)
     return x.to(out.dtype.element_ty)
+
+
+@jit
+def rounded_rows(x: Value) -> Value:
+    """Each row in int8, to its own range, and the rows' scales as a column."""
+    y = x.to(tl.float32)
+    step = larger(peak_of(tl.abs(y), 1) / 127, KERNEL_MIN_SCALE)[:, None]
+    return nearest_integer(y * (1 / step)).to(tl.int8), step

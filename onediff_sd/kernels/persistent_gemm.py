@@ -1,12 +1,15 @@
 """Hopper's int8 GEMM for wide layers: persistent and warp-specialized, in Gluon.
 
-One program stays on each SM. Its producer warp keeps a ring of shared-memory stages full by TMA. Its two
-consumer warpgroups take 128 x 128 tiles in turn ("ping-pong"), so that one's epilogue runs while the
-other has the tensor cores. That pays where an SM gets several tiles.
+One program stays on each SM. Its producer warp keeps a ring of shared-memory stages full by TMA. Its consumer
+warpgroups take tiles in turn ("ping-pong"), so that one's epilogue runs while the other has the tensor cores. Where
+the sums are so long that epilogues hardly count, they share a larger tile instead, which takes fewer loads.
+
+A tile's columns are multiplied in pieces, which `jit/wide_products.py` makes one product.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -32,23 +35,49 @@ from onediff_sd.kernels.jit.hopper import (
     SHARED_BYTES,
     Ring,
     acquire,
+    add_products,
     barriers,
     buffers,
     claim,
     descriptor,
+    keep_to_the_end,
     new_ring,
     release,
+    sums_layout,
     sync_threads,
     tma_load,
     tma_store,
     wait_for_inputs,
+    waited,
+    zero_sums,
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
-from onediff_sd.kernels.jit.launch import launch
+from onediff_sd.kernels.jit.launch import launch, several
 
-TILE = gl.constexpr(128)  # rows, columns, and bytes of K a step
-HALF = gl.constexpr(64)
-GROUP = gl.constexpr(32)  # rows of tiles that share a column of weights, while their own rows stay in L2
+STEP = 128  # bytes of K
+GROUP = gl.constexpr(12)  # rows of tiles that share a column of weights, while their own rows stay in L2
+
+
+class Tile(NamedTuple):
+    rows: int  # of one consumer
+    bands: int  # the consumers that share a tile, one below the other; with one, two take turns
+    piece: int  # columns
+    pieces: int
+    cost: float = 1.0  # of one multiplication, as measured beside the first tile's
+    epilogue_depth: int = 0  # and what its epilogue adds, as so much more K
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return cdiv(rows, self.rows * self.bands) * cdiv(columns, self.piece * self.pieces)
+
+    def time(self, rows: int, columns: int, depth: int, sms: int) -> float:
+        waves = self.tiles(rows, columns) / sms
+        waves = (waves + math.ceil(waves)) / 2  # the SMs that the last one leaves idle let the others run faster
+        area = self.rows * self.bands * self.piece * self.pieces
+        return waves * area * (depth + self.epilogue_depth) * self.cost
+
+
+TILES = (Tile(128, 1, 128, 1), Tile(128, 1, 32, 5, 0.955, 96), Tile(64, 3, 64, 3, 0.89, 490))
+GEGLU_TILES = (Tile(128, 1, 64, 2),)  # the pieces of the values, and then those of their gates
 
 
 def launch_persistent(
@@ -56,132 +85,181 @@ def launch_persistent(
 ) -> None:
     """`x` is [M, K], `weight` is [N, K] or GEGLU's [2N, K], and `out` is [M, N]. All rows are aligned for TMA.
 
-    An addend is [M, N] too. A gate is the same for all rows of a tile.
+    An addend is [M, N] too. A gate is the same for each 128 rows.
     """
-    width = HALF.value if geglu else TILE.value
-    tiles = cdiv(len(out), TILE.value) * cdiv(out.shape[1], width)
-    staging = 2 * TILE.value * width * out.element_size()
-    addend = None if epilogue.addend is None else descriptor(epilogue.addend, [TILE.value, width])
+    sms = gpu_of(x.device).sms
+    tile = min(GEGLU_TILES if geglu else TILES, key=lambda tile: tile.time(len(x), *weight.shape, sms))
+    out_pieces = tile.pieces // 2 if geglu else tile.pieces
+    consumers = max(2, tile.bands)
+    block = [tile.rows, tile.piece]
+    staging = consumers * out_pieces * tile.rows * tile.piece * out.element_size()
+    addend = None if epilogue.addend is None else descriptor(epilogue.addend, block)
     launch(
         linear_persistent,
-        (min(tiles, gpu_of(x.device).sms),),
-        x=descriptor(x, [TILE.value, TILE.value]),
-        weight=descriptor(weight, [HALF.value, TILE.value]),
+        (min(tile.tiles(len(x), len(weight)), sms),),
+        x=several(descriptor(x, [tile.rows, STEP]), tile.bands),
+        weight=several(descriptor(weight, [tile.piece, STEP]), out_pieces),
         K=x.shape[1],
         epilogue=epilogue,
         next_gain=next_gain,
-        output=Output(out, len(out), out.shape[1], tma=descriptor(out, [TILE.value, width]), addend_tma=addend),
+        output=Output(out, len(out), out.shape[1], tma=descriptor(out, block), addend_tma=addend),
         GEGLU=geglu,
         GELU=gelu,
-        STAGES=(SHARED_BYTES - staging) // (2 * TILE.value**2),
+        BANDS=tile.bands,
+        PIECES=tile.pieces,
+        STAGES=(SHARED_BYTES - staging) // ((tile.bands * tile.rows + tile.pieces * tile.piece) * STEP),
     )
 
 
-class Stages(NamedTuple):
-    """Inside the kernel: the operands in shared memory."""
+class Shared(NamedTuple):
+    """Inside the kernel."""
 
-    x: Value  # [STAGES, TILE, TILE]
-    weight: Value
+    x: Value  # each stage's bands follow one another
+    weight: Value  # and so do its pieces
     ring: Ring
     steps: Value  # along K, for one tile
+    turns: Value  # a barrier for each consumer
+    staging: Value  # each consumer's pieces, where it finds its addend and leaves its result
+    addends_full: Value  # a barrier for each consumer
 
 
 @gluon.jit
-def _tile_count(output: Output) -> Value:
-    return gl.cdiv(output.M, TILE) * gl.cdiv(output.N, output.tma.block_shape[1])
+def _grid(shared: Shared, output: Output) -> Value:
+    """A tile's height and width in the output, and the tiles down and across."""
+    HEIGHT: gl.constexpr = shared.x.shape[0] // shared.ring.full.shape[0] * shared.x.shape[1]
+    WIDTH: gl.constexpr = shared.staging.shape[0] // shared.turns.shape[0] * shared.staging.shape[2]
+    return HEIGHT, WIDTH, gl.cdiv(output.M, HEIGHT), gl.cdiv(output.N, WIDTH)
 
 
 @gluon.jit
-def _corner(tile: Value, output: Output) -> Value:
-    WIDTH: gl.constexpr = output.tma.block_shape[1]
-    per_group = GROUP * gl.cdiv(output.N, WIDTH)
-    first = tile // per_group * GROUP
-    height = gl.minimum(gl.cdiv(output.M, TILE) - first, GROUP)
-    return (first + tile % per_group % height) * TILE, tile % per_group // height * WIDTH
+def _tile_count(shared: Shared, output: Output) -> Value:
+    _, _, down, across = _grid(shared, output)
+    return down * across
 
 
 @gluon.jit
-def _produce(x: Value, weight: Value, stages: Stages, output: Output, GEGLU: gl.constexpr) -> None:
+def _corner(tile: Value, shared: Shared, output: Output) -> Value:
+    height, width, down, across = _grid(shared, output)
+    first = tile // (GROUP * across) * GROUP
+    within = tile % (GROUP * across)
+    lines = gl.minimum(down - first, GROUP)
+    return (first + within % lines) * height, within // lines * width
+
+
+@gluon.jit
+def _produce(
+    x: Value,
+    weight: Value,
+    shared: Shared,
+    output: Output,
+    GEGLU: gl.constexpr,
+    BANDS: gl.constexpr,
+    PIECES: gl.constexpr,
+) -> None:
     count = 0
     wait_for_inputs()
-    for tile in range(gl.program_id(0), _tile_count(output), gl.num_programs(0)):
-        top, left = _corner(tile, output)
-        second = left + (output.N if GEGLU else HALF)  # the gates' weights, or the tile's other half
-        for step in range(stages.steps):
-            stage, full = claim(stages.ring, count, 2 * TILE * TILE)
-            tma_load(weight, [left, step * TILE], full, stages.weight.index(stage).slice(0, HALF))
-            tma_load(weight, [second, step * TILE], full, stages.weight.index(stage).slice(HALF, HALF))
-            tma_load(x, [top, step * TILE], full, stages.x.index(stage))
+    for tile in range(gl.program_id(0), _tile_count(shared, output), gl.num_programs(0)):
+        top, left = _corner(tile, shared, output)
+        for step in range(shared.steps):
+            k = step * x.block_shape[1]
+            stage, full = claim(shared.ring, count, BANDS * x.block_type.nbytes + PIECES * weight.block_type.nbytes)
+            tma_load(weight, [left, k], full, shared.weight.index(stage * PIECES))
+            if GEGLU:
+                tma_load(weight, [left + output.N, k], full, shared.weight.index(stage * PIECES + PIECES // 2))
+            tma_load(x, [top, k], full, shared.x.index(stage * BANDS))
             count += 1
 
 
 @gluon.jit
-def _multiply(stages: Stages, count: Value, others_turn: Value) -> Value:
-    """One tile's main loop, from the ring's step `count` on. Each `wgmma` runs on into the next step."""
-    acc = gl.zeros([TILE, TILE], gl.int32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 32]))
-    for step in range(count, count + stages.steps):
-        stage = acquire(stages.ring, step)
-        b = stages.weight.index(stage).permute((1, 0))
-        acc = hopper.warpgroup_mma_wait(1, deps=[hopper.warpgroup_mma(stages.x.index(stage), b, acc, is_async=True)])
-        release(stages.ring, step - 1, step > count)
-    mbarrier.arrive(others_turn)
-    acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-    release(stages.ring, count + stages.steps - 1)
-    return acc
+def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexpr, PIECES: gl.constexpr) -> Value:
+    """The sums of each piece of the program's tile number `done`. A step's `wgmma` run on into the next step."""
+    ROWS: gl.constexpr = shared.x.shape[1]
+    first = done * shared.steps
+    sums = zero_sums(ROWS, shared.weight, PIECES)
+    if BANDS == 1:
+        mbarrier.wait(shared.turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
+    for step in range(first, first + shared.steps):
+        stage = acquire(shared.ring, step)
+        sums = add_products(sums, shared.x.index(stage * BANDS + WHO % BANDS), shared.weight, stage)
+        release(shared.ring, step - 1, step > first)
+    if BANDS == 1:
+        mbarrier.arrive(shared.turns.index(1 - WHO))
+    sums = waited(sums, 0)
+    release(shared.ring, first + shared.steps - 1)
+    return sums
 
 
 @gluon.jit
-def _write(y: Value, room: Value, addend_full: Value, phase: Value, output: Output, corner: Value) -> None:
-    if output.addend_tma is None:
-        tma.store_wait(0)  # for this consumer's last tile to leave its buffer
-    else:
-        mbarrier.wait(addend_full, phase)
-        y += room.load(y.type.layout)
-    room.store(y.to(room.dtype))
-    hopper.fence_async_shared()
-    tma_store(output.tma, corner, room)
+def _region(corner: Value, output: Output) -> Region:
+    """Of one piece."""
+    top, left = corner
+    LAYOUT: gl.constexpr = sums_layout(output.tma.block_shape[1], gl.int8)
+    rows = top + gl.arange(0, output.tma.block_shape[0], gl.SliceLayout(1, LAYOUT))
+    columns = left + gl.arange(0, output.tma.block_shape[1], gl.SliceLayout(0, LAYOUT))
+    return Region(rows, rows < output.M, columns, output.N, corner)
+
+
+@gluon.jit
+def _fetch_addend(shared: Shared, corners: Value, output: Output, WHO: gl.constexpr) -> None:
+    full = shared.addends_full.index(WHO)
+    tma.store_wait(0)
+    sync_threads()
+    mbarrier.expect(full, len(corners) * output.tma.block_type.nbytes)
+    for piece in gl.static_range(len(corners)):
+        tma_load(output.addend_tma, corners[piece], full, shared.staging.index(WHO * len(corners) + piece))
 
 
 @gluon.jit
 def _consume(
-    stages: Stages,
-    turns: Value,
-    staging: Value,
-    addends_full: Value,
+    shared: Shared,
     epilogue: Epilogue,
     next_gain: Value,
     output: Output,
     WHO: gl.constexpr,
     GEGLU: gl.constexpr,
     GELU: gl.constexpr,
+    BANDS: gl.constexpr,
+    PIECES: gl.constexpr,
 ) -> None:
-    WIDTH: gl.constexpr = output.tma.block_shape[1]
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32])
+    TURNS: gl.constexpr = 2 if BANDS == 1 else 1
+    OUT_PIECES: gl.constexpr = PIECES // 2 if GEGLU else PIECES
+    programs = gl.num_programs(0)
     wait_for_inputs()
-    for tile in range(gl.program_id(0) + WHO * gl.num_programs(0), _tile_count(output), 2 * gl.num_programs(0)):
-        done = tile // gl.num_programs(0)  # by both consumers
-        top, left = _corner(tile, output)
-        rows = top + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
-        region = Region(rows, rows < output.M, left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)), output.N, None)
+    for tile in range(gl.program_id(0) + WHO % TURNS * programs, _tile_count(shared, output), TURNS * programs):
+        done = tile // programs  # by all consumers
+        top, left = _corner(tile, shared, output)
+        top += WHO % BANDS * shared.x.shape[1]
+        corners: Value = ()
+        for piece in gl.static_range(OUT_PIECES):
+            corners += ((top, left + piece * shared.weight.shape[1]),)
+        regions = [_region(corner, output) for corner in corners]
         if GEGLU:  # its epilogue is long; a plain one was slower with its loads up here
-            terms = load_terms(region, epilogue)
-            gate_terms = load_gate_terms(region, epilogue)
+            terms = [load_terms(region, epilogue) for region in regions]
+            gate_terms = [load_gate_terms(region, epilogue) for region in regions]
         if output.addend_tma is not None:
-            tma.store_wait(0)
-            sync_threads()
-            mbarrier.expect(addends_full.index(WHO), output.tma.block_type.nbytes)
-            tma_load(output.addend_tma, [top, left], addends_full.index(WHO), staging.index(WHO))
-        mbarrier.wait(turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
-        acc = _multiply(stages, done * stages.steps, turns.index(1 - WHO))
+            _fetch_addend(shared, corners, output, WHO)
+        sums = _multiply(shared, done, WHO, BANDS, PIECES)
 
-        if GEGLU:
-            values, gates = acc.reshape(TILE, 2, HALF).permute(0, 2, 1).split()
-            values = gl.convert_layout(values, LAYOUT, assert_trivial=True)
-            gates = gl.convert_layout(gates, LAYOUT, assert_trivial=True)
-            y = rounded_for(output.pointer, opened(gates, gate_terms, region, next_gain) * rescale(values, terms))
+        if output.addend_tma is None:
+            tma.store_wait(0)  # for this consumer's last tile to leave its buffers
         else:
-            y = activated(acc, region, load_terms(region, epilogue), epilogue, output.pointer, GELU, top)
-        _write(y, staging.index(WHO), addends_full.index(WHO), (done // 2) & 1, output, [top, left])
+            mbarrier.wait(shared.addends_full.index(WHO), (done // TURNS) & 1)
+        gate_row = gl.minimum(top, output.M - 1)  # a band may lie wholly below the output
+        for piece in gl.static_range(OUT_PIECES):
+            region = regions[piece]
+            if GEGLU:
+                y = opened(sums[OUT_PIECES + piece], gate_terms[piece], region, next_gain)
+                y = rounded_for(output.pointer, y * rescale(sums[piece], terms[piece]))
+            else:
+                own_terms = load_terms(region, epilogue)
+                y = activated(sums[piece], region, own_terms, epilogue, output.pointer, GELU, gate_row)
+            room = shared.staging.index(WHO * OUT_PIECES + piece)
+            if output.addend_tma is not None:
+                y += room.load(y.type.layout)
+            room.store(y.to(room.dtype))
+        hopper.fence_async_shared()
+        for piece in gl.static_range(OUT_PIECES):
+            tma_store(output.tma, corners[piece], shared.staging.index(WHO * OUT_PIECES + piece))
     tma.store_wait(0)
 
 
@@ -195,19 +273,30 @@ def linear_persistent(
     output: Output,
     GEGLU: gl.constexpr,
     GELU: gl.constexpr,
+    BANDS: gl.constexpr,
+    PIECES: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """output[M, N] = epilogue(x[M, K] @ weight[N, K].T). With GEGLU, a tile is 64 values and then their gates."""
-    stages = Stages(buffers(x, STAGES), buffers(x, STAGES), new_ring(STAGES, 1), gl.cdiv(K, TILE))
-    turns = barriers(2, 1)
-    staging = buffers(output.tma, 2)
-    full = barriers(2, 1)
+    """output[M, N] = epilogue(x[M, K] @ weight[N, K].T)"""
+    CONSUMERS: gl.constexpr = 2 if BANDS == 1 else BANDS
+    REGISTERS: gl.constexpr = 240 if CONSUMERS == 2 else 160
+    shared = Shared(
+        buffers(x, STAGES * BANDS),
+        buffers(weight, STAGES * PIECES),
+        new_ring(STAGES, BANDS),
+        gl.cdiv(K, x.block_shape[1]),
+        barriers(CONSUMERS, 1),
+        buffers(output.tma, CONSUMERS * (PIECES // 2 if GEGLU else PIECES)),
+        barriers(CONSUMERS, 1),
+    )
     gl.warp_specialize(
         [
-            (_consume, (stages, turns, staging, full, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU)),
-            (_consume, (stages, turns, staging, full, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU)),
-            (_produce, (x, weight, stages, output, GEGLU)),
-        ],
-        [4, 1],  # the warps of each partition after the first
-        [232, 40],  # and their registers
+            (_consume, (shared, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU, BANDS, PIECES)),
+            (_produce, (x, weight, shared, output, GEGLU, BANDS, PIECES)),
+            (_consume, (shared, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU, BANDS, PIECES)),
+            (_consume, (shared, epilogue, next_gain, output, gl.constexpr(2), GEGLU, GELU, BANDS, PIECES)),
+        ][: CONSUMERS + 1],
+        [1, 4, 4][:CONSUMERS],  # the warps of each partition after the first
+        [24, REGISTERS, REGISTERS][:CONSUMERS],  # and their registers
     )
+    keep_to_the_end((shared.ring.full, shared.ring.empty, shared.turns, shared.addends_full))

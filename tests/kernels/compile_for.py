@@ -12,6 +12,7 @@ from onediff_sd.kernels import (
     conv2d,
     cross_attention,
     group_norm,
+    int8_attention,
     layer_norm,
     linear,
     tiles,
@@ -47,8 +48,15 @@ def calls(gpu):
     linear.linear(*wide, randn(4096), geglu=True)
     linear.linear(*operands((1536, 640), (1280, 640), "measured", runs=1536), randn(1280), randn(1536, 1280))
     if gpus.has_gluon(gpu):
+        from onediff_sd.kernels import persistent_gemm
+
+        for tile in persistent_gemm.TILES:
+            with mock.patch.object(persistent_gemm, "TILES", [tile]):
+                linear.linear(*wide, None, randn(4096, 4096))
         for head_size in (64, 128):
             attention.by_flash(*randn(3, 1, 2, 300, head_size, dtype=torch.bfloat16), None, torch.float16)
+    for dtype in (torch.bfloat16, torch.float16):
+        int8_attention.int8_attention(*randn(3, 1, 2, 300, 128, dtype=dtype))
     conv2d.conv2d(randn(1, 8, 8, 128), randn(3, 128, 3, 3), randn(3), 1, 1)
     attention.wide_attention(*randn(3, 1, 1, 16, 16), scale=1.0)
     tokens_and_layer = operands((2, 64, 1280), (1280, 1280), "measured", runs=128)
@@ -79,6 +87,11 @@ def calls(gpu):
     quantize(randn(1, 4, 320), to, beside=randn(1, 4, 320))
 
 
+def barrier_offsets(ptx):
+    sums = dict(re.findall(r"add\.s32\s+(%r\d+), %r\d+, (\d+);", ptx))
+    return [int(sums.get(register, 0)) for register in re.findall(r"mbarrier\.init\S*\s+\[(.*?)\]", ptx)]
+
+
 def main(gpu):
     found = []
 
@@ -98,6 +111,7 @@ def main(gpu):
             "has_a_path": b"onediff_sd/kernels" in outputs["cubin"],
             "waits": build.WAIT in outputs["ptx"],
             "tcgen05": list(set(re.findall(r"tcgen05\.mma\S*kind::(\w+)", outputs["ptx"]))),
+            "barriers": barrier_offsets(outputs["ptx"]),
             "loop": "".join(loops),
         })  # fmt: skip
         return mock.Mock()
@@ -114,6 +128,7 @@ def main(gpu):
         mock.patch.object(cross_attention, "gpu_of", return_value=gpu),
         mock.patch.object(conv2d, "gpu_of", return_value=gpu),
         mock.patch.object(attention, "gpu_of", return_value=gpu),
+        mock.patch.object(int8_attention, "gpu_of", return_value=gpu),
         torch.no_grad(),
     ):
         calls(gpu)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -17,9 +20,17 @@ def always_persistent(monkeypatch):
     monkeypatch.delattr(module, "launch_gemm")
 
 
+@pytest.fixture(params=range(3))
+def each_tile(request, monkeypatch):
+    from onediff_sd.kernels import persistent_gemm
+
+    assert len(persistent_gemm.TILES) == 3
+    monkeypatch.setattr(persistent_gemm, "TILES", [persistent_gemm.TILES[request.param]])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "columns", "depth"), SHAPES)
-def test_awkward_shapes(rows, columns, depth, dtype):
+def test_awkward_shapes(each_tile, rows, columns, depth, dtype):
     x, weight = operands((2, rows, depth), (columns, depth), "measured", runs=2 * rows, dtype=dtype)
     for bias, gelu in ((None, False), (randn(columns, dtype=dtype), True)):
         assert_matches(linear(x, weight, bias, gelu=gelu), reference(x, weight, bias, gelu=gelu))
@@ -27,7 +38,7 @@ def test_awkward_shapes(rows, columns, depth, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("samples", "rows", "columns"), [(1, 1, 16), (1, 9001, 1200), (3, 1408, 4112)])
-def test_a_gate_and_a_residual(samples, rows, columns, dtype):
+def test_a_gate_and_a_residual(each_tile, samples, rows, columns, dtype):
     x, weight = operands((samples, rows, 144), (columns, 144), "measured", runs=samples * rows, dtype=dtype)
     bias = randn(columns, dtype=dtype)
     residual = randn(samples, rows, columns + 8, dtype=dtype)[..., 8:]
@@ -53,7 +64,7 @@ def test_geglu(rows, columns, depth, ranges, onward):
 
 
 @pytest.mark.parametrize("depth", [128, 640, 3072])
-def test_integer_sums_are_exact_and_repeat_on_a_full_gpu(depth):
+def test_integer_sums_are_exact_and_repeat_on_a_full_gpu(each_tile, depth):
     """A stage or an output buffer that was reused too early would show here."""
     x, weight = operands((8192, depth), (3840, depth), "static", runs=1)
     weight.scale.fill_(2**-12)
@@ -62,3 +73,29 @@ def test_integer_sums_are_exact_and_repeat_on_a_full_gpu(depth):
     for _ in range(50):
         assert torch.equal(linear(x, weight, None), exact)
         assert torch.equal(linear(x, weight, None, residual), exact + residual)
+
+
+RIVAL = """
+import torch
+x = torch.randn(4096, 4096, device="cuda")
+print(flush=True)
+while True:
+    (x @ x).sum().item()
+"""
+
+
+@pytest.fixture(scope="module")
+def another_process_on_the_gpu():
+    with subprocess.Popen([sys.executable, "-c", RIVAL], stdout=subprocess.PIPE) as rival:
+        assert rival.stdout.readline()
+        yield
+        rival.kill()
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_it_repeats_when_it_is_preempted(another_process_on_the_gpu, each_tile, adds):
+    x, weight = operands((4608, 15360), (3072, 15360), "measured", runs=4608)
+    residual = randn(4608, 3072) if adds else None
+    first = linear(x, weight, None, residual)
+    differences = [(linear(x, weight, None, residual) != first).sum() for _ in range(200)]
+    assert sum(differences) == 0

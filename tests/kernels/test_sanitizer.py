@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 import triton
 
-from onediff_sd.kernels import attention, conv2d, linear
+from onediff_sd.kernels import attention, conv2d, int8_attention, linear
 from onediff_sd.kernels.jit import launch
 from onediff_sd.kernels.quantize import reference as quantize
 from tests.kernels.common import ON_HOPPER, operands, randn
@@ -21,6 +22,8 @@ KERNELS = {"cooperative_gemm", "linear_persistent", "flash_attention"}
 
 
 def calls():
+    from onediff_sd.kernels import persistent_gemm
+
     x, weight = operands((131, 1168), (208, 1168), "measured", runs=131)
     linear.linear(x, weight, randn(208), randn(131, 208))
     linear.linear(*operands((2100, 528), (3104, 528), "measured", runs=2100), randn(3104), geglu=True)
@@ -31,6 +34,13 @@ def calls():
     q, k, v = randn(3, 1, 70, 300, 40, dtype=torch.bfloat16)
     k[0, 0, 0] *= 500  # so that one head's sums overflow
     attention.by_flash(q, k, v, None, torch.float16)
+    q, k, v = randn(3, 1, 30, 300, 128, dtype=torch.bfloat16)
+    k[0, 0, 1] *= 500
+    int8_attention.int8_attention(q, k, v)
+    x, weight = operands((2100, 144), (3104, 144), "measured", runs=2100)
+    for tile in persistent_gemm.TILES[1:]:
+        with mock.patch.object(persistent_gemm, "TILES", [tile]):
+            linear.linear(x, weight, None, randn(2100, 3104), gate=randn(1, 3104))
 
 
 def sanitized(tool):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from onediff_sd.kernels.jit.language import Value
@@ -48,6 +48,16 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Value:
     for index in gl.static_range(COUNT):
         mbarrier.init(room.index(index), count=ARRIVALS)
     return room
+
+
+@gluon.jit
+def keep_to_the_end(rooms: Value) -> None:
+    """A kernel's last line, for all its `barriers`, or Triton gives the memory of an unused one to other data.
+
+    When another process takes a turn on the GPU, a barrier's state is written back there.
+    """
+    for index in gl.static_range(len(rooms)):
+        rooms[index]._keep_alive()
 
 
 class Ring(NamedTuple):
@@ -101,12 +111,6 @@ def wait_for_inputs() -> None:
 
 
 @gluon.jit
-def side_by_side() -> None:
-    """The products from here to the next wait share their left operand, and their right ones follow one another."""
-    gl.inline_asm_elementwise(SIDE_BY_SIDE, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def matrix(room: Value, index: Value) -> Value:
     """One of the `buffers`, without its block's leading axes of size one."""
     block = room.index(index)
@@ -117,6 +121,34 @@ def matrix(room: Value, index: Value) -> Value:
 def sums_layout(columns: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
     """That of a warpgroup's accumulator, for operands of this type."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.jit
+def zero_sums(ROWS: gl.constexpr, weight: Value, PIECES: gl.constexpr) -> Value:
+    """An accumulator for each piece of a tile. `weight` are the pieces' buffers."""
+    SUM: gl.constexpr = gl.int32 if weight.dtype == gl.int8 else gl.float32
+    WIDTH: gl.constexpr = weight.shape[1]
+    sums: Value = ()
+    for _ in gl.static_range(PIECES):
+        sums += (gl.zeros([ROWS, WIDTH], SUM, sums_layout(WIDTH, weight.dtype)),)
+    return sums
+
+
+@gluon.jit
+def add_products(sums: Value, x: Value, weight: Value, stage: Value) -> Value:
+    """Starts multiplying `x` by a stage's pieces, which follow one another, and waits for the step before."""
+    gl.inline_asm_elementwise(SIDE_BY_SIDE, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
+    products: Value = ()
+    for piece in gl.static_range(len(sums)):
+        columns = weight.index(stage * len(sums) + piece).permute((1, 0))
+        products += (warpgroup_mma(x, columns, sums[piece], is_async=True),)
+    return waited(products, len(sums))
+
+
+@gluon.jit
+def waited(products: Value, PENDING: gl.constexpr) -> Value:
+    sums = warpgroup_mma_wait(PENDING, deps=products)
+    return (sums,) if len(products) == 1 else sums
 
 
 @gluon.jit

@@ -31,6 +31,11 @@ def test_every_kernel_compiles_for(capability):
         assert not kernel["has_a_path"]
         assert kernel["waits"] == (capability == 90)
 
+    for kernel in compiled:
+        if kernel["kernel"] in ("linear_persistent", "cooperative_gemm"):
+            offsets = kernel["barriers"]  # one that shared its memory with other data would lie apart from the rest
+            assert max(offsets) - min(offsets) < 16 * len(offsets)
+
     if "cooperative_gemm" in launched:
         loops = "".join(kernel["loop"] for kernel in compiled if kernel["kernel"] == "cooperative_gemm")
         assert "m64n160k32" in loops
