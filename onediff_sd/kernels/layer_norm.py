@@ -32,14 +32,16 @@ def reference(
     skip: Tensor | None = None,
     gate: Tensor | None = None,
     centered: bool = True,
+    plus_one: bool = False,
 ) -> Activation | tuple[Activation, Tensor]:
     """`weight`, `bias` and `gate` are [channels], or [batch, 1, channels] to modulate each sample.
 
+    With `plus_one`, the slope is `1 + weight`.
     Given `skip`, normalizes `x * gate + skip`, and returns the result and that sum.
     """
     if skip is not None:
         x = x + skip if gate is None else (x.float() * gate + skip).to(x.dtype)
-    y = normalized(x, weight, eps, centered)
+    y = normalized(x, 1 + weight.float() if plus_one and weight is not None else weight, eps, centered)
     result = written_for(y if bias is None else y + bias, to, x.dtype)
     return result if skip is None else (result, x)
 
@@ -54,6 +56,7 @@ def layer_norm(
     skip: Tensor | None = None,
     gate: Tensor | None = None,
     centered: bool = True,
+    plus_one: bool = False,
 ) -> Activation | tuple[Activation, Tensor]:
     rows = math.prod(x.shape[:-1])
     channels = x.shape[-1]
@@ -84,6 +87,7 @@ def layer_norm(
         scale=scale,
         sample_rows=rows // samples,
         CENTERED=centered,
+        PLUS_ONE=plus_one,
         C=channels,
         BLOCK_ROWS=block_rows,
         BLOCK_C=layout.width,
@@ -102,8 +106,12 @@ def _load_term(term: Value, otherwise: tl.constexpr, sample: Value, channels: Va
 
 
 @jit
-def _affine(weight: Value, bias: Value, gain: Value, sample: Value, channels: Value, C: tl.constexpr) -> Value:
+def _affine(
+    weight: Value, bias: Value, gain: Value, sample: Value, channels: Value, C: tl.constexpr, PLUS_ONE: tl.constexpr
+) -> Value:
     slope = _load_term(weight, 1.0, sample, channels, C)
+    if PLUS_ONE:
+        slope += 1
     offset = _load_term(bias, 0.0, sample, channels, C)
     if gain is not None:
         gains = tl.load(gain + channels, channels < C, 0.0)
@@ -134,6 +142,7 @@ def layer_norm_rows(
     scale: Value,
     sample_rows: Value,
     CENTERED: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
     C: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -151,9 +160,9 @@ def layer_norm_rows(
 
     terms: Value = ()
     for block in tl.static_range(BLOCKS):
-        channels = block_channels(block, BLOCK_C)
         # Loaded in the shape of the rows that lie across a warp, the terms need no shuffle.
-        slope, offset = _affine(weight, bias, gain, sample, tl.broadcast_to(channels, (BLOCK_ROWS // 2, BLOCK_C)), C)
+        across = tl.broadcast_to(block_channels(block, BLOCK_C), (BLOCK_ROWS // 2, BLOCK_C))
+        slope, offset = _affine(weight, bias, gain, sample, across, C, PLUS_ONE)
         terms += ((_twice(slope), _twice(offset)),)
     loads_started()
 

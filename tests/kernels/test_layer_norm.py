@@ -17,7 +17,8 @@ def test_awkward_shapes(ranges, shape):
 @pytest.mark.parametrize("channels", [48, 3072])
 def test_a_weight_and_a_bias_for_each_sample(ranges, channels):
     arguments = (randn(3, 5, channels), *randn(3, 1, 2 * channels).chunk(2, -1), 1e-6, consumer(channels, ranges))
-    assert_matches(layer_norm(*arguments), reference(*arguments))
+    for plus_one in (False, True):
+        assert_matches(layer_norm(*arguments, plus_one=plus_one), reference(*arguments, plus_one=plus_one))
 
 
 @pytest.mark.parametrize("ranges", RANGES)

@@ -40,9 +40,16 @@ def _affine(node: fx.Node) -> fx.Node | None:
                 continue
             free = not (norm.kwargs[term] or norm.kwargs["bias"])
             for_all = shape_of(row) == shape_of(norm)[-1:] and row.meta["dtype"] in KERNEL_DTYPES
+            if free and term == "weight" and for_each_sample(row, norm) and _adds_one(row):
+                return insert(node, layer_norm, source(norm), **norm.kwargs | {term: source(row), "plus_one": True})
             if free and (for_all or for_each_sample(row, norm)):
                 return insert(node, layer_norm, source(norm), **norm.kwargs | {term: row})
     return None
+
+
+def _adds_one(row: fx.Node) -> bool:
+    """As a modulation does to its scale."""
+    return row.target is aten.add.Tensor and row.args[1:] == (1,) and not row.kwargs and is_like(row, source(row))
 
 
 def _uncast(node: fx.Node) -> fx.Node | None:
