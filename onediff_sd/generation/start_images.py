@@ -17,7 +17,6 @@ Size = tuple[int, int]  # width, height
 
 MAX_PIXELS = 8192 * 8192
 SAFE_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
-FORMATS = tuple(name for name in SAFE_FORMATS if name in Image.registered_extensions().values())  # AVIF: Pillow 11.3
 QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 # A PIL image reads its file on first use, which breaks if two threads' requests share it.
@@ -97,7 +96,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
                 stack.enter_context(_lock_of(source))
                 image = source
             else:
-                image = stack.enter_context(Image.open(source, formats=FORMATS))
+                image = stack.enter_context(Image.open(source, formats=_formats()))
             if image.width * image.height > MAX_PIXELS:
                 raise OneDiffError(too_large)
             if not image.width * image.height:
@@ -106,7 +105,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise OneDiffError(too_large) from None
     except UnidentifiedImageError:
-        raise OneDiffError(f"{_name(source)} is not an image in one of the formats {', '.join(FORMATS)}.") from None
+        raise OneDiffError(f"{_name(source)} is not an image in one of the formats {', '.join(_formats())}.") from None
     except (OSError, SyntaxError, ValueError) as error:  # Pillow's decoders raise all three
         raise OneDiffError(f"Cannot read {_name(source)}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -162,6 +161,11 @@ def _flattened(image: Image.Image, background: str) -> Image.Image:
 
 def _resized(image: Image.Image, size: Size | None) -> Image.Image:
     return image.resize(size, Image.Resampling.LANCZOS) if size and size != image.size else image
+
+
+def _formats() -> list[str]:
+    """AVIF needs Pillow 11.3. Asking imports all of its plugins, which text-to-image need not wait for."""
+    return [name for name in SAFE_FORMATS if name in Image.registered_extensions().values()]
 
 
 def _name(source: ImageSource, role: str = "image") -> str:

@@ -6,9 +6,9 @@ names such as `epilogue.bias`.
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from triton import JITFunction
 
 Kernel: TypeAlias = "JITFunction"
+Result = TypeVar("Result")
 
 ELEMENTS = {
     torch.float32: "fp32",
@@ -58,7 +59,20 @@ class Parameter(NamedTuple):
     is_specialized: bool  # whether a multiple of 16 gets code of its own
 
 
-@functools.cache
+def _once_for_each(function: Callable[[Kernel], Result]) -> Callable[[Kernel], Result]:
+    """`functools.cache` would hash a kernel, for which Triton walks all of its source."""
+    results: dict[object, Result] = {}
+
+    @functools.wraps(function)
+    def cached(kernel: Kernel) -> Result:
+        if kernel.fn not in results:
+            results[kernel.fn] = function(kernel)
+        return results[kernel.fn]
+
+    return cached
+
+
+@_once_for_each
 def groups_of(kernel: Kernel) -> dict[str, Any]:
     """The NamedTuple class of each parameter that has one."""
     annotations = kernel.fn.__annotations__
@@ -66,7 +80,7 @@ def groups_of(kernel: Kernel) -> dict[str, Any]:
     return {name: kind for name, kind in kinds.items() if hasattr(kind, "_fields")}
 
 
-@functools.cache
+@_once_for_each
 def parameters_of(kernel: Kernel) -> list[Parameter]:
     parameters = []
     for index, declared in enumerate(kernel.params):
