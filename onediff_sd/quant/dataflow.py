@@ -109,7 +109,7 @@ class Dataflow(TorchFunctionMode):
         """The first argument is the image."""
         self._origins.clear()
         named = [kwargs[name] for name in inspect.signature(module.forward).parameters if name in kwargs]
-        for image in _tensors([*args, *named, *kwargs.values()][:1]):
+        for image in tensors_in([*args, *named, *kwargs.values()][:1]):
             self._origins[image] = Origin(from_image=True)
 
     def _finish(self, *_: object) -> None:
@@ -129,13 +129,13 @@ class Dataflow(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not self._finished:
             op = getattr(func, "__name__", "").partition(".")[0].strip("_")  # `add_` and `__add__` are `add`
-            self._note_op(op, args, kwargs, _tensors(args[0] if op == "setitem" else result))
+            self._note_op(op, args, kwargs, tensors_in(args[0] if op == "setitem" else result))
         return result
 
     def _note_op(self, op: str, args: Args, kwargs: Kwargs, results: list[Tensor]) -> None:
         if not results:
             return
-        operands = [self._origin(x) for x in _tensors((args, kwargs))]
+        operands = [self._origin(x) for x in tensors_in((args, kwargs))]
         if not operands:
             return
         origin = origin_of_result(op, operands, args, kwargs)
@@ -148,5 +148,5 @@ class Dataflow(TorchFunctionMode):
         return self._origins.get(x, Origin())
 
 
-def _tensors(values: object) -> list[Tensor]:
+def tensors_in(values: object) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]

@@ -7,6 +7,7 @@ from torch import fx
 from onediff_sd.compiler.passes.attention import fuse_attention
 from onediff_sd.compiler.passes.channels_last import sink_permutes
 from onediff_sd.compiler.passes.epilogues import fuse_epilogues
+from onediff_sd.compiler.passes.int8_attention import quantize_attention
 from onediff_sd.compiler.passes.lower import lower_layers
 from onediff_sd.compiler.passes.merge_linears import merge_linears
 from onediff_sd.compiler.passes.narrow import narrow_to_bfloat16
@@ -29,6 +30,7 @@ def fuse(graph: fx.Graph, int8: Mapping[str, Int8Weight], narrow: bool = False) 
     merge_linears(prune(graph), int8)
     quantize_inputs(prune(graph), int8)
     fuse_attention(prune(graph), int8)
+    quantize_attention(prune(graph), int8)
     fuse_upsampling(prune(graph))
     if narrow:
         narrow_to_bfloat16(prune(graph), int8)

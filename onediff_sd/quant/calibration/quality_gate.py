@@ -11,6 +11,7 @@ from torch import nn
 
 from onediff_sd.compiler.module import uncompiled
 from onediff_sd.errors import OneDiffError
+from onediff_sd.quant.calibration.attention_rounding import rounding_attention
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.calibration.metrics import Pair, Pixels, generate
 from onediff_sd.quant.calibration.runs import STEPS, Arguments, twin_of
@@ -106,7 +107,11 @@ class QualityGate:
         return Verdict.of(self._floats[name], kept, self._format, target, pairs, self._rankings[name])
 
     def _generate(self, modules: Mapping[str, nn.Module], title: str) -> list[tuple[str, Pixels]]:
-        return generate(_twin_with(self._pipe, modules), self._calls, self._seed, title)
+        with contextlib.ExitStack() as stack:
+            for name, module in modules.items():
+                if module is not self._floats[name]:
+                    stack.enter_context(rounding_attention(module))
+            return generate(_twin_with(self._pipe, modules), self._calls, self._seed, title)
 
 
 def retreats(sensitivities: Mapping[str, float]) -> Iterator[list[str]]:

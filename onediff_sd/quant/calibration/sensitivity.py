@@ -12,7 +12,9 @@ from torch.utils import _pytree as pytree
 from tqdm.auto import tqdm
 
 from onediff_sd.kernels.jit.launch import precompile
+from onediff_sd.quant.calibration.attention_rounding import choosing_attention
 from onediff_sd.quant.calibration.file import Calibration
+from onediff_sd.quant.dataflow import tensors_in
 from onediff_sd.quant.layers import quantized_copy
 from onediff_sd.quant.selection import Layer, layers_of
 from onediff_sd.utils.types import Args, Kwargs
@@ -75,6 +77,9 @@ class Comparison:
                 for sample, (name, own) in enumerate(own_errors.items()):
                     disturb = functools.partial(_disturb, self._twins[name], sample, at_once, max(own, PROBE))
                     hooks.enter_context(self._layers[name].register_forward_hook(disturb))
+                hooks.enter_context(
+                    choosing_attention(self._module, functools.partial(_disturbed, own_errors, at_once))
+                )
                 disturbed = self._outputs(at_once)
             for (name, own), before, after in zip(own_errors.items(), expected, disturbed):
                 errors[name] = LayerError(own, _ratio(_norm(after - before), _norm(before)) / max(own, PROBE))
@@ -102,17 +107,13 @@ class Comparison:
     def _outputs(self, count: int) -> Tensor:
         """[count, all the values of one sample's outputs]"""
         args, kwargs = self._copies(count)
-        outputs = _tensors(self._module(*args, **kwargs))
+        outputs = tensors_in(self._module(*args, **kwargs))
         return torch.cat([output.reshape(count, -1).float() for output in outputs], 1)
 
     def _copies(self, count: int) -> Call:
         """The kept call, for so many copies of its last sample: with guidance, one that has a prompt."""
-        batch = len(_tensors(self._call)[0])
+        batch = len(tensors_in(self._call)[0])
         return _with_tensors(self._call, lambda x: torch.cat([x[-1:]] * count) if x.shape[:1] == (batch,) else x)
-
-
-def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _with_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
@@ -127,6 +128,17 @@ def _disturb(
     own = output.tensor_split(batch)[sample]
     error = (twin(args[0].tensor_split(batch)[sample]) - own).float()
     own += error * (probe * _norm(own) / _norm(error).clamp_min(1e-12))
+
+
+def _disturbed(
+    own_errors: dict[str, float], batch: int, layers: frozenset[str], exact: Tensor, rounded: Callable[[], Tensor]
+) -> Tensor:
+    """An attention is 8-bit along with these layers, so its error is theirs, and is magnified as their own is."""
+    for sample, (name, own) in enumerate(own_errors.items()):
+        if name in layers and own:
+            error = (rounded() - exact).tensor_split(batch)[sample]
+            exact.tensor_split(batch)[sample].add_(error, alpha=max(own, PROBE) / own)
+    return exact
 
 
 def _ratio(error: Tensor, whole: Tensor) -> float:
