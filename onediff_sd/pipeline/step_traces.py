@@ -116,7 +116,8 @@ class Tracer(TorchFunctionMode):
         if kind is list or kind is tuple:
             return kind, *map(self.describe, value)
         if isinstance(value, dict):
-            return kind, *value, *map(self.describe, value.values())
+            attributes = getattr(value, "__dict__", None)  # `config.x = y` sets only that, and steps read only that
+            return kind, *value, *map(self.describe, value.values()), self.describe(attributes)
         if id(value) not in self._indices and _varies(value):
             self._add(value)
         if (index := self._indices.get(id(value))) is not None:

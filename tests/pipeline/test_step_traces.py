@@ -69,8 +69,9 @@ def test_another_scheduler_of_the_class_replays_every_step(name, replays):
         {"eta": 0.5},
         {"prepare": lambda scheduler: scheduler.alphas_cumprod.data.mul_(0.9)},
         {"prepare": lambda scheduler: scheduler.register_to_config(clip_sample=False)},
+        {"prepare": lambda scheduler: setattr(scheduler.config, "prediction_type", "v_prediction")},
     ],
-    ids=["config", "batch", "dtype", "argument", "table", "registered"],
+    ids=["config", "batch", "dtype", "argument", "table", "registered", "assigned"],
 )
 def test_a_change_is_noticed(change):
     assert_as_plain(DDIMScheduler, {"thresholding": True})
