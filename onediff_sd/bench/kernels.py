@@ -9,7 +9,7 @@ KINDS = {  # the first that matches
     "attention": ("attention", "attend", "sdpa", "flash", "fmha"),
     "GEMM and convolution": ("linear", "gemm", "nvjet", "conv2d"),  # one kernel can be either
     "norms": ("_norm_",),
-    "quantizing": ("quantize", "measure_samples"),
+    "quantizing": ("quantize", "measure_"),
 }
 
 

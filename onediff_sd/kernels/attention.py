@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,9 @@ from onediff_sd.kernels.jit.language import Value, cdiv, from_here, jit, next_po
 from onediff_sd.kernels.jit.launch import empty, launch, tma_strides
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.wide_attention import wide_attention
+
+if TYPE_CHECKING:
+    from onediff_sd.kernels.quantize_keys import Int8Keys
 
 MAX_KEYS = 256
 MAX_HEAD_SIZE = 128
@@ -98,15 +101,13 @@ def suits_flash(device: torch.device, shape: Sequence[int], keys: int) -> bool:
     return enough and shape[3] in FLASH_HEAD_SIZES and has_gluon(gpu)
 
 
-def by_flash(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, dtype: torch.dtype, key_scale: Tensor | None = None
-) -> Tensor:
-    """The operands are bfloat16, unless `key` and `key_scale` are from `quantize_keys`. The result is `dtype`."""
+def by_flash(query: Tensor, key: Tensor | Int8Keys, value: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
+    """The tensors are bfloat16, and the result is `dtype`."""
     from onediff_sd.kernels.flash_attention import launch_flash  # only this needs Gluon
 
     batch, heads, queries, head_size = query.shape
     out = empty((batch, queries, heads, head_size), dtype, query.device).transpose(1, 2)
-    launch_flash(query, key, value, out, head_size**-0.5 if scale is None else scale, key_scale)
+    launch_flash(query, key, value, out, head_size**-0.5 if scale is None else scale)
     return out
 
 

@@ -46,7 +46,7 @@ from onediff_sd.kernels.jit.hopper import (
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
 from onediff_sd.kernels.jit.launch import launch
-from onediff_sd.kernels.quantize_keys import BLOCK_KEYS
+from onediff_sd.kernels.quantize_keys import BLOCK_KEYS, Int8Keys
 
 BLOCK = gl.constexpr(BLOCK_KEYS)  # queries in a unit, and keys in a step
 STAGES = gl.constexpr(4)
@@ -77,22 +77,22 @@ class Sizes(NamedTuple):
     run: Value  # of units, for each program
 
 
-def launch_flash(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, scale: float, key_scale: Tensor | None = None
-) -> None:
+def launch_flash(query: Tensor, key: Tensor | Int8Keys, value: Tensor, out: Tensor, scale: float) -> None:
     """All are [batch, heads, tokens, head size], and aligned for TMA, which pads a head to 64 or 128 with zeros."""
     batch, heads, queries, head_size = query.shape
+    keys, key_scale, query_gain = key if isinstance(key, Int8Keys) else (key, None, None)
     width = 64 if head_size <= 64 else 128
     units = batch * heads * cdiv(queries, BLOCK.value)
     run = cdiv(units, gpu_of(query.device).sms)
     launch(
         flash_attention,
         (cdiv(units, run),),
-        operands=Operands(*(descriptor(x, [BLOCK.value, width]) for x in (query, key, value))),
+        operands=Operands(*(descriptor(x, [BLOCK.value, width]) for x in (query, keys, value))),
         out=descriptor(out.view(query.dtype), [BLOCK.value, width]),  # it leaves through the queries' buffers
         sizes=Sizes(heads, queries, value.shape[2], units, run),
         scale=scale * math.log2(math.e),
         key_scale=key_scale,
+        query_gain=query_gain,
         HALF=out.dtype != query.dtype,
         CONSUMERS=4 if width == 64 else 3,
     )
@@ -116,6 +116,7 @@ class Scales(NamedTuple):
 
     rows: Value  # for powers of two; a scalar, or a column
     blocks: Value  # points to those of a head's blocks of int8 keys
+    gain: Value  # and to what those keys' queries are multiplied by
 
 
 class Round(NamedTuple):
@@ -177,12 +178,15 @@ def _queries(shared: Shared, own: Value, scales: Scales, now: Round, sizes: Size
     """Those in a buffer as the tensor cores take them, and the scales for them and their head."""
     q = matrix(shared.query, own)
     if shared.key.dtype == gl.int8:
-        rounded, step = rounded_rows(q.load(sums_layout(q.shape[1], gl.bfloat16)))
+        LAYOUT: gl.constexpr = sums_layout(q.shape[1], gl.bfloat16)
+        head = now.sample * sizes.heads + now.head
+        gain = gl.load(scales.gain + head * q.shape[1] + gl.arange(0, q.shape[1], gl.SliceLayout(0, LAYOUT)))
+        rounded, step = rounded_rows(q.load(LAYOUT) * gain[None, :])
         factor = matrix(shared.factors, own % shared.factors.shape[0])
         factor.store(rounded)
         fence_async_shared()
-        first_block = (now.sample * sizes.heads + now.head) * gl.cdiv(sizes.keys, BLOCK)
-        result = factor, Scales(scales.rows * gl.convert_layout(step, SCORES), scales.blocks + first_block)
+        blocks = scales.blocks + head * gl.cdiv(sizes.keys, BLOCK)
+        result = factor, Scales(scales.rows * gl.convert_layout(step, SCORES), blocks, scales.gain)
     else:
         result = q, scales
     return result
@@ -386,12 +390,13 @@ def flash_attention(
     sizes: Sizes,
     scale: Value,
     key_scale: Value,
+    query_gain: Value,
     HALF: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
     """`scale` is for powers of two. With HALF, what is written to `out` is float16."""
     queries = buffers(operands.query, 2 * CONSUMERS)
-    scales = Scales(scale, 0 if key_scale is None else key_scale)
+    scales = Scales(scale, 0, 0) if key_scale is None else Scales(scale, key_scale, query_gain)
     shared = Shared(
         queries,
         new_ring(2, CONSUMERS),

@@ -190,7 +190,6 @@ def rounded_for(out: Value, x: Value, CLAMP: tl.constexpr = True) -> Value:
 
 @jit
 def rounded_rows(x: Value) -> Value:
-    """Each row in int8, to its own range, and the rows' scales as a column."""
-    y = x.to(tl.float32)
-    step = larger(peak_of(tl.abs(y), 1) / 127, KERNEL_MIN_SCALE)[:, None]
-    return nearest_integer(y * (1 / step)).to(tl.int8), step
+    """Each row of float32 in int8, to its own range, and the rows' scales as a column."""
+    step = larger(peak_of(tl.abs(x), 1) / 127, KERNEL_MIN_SCALE)[:, None]
+    return nearest_integer(x * (1 / step)).to(tl.int8), step

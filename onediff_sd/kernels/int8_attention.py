@@ -23,18 +23,25 @@ from onediff_sd.kernels.jit.op import op
 HEAD_SIZE = 128  # with narrower heads the time goes to the exponentials, and int8 gains nothing
 # Ampere, Ada and GeForce Blackwell. On the others, SDPA uses instructions that the plain kernel cannot keep up with.
 PLAIN_CAPABILITIES = (80, 86, 87, 89, 120, 121)
+FEW_KEYS = attention.MAX_KEYS  # up to here, 16 bits are faster
 BLOCK_QUERIES = 128
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     """All are [batch, heads, tokens, HEAD_SIZE]."""
-    if not key.numel():
+    if not _is_rounded(query, key, value):
         return attention.reference(query, key, value, scale)
-    step = (query.float().abs().amax(3, keepdim=True) / 127).clamp_min(MIN_SCALE)
-    keys, key_scale = quantize_keys.reference(key)
-    keys = keys * key_scale.repeat_interleave(quantize_keys.BLOCK_KEYS, 2)[..., None]
-    queries = rounded(query / step, torch.int8) * step
+    int8 = quantize_keys.reference(key, query)
+    keys = int8.values * int8.scale.repeat_interleave(quantize_keys.BLOCK_KEYS, 2)[..., None]
+    gained = query * int8.query_gain
+    step = (gained.abs().amax(3, keepdim=True) / 127).clamp_min(MIN_SCALE)
+    queries = rounded(gained / step, torch.int8) * step
     return attention.reference(queries, keys[:, :, : key.shape[2]], value.float(), scale).to(value.dtype)
+
+
+def _is_rounded(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    alike = key.shape == value.shape and key.shape[:2] == query.shape[:2]
+    return alike and query.numel() > 0 and key.shape[2] > FEW_KEYS
 
 
 def suits(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -49,21 +56,24 @@ def suits(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
 @op(reference)
 def int8_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     batch, heads, queries, head_size = query.shape
-    if not (key.numel() and key.shape == value.shape == (batch, heads, key.shape[2], head_size)):
-        return reference(query, key, value, scale)
-    keys, key_scale = quantize_keys.quantize_keys(key)
+    if not _is_rounded(query, key, value):
+        return attention.attention(query, key, value, scale)
+    query = packed(query)
+    value = packed(value)
+    keys = quantize_keys.quantize_keys(key, query)
     if value.dtype == torch.bfloat16 and has_gluon(gpu_of(value.device)):
-        return attention.by_flash(packed(query), keys, packed(value), scale, value.dtype, key_scale)
+        return attention.by_flash(query, keys, value, scale, value.dtype)
     out = empty((batch, queries, heads, head_size), value.dtype, value.device).transpose(1, 2)
     launch(
         attention_int8,
         (cdiv(queries, BLOCK_QUERIES), heads, batch),
         warps=8,
         stages=3,
-        query=Heads.of(packed(query)),
-        keys=keys,
-        key_scale=key_scale,
-        value=Heads.of(packed(value)),
+        query=Heads.of(query),
+        keys=keys.values,
+        key_scale=keys.scale,
+        query_gain=keys.query_gain,
+        value=Heads.of(value),
         out=Heads.of(out),
         scale=(head_size**-0.5 if scale is None else scale) * math.log2(math.e),
         D=head_size,
@@ -102,6 +112,7 @@ def attention_int8(
     query: Heads,
     keys: Value,
     key_scale: Value,
+    query_gain: Value,
     value: Heads,
     out: Heads,
     scale: Value,
@@ -113,10 +124,12 @@ def attention_int8(
     head = tl.program_id(1)
     sample = tl.program_id(2).to(tl.int64)
     queries = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    q, step = rounded_rows(load_head(query, sample, head, queries, D, D))
+    own_head = sample * tl.num_programs(1) + head
+    gain = tl.load(query_gain + own_head * D + tl.arange(0, D))
+    q, step = rounded_rows(load_head(query, sample, head, queries, D, D) * gain[None, :])
     row_scale = step * scale
     last = tl.cdiv(value.tokens, BLOCK_N) - 1
-    first_block = (sample * tl.num_programs(1) + head) * (last + 1)
+    first_block = own_head * (last + 1)
     keys += first_block * BLOCK_N * D
     key_scale += first_block
 

@@ -14,6 +14,7 @@ from tests.models import relative_error
 def dtype(request, monkeypatch):
     """Each kernel, with no reference behind it. The interpreter cannot compute in bfloat16."""
     monkeypatch.setattr(module, "reference", None)
+    monkeypatch.setattr(module, "FEW_KEYS", 0)
     monkeypatch.setattr(module, "has_gluon", lambda gpu: request.param == "flash")
     return torch.bfloat16 if DEVICE == "cuda" else torch.float16
 
@@ -24,23 +25,19 @@ def tokens(batch, count, heads, dtype):
     return (randn(batch, count, heads, 128) * sizes).to(dtype).transpose(1, 2)
 
 
-def on_its_grid(q):
-    """Queries that int8 holds exactly, so that none sits on a rounding edge."""
-    step = torch.exp2((q.abs().amax(3, keepdim=True).float() / 127).log2().ceil())
-    steps = (q / step).round()
-    steps[..., -1] = 127
-    return (steps * step).to(q.dtype)
-
-
 def assert_is_attention(q, k, v, scale=None):
-    """Each query's result is within two of bfloat16's roundings, given the same 8-bit operands."""
-    q = on_its_grid(q)
+    """Each query's result is within two of bfloat16's roundings, unless one of its values sat on an edge of int8's."""
     actual = int8_attention(q, k, v, scale)
-    keys, key_scale = quantize_keys(k)
+    keys, key_scale, gain = quantize_keys(k, q)
     keys = keys.double() * key_scale.repeat_interleave(64, 2)[..., None]
-    expected = attention.reference(q.double(), keys[:, :, : k.shape[2]], v.double(), scale)
+    gained = q.double() * gain
+    step = gained.abs().amax(3, keepdim=True) / 127
+    steps = gained / step
+    on_an_edge = ((steps - steps.floor() - 0.5).abs() < 5e-5).any(3)
+    expected = attention.reference(steps.round() * step, keys[:, :, : k.shape[2]], v.double(), scale)
     assert actual.dtype == v.dtype
-    assert ((actual - expected).norm(dim=-1) <= 2**-7 * expected.norm(dim=-1)).all()
+    assert on_an_edge.float().mean() < 0.1
+    assert (((actual - expected).norm(dim=-1) <= 2**-7 * expected.norm(dim=-1)) | on_an_edge).all()
 
 
 @pytest.mark.parametrize(
@@ -80,12 +77,25 @@ def test_it_is_within_2_percent_of_float_attention_whatever_the_keys_share(dtype
     assert relative_error(actual, reference(q, k, v)) < 0.005
 
 
-def test_a_nan_reaches_what_it_would_in_floats(dtype):
+@pytest.mark.parametrize("outlier", [1 / 256, 256])
+def test_outlier_channels_on_one_side_do_not_drown_the_others(dtype, outlier):
+    q, k, v = randn(3, 1, 2, 130, 128, dtype=dtype)
+    q[..., :2] *= outlier
+    k[..., :2] /= outlier
+    assert relative_error(int8_attention(q, k, v), attention.reference(q.float(), k.float(), v.float())) < 0.03
+
+
+def test_few_keys_stay_at_16_bits():
+    q, k, v = (tokens(1, count, 2, torch.float16) for count in (70, 256, 256))
+    assert torch.equal(int8_attention(q, k, v), attention.attention(q, k, v))
+
+
+def test_a_nan_is_not_rounded_away(dtype):
     q, k, v = (tokens(1, 70, 2, dtype) for _ in range(3))
-    q[0, 0, 4, 5] = k[0, 1, 10, 5] = torch.nan
+    q[0, 0, 3, 5] = k[0, 1, 10, 5] = torch.nan
     spoiled = int8_attention(q, k, v).isnan()
     assert spoiled[0, 1].all()
-    assert spoiled[0, 0].any(1).nonzero().tolist() == [[4]]
+    assert spoiled[0, 0].any(1).nonzero().tolist() == [[3]]
 
 
 @pytest.mark.gpu

@@ -26,6 +26,7 @@ ON_THE_WAY = (
     aten.detach.default,
     aten.slice.Tensor,
     aten.split.Tensor,
+    aten.chunk.default,
     operator.getitem,
 )
 

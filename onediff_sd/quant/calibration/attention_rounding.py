@@ -15,7 +15,7 @@ from onediff_sd.compiler.weights import int8_of
 from onediff_sd.ir.graph import by_name
 from onediff_sd.kernels.int8_attention import HEAD_SIZE, int8_attention
 from onediff_sd.quant.dataflow import tensors_in
-from onediff_sd.quant.selection import Layer, layers_of
+from onediff_sd.quant.selection import layers_of
 from onediff_sd.utils.types import Args, Kwargs
 
 # Takes the layers that an attention's queries and keys come from, its float result, and what computes its 8-bit one.
@@ -34,7 +34,8 @@ def choosing_attention(module: nn.Module, choose: Choice) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if any(weight.dtype == torch.bfloat16 for weight in module.parameters()):
             mode = _Attentions(choose)
-            for name, layer in layers_of(module).items():
+            for name in layers_of(module):
+                layer = module.get_submodule(name)  # with its adapters
                 stack.enter_context(layer.register_forward_hook(functools.partial(mode.note_layer, name)))
             during_a_call = stack.enter_context(contextlib.ExitStack())
             stack.enter_context(module.register_forward_pre_hook(functools.partial(_enter, during_a_call, mode)))
@@ -52,7 +53,7 @@ class _Attentions(TorchFunctionMode):
         self._choose = choose
         self._layers = WeakTensorKeyDictionary()  # for each tensor, the last ones that it passed through
 
-    def note_layer(self, name: str, layer: Layer, args: Args, output: Tensor) -> None:
+    def note_layer(self, name: str, layer: nn.Module, args: Args, output: Tensor) -> None:
         self._layers[output] = frozenset([name])
 
     def __torch_function__(

@@ -1,5 +1,6 @@
 """8-bit attention, as the compiler and the quality gate see it."""
 
+import peft
 import pytest
 import torch
 
@@ -26,6 +27,11 @@ def no_gradients():
         yield
 
 
+@pytest.fixture(autouse=True)
+def however_few_the_keys(monkeypatch):
+    monkeypatch.setattr(kernels, "FEW_KEYS", 0)
+
+
 def with_wide_heads(name, device, dtype=torch.bfloat16, depth=2):
     tiny = transformer(name, tiny=True, depth=depth)
     axes = {"axes_dims_rope": (16, 56, 56)} if "axes_dims_rope" in tiny.config else {}
@@ -39,13 +45,17 @@ def with_wide_heads(name, device, dtype=torch.bfloat16, depth=2):
         ("flux", torch.bfloat16, [], 2),
         ("flux", torch.bfloat16, TEXT_QKV, 1),
         ("flux", torch.bfloat16, [*TEXT_QKV, f"{SINGLE}.to_k"], 0),
+        ("fused flux", torch.bfloat16, [], 2),
         ("flux", torch.float16, [], 0),
         ("qwen-image-edit", torch.bfloat16, [], 2),
         ("wan", torch.bfloat16, [], 2),  # and two cross-attentions, whose keys come from 16-bit layers
     ],
 )
 def test_the_gate_rounds_the_attentions_that_the_graph_does(monkeypatch, device, name, dtype, returned, count):
+    fused, _, name = name.rpartition(" ")
     model = with_wide_heads(name, device, dtype)
+    if fused:
+        model.fuse_qkv_projections()
     arguments = step_arguments(name, model, SIZE)
     rounded = quantized_copy(model, measure(model, lambda: model(**arguments)).without(returned))
     calls = []
@@ -61,16 +71,20 @@ def test_the_gate_rounds_the_attentions_that_the_graph_does(monkeypatch, device,
     assert ops_of(compiled).count("int8_attention") == (count if kernels.suits(device, torch.bfloat16, 128) else 0)
 
 
-@pytest.mark.parametrize("outlier", [1, 256])
-def test_the_gate_returns_an_attention_that_int8_would_spoil(device, outlier):
-    """The scores stay as they were, but two channels drown the queries' others. No layer's own error tells of it."""
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_the_gate_returns_an_attention_that_int8_would_spoil(device, spoiled, adapted):
+    """Two channels of its queries drown the others, by more than the keys can share. No layer's error tells of it."""
     pipe = transformer_pipelines.flux()
     pipe.transformer = with_wide_heads("flux", "cpu", depth=4)
+    if adapted:
+        pipe.transformer.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_k"]))
     pipe.to(device, torch.bfloat16)
     attention = pipe.transformer.get_submodule(SINGLE)
+    outlier = 2**20 if spoiled else 1
     attention.norm_q.weight.mul_(3)[:2] *= outlier
     attention.norm_k.weight[:2] /= outlier
     call = {"prompt": "a ring", "height": 32, "width": 32, "max_sequence_length": 12, "num_inference_steps": 2}
     verdict = QualityGate(pipe, od.calibrate(pipe, **call), [call], seed=1).judge()
     assert verdict.passed
-    assert (f"{SINGLE}.to_q" in verdict.returned) == (outlier > 1)
+    assert (f"{SINGLE}.to_q" in verdict.returned) == spoiled
