@@ -46,6 +46,7 @@ from onediff_sd.kernels.jit.hopper import (
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
 from onediff_sd.kernels.jit.launch import launch
+from onediff_sd.kernels.jit.padded_heads import MARK
 from onediff_sd.kernels.quantize_keys import BLOCK_KEYS, Int8Keys
 
 BLOCK = gl.constexpr(BLOCK_KEYS)  # queries in a unit, and keys in a step
@@ -94,6 +95,8 @@ def launch_flash(query: Tensor, key: Tensor | Int8Keys, value: Tensor, out: Tens
         key_scale=key_scale,
         query_gain=query_gain,
         HALF=out.dtype != query.dtype,
+        PADDING=f"{MARK} {head_size} of {width} $0",
+        SUM_BY_MMA=head_size != 64,  # there, the tensor cores have no time to spare
         CONSUMERS=4 if width == 64 else 3,
     )
 
@@ -107,7 +110,7 @@ class Shared(NamedTuple):
     value: Value
     ring: Ring
     factors: Value  # what the keys are multiplied by: the queries' buffers, or one in int8 for each consumer
-    ones: Value
+    ones: Value  # a tuple, which is empty if the threads add up the weights
     overflows: Value  # for each consumer, a mask of the units' `_bit`
 
 
@@ -226,8 +229,24 @@ def _ones() -> Value:
 
 @gluon.jit
 def _start_weighing(p: Value, values: Value, acc: Value, sums: Value, shared: Shared) -> Value:
-    next_acc = warpgroup_mma(p, values, acc, is_async=True)
-    return next_acc, warpgroup_mma(as_operand(p, NARROWEST), shared.ones.permute((1, 0)), sums, is_async=True)
+    """The products for `_weighed`."""
+    products: Value = (warpgroup_mma(p, values, acc, is_async=True),)
+    if len(shared.ones):
+        products += (warpgroup_mma(as_operand(p, NARROWEST), shared.ones[0].permute((1, 0)), sums, is_async=True),)
+    return products
+
+
+@gluon.jit
+def _weighed(products: Value, p: Value, sums: Value) -> Value:
+    """Waits for all products. Returns the weighted values and the sums."""
+    done = warpgroup_mma_wait(0, deps=products + (p,))  # noqa: RUF005
+    return done[0], done[1] if len(products) > 1 else sums
+
+
+@gluon.jit
+def _threads_sums(weights: Value) -> Value:
+    """A row lies in four threads. Each sums its own part, which takes no shuffle."""
+    return gl.sum(gl.sum(weights.reshape(BLOCK, BLOCK // 8, 4, 2), 1), 2)
 
 
 @gluon.jit
@@ -247,7 +266,9 @@ def _attend(
     scores = _masked_scores(q, ragged, sizes.keys - (blocks - 1) * BLOCK, scale)
     shift = (gl.max(scores, 1) + HEADROOM)[:, None]
     weights = gl.exp2(scores - shift)
-    sums = gl.zeros([BLOCK, NARROWEST], gl.float32, sums_layout(NARROWEST, gl.bfloat16))
+    BY_MMA: gl.constexpr = len(shared.ones) > 0
+    SUMS: gl.constexpr = sums_layout(NARROWEST, gl.bfloat16)
+    sums = gl.zeros([BLOCK, NARROWEST], gl.float32, SUMS) if BY_MMA else _threads_sums(weights)
     acc = gl.zeros([BLOCK, WIDTH], gl.float32, sums_layout(WIDTH, gl.bfloat16))
     following = gl.where(consumers > WHO + 1, WHO + 1, 0)
     for step in range(first + 1, first + blocks):
@@ -258,24 +279,26 @@ def _attend(
         _turn("sync", WHO, consumers)
         if WIDTH > 64:  # the second product is long enough to be worth running beside the exponentials
             next_scores = _start_scores(q, keys)
-            next_acc, next_sums = _start_weighing(p, values, acc, sums, shared)
+            products = _start_weighing(p, values, acc, sums, shared)
             _turn("arrive", following, consumers)
-            weights = gl.exp2(_floats(warpgroup_mma_wait(2, deps=[next_scores])) * scale - shift)
-            acc, sums, p = warpgroup_mma_wait(0, deps=[next_acc, next_sums, p])
+            weights = gl.exp2(_floats(warpgroup_mma_wait(len(products), deps=[next_scores])) * scale - shift)
+            acc, sums = _weighed(products, p, sums)
             release(shared.ring, step - 1)
         else:
-            next_acc, next_sums = _start_weighing(p, values, acc, sums, shared)
+            products = _start_weighing(p, values, acc, sums, shared)
             next_scores = _start_scores(q, keys)
             _turn("arrive", following, consumers)
-            unscaled, acc, sums, p = warpgroup_mma_wait(0, deps=[next_scores, next_acc, next_sums, p])
+            unscaled = warpgroup_mma_wait(0, deps=[next_scores])
+            acc, sums = _weighed(products, p, sums)
             release(shared.ring, step - 1)
             weights = gl.exp2(unscaled * scale - shift)
+        if not BY_MMA:
+            sums += _threads_sums(weights)
     p = as_operand(weights.to(gl.bfloat16), WIDTH)
     last_values = matrix(shared.value, stage_of(shared.ring, first + blocks - 1))
-    last_acc, last_sums = _start_weighing(p, last_values, acc, sums, shared)
-    acc, sums, p = warpgroup_mma_wait(0, deps=[last_acc, last_sums, p])
+    acc, sums = _weighed(_start_weighing(p, last_values, acc, sums, shared), p, sums)
     release(shared.ring, first + blocks - 1)
-    total = gl.max(sums, 1)  # all columns are equal
+    total = gl.max(sums, 1) if BY_MMA else gl.sum(sums, 1)  # the former has equal columns
     return acc * _by_row(1 / total, acc), total
 
 
@@ -392,9 +415,12 @@ def flash_attention(
     key_scale: Value,
     query_gain: Value,
     HALF: gl.constexpr,
+    PADDING: gl.constexpr,
+    SUM_BY_MMA: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
     """`scale` is for powers of two. With HALF, what is written to `out` is float16."""
+    gl.inline_asm_elementwise(PADDING, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
     queries = buffers(operands.query, 2 * CONSUMERS)
     scales = Scales(scale, 0, 0) if key_scale is None else Scales(scale, key_scale, query_gain)
     shared = Shared(
@@ -404,7 +430,7 @@ def flash_attention(
         buffers(operands.value, STAGES),
         new_ring(STAGES, CONSUMERS),
         queries if key_scale is None else buffers(operands.key, CONSUMERS),
-        _ones(),
+        (_ones(),) if SUM_BY_MMA else (),
         gl.allocate_shared_memory(gl.int32, [CONSUMERS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     REGISTERS: gl.constexpr = 112 if CONSUMERS == 4 else 160

@@ -19,6 +19,7 @@ from triton.runtime.cache import CacheManager, get_cache_manager
 
 from onediff_sd.kernels.jit.driver import Binary
 from onediff_sd.kernels.jit.main_loop import drop_barriers, overlap_steps
+from onediff_sd.kernels.jit.padded_heads import skip_padding
 from onediff_sd.kernels.jit.prologue import WAIT, with_prologue
 from onediff_sd.kernels.jit.variant import Kernel, Variant, groups_of, parameters_of, toolchain
 from onediff_sd.kernels.jit.wide_products import join_products
@@ -86,7 +87,7 @@ def lower(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Iterator[Lo
         if name == "ptx":
             code = DEBUG_INFO.sub("", code)
             if rewrite:
-                code = join_products(code) if is_gluon else drop_barriers(code)
+                code = skip_padding(join_products(code)) if is_gluon else drop_barriers(code)
             if variant.capability == 90:
                 code = with_prologue(code)
         lowered.outputs[name] = code
