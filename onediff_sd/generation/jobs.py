@@ -13,6 +13,7 @@ from onediff_sd.generation import start_images
 from onediff_sd.generation.request import LONGEST_SIDE, Request
 from onediff_sd.generation.sampling import native_size
 from onediff_sd.generation.start_images import Size
+from onediff_sd.utils.signatures import parameters_of
 
 # By family, the pipelines of text-to-image, img2img and inpainting, and then of the same with ControlNets.
 KINDS = ("", "Img2Img", "Inpaint", "ControlNet", "ControlNetImg2Img", "ControlNetInpaint")
@@ -136,7 +137,7 @@ def _family(pipe: DiffusionPipeline) -> dict[str, str]:
 
 
 def _parameters(kind: type[DiffusionPipeline]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(kind.__call__).parameters
+    return parameters_of(kind.__call__)
 
 
 def _guidance_parameter(parameters: Mapping[str, inspect.Parameter]) -> str:

@@ -8,6 +8,7 @@ import json
 from typing import TYPE_CHECKING
 
 from onediff_sd.errors import OneDiffError
+from onediff_sd.utils.signatures import parameters_of
 from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ def _spacing(kind: type[SchedulerMixin], steps: int, asked: str | None) -> dict[
         raise OneDiffError(f"There is no timestep spacing {asked!r}. Choose one of {', '.join(SPACINGS)}.")
     if kind.__name__ in ALWAYS_TRAILING and asked in (None, "trailing"):
         return {}
-    if kind.__name__ in ALWAYS_TRAILING or "timestep_spacing" not in kind._get_init_keys(kind):
+    if kind.__name__ in ALWAYS_TRAILING or "timestep_spacing" not in parameters_of(kind.__init__):
         if asked is not None:
             raise OneDiffError(f"{kind.__name__} spaces its timesteps in its own way. Leave out timestep_spacing.")
         return {}

@@ -19,6 +19,7 @@ from onediff_sd.pipeline.host_scheduler import scheduler_members
 from onediff_sd.pipeline.overriding import inherited, override
 from onediff_sd.pipeline.paired_prompts import encodes_twice, paired
 from onediff_sd.pipeline.pixels import image_processor_members, input_device
+from onediff_sd.pipeline.quick_properties import first_parameter
 from onediff_sd.pipeline.transfers import upload
 from onediff_sd.pipeline.vae_upcasting import vae_members
 
@@ -128,7 +129,7 @@ def _known_device_or(search: Callable[[nn.Module], torch.device]) -> Callable[[n
 
     def execution_device(module: nn.Module) -> torch.device:
         device = input_device.get()
-        weight = next(module.parameters(), None)
+        weight = first_parameter(module)
         return device if device and weight is not None and weight.device == device else search(module)
 
     return execution_device
@@ -149,7 +150,7 @@ def _uploaded(method: Callable[..., object]) -> Callable[..., object]:
 def _common_gpu(pipe: DiffusionPipeline) -> torch.device | None:
     """The GPU that holds all the parts, if one does. Then nothing is offloaded."""
     parts = (member for member in vars(pipe).values() if isinstance(member, nn.Module))
-    weights = (next(part.parameters(), None) for part in parts)
+    weights = map(first_parameter, parts)
     devices = {weight.device for weight in weights if weight is not None}
     if len(devices) == 1 and next(iter(devices)).type == "cuda":
         return devices.pop()

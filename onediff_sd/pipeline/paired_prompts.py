@@ -41,10 +41,10 @@ def paired(kind: type[DiffusionPipeline], encode_prompt: Encode) -> Encode:
 
     @functools.wraps(stock)
     def encode(pipe: DiffusionPipeline, *args: object, **kwargs: object) -> object:
-        applies = kind.encode_prompt is stock and _keeps_rows_apart(pipe.text_encoder)  # either may be patched
-        arguments = signature.bind(pipe, *args, **kwargs).arguments if applies else {}
+        is_stock = kind.encode_prompt is stock  # it may have been patched
+        arguments = signature.bind(pipe, *args, **kwargs).arguments if is_stock else {}
         texts = _texts(arguments)
-        ids = _token_ids(pipe, texts) if texts else None
+        ids = _token_ids(pipe, texts) if texts and _keeps_rows_apart(pipe.text_encoder) else None
         if ids is None:
             return encode_prompt(pipe, *args, **kwargs)
         both = pipe.text_encoder(upload(ids, torch.device(arguments["device"])), attention_mask=None)[0]

@@ -32,6 +32,17 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     return modules
 
 
+def first_parameter(module: nn.Module) -> Tensor | None:
+    """Several times quicker than the first of `Module.parameters`."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            return parameter
+    for child in module._modules.values():
+        if child is not None and (first := first_parameter(child)) is not None:
+            return first
+    return None
+
+
 def _is_diffusers_own(kind: type, name: str) -> bool:
     getter = getattr(getattr(kind, name, None), "fget", None)
     return getattr(getter, "__module__", None) == "diffusers.models.modeling_utils"
@@ -41,5 +52,5 @@ def _typical_weight(model: nn.Module) -> Tensor | None:
     """The one that diffusers would go by. None where it might go by something else."""
     if model._keep_in_fp32_modules or any("_diffusers_hook" in vars(module) for module in all_modules(model)):
         return None
-    first = next(model.parameters(), None)
+    first = first_parameter(model)
     return first if first is not None and first.is_floating_point() else None

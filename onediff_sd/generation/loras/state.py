@@ -65,6 +65,9 @@ class State:
         module.register_load_state_dict_post_hook(state)
         return state
 
+    def is_bare(self) -> bool:
+        return not (self.weights.changes() or self.embeddings or self.fused)
+
     def __call__(self, module: nn.Module, incompatible_keys: object) -> None:
         """A checkpoint has been loaded, so the originals that it replaced can go."""
         self.review(module)

@@ -52,6 +52,9 @@ def set_loras(pipe: DiffusionPipeline, loras: Iterable[tuple[Lora, float]]) -> N
     weighted = _checked(loras)
     components = components_of(pipe)
     modules = {name: module for name, module in components.items() if module is not None}
+    with _lock:
+        if not weighted and all(State.of(module).is_bare() for module in modules.values()):
+            return  # as for most of a server's requests
     denoiser = modules[denoiser_name(pipe)]
     device = _working_device(pipe, denoiser)
     with _lock, ordinary_tensors(), torch.autocast(device.type, enabled=False):
