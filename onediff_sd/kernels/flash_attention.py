@@ -96,7 +96,7 @@ def launch_flash(query: Tensor, key: Tensor | Int8Keys, value: Tensor, out: Tens
         query_gain=query_gain,
         HALF=out.dtype != query.dtype,
         PADDING=f"{MARK} {head_size} of {width} $0",
-        SUM_BY_MMA=head_size != 64,  # there, the tensor cores have no time to spare
+        SUM_BY_MMA=head_size == 128,  # with narrower heads, threads are quicker
         CONSUMERS=4 if width == 64 else 3,
     )
 
