@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from onediff_sd.backends.interface import Backend
 from onediff_sd.compiler.capture.capturing import Capture
 from onediff_sd.compiler.passes import fuse, step_cache
-from onediff_sd.compiler.passes.hoist import hoist, prelude_weights
+from onediff_sd.compiler.passes.hoist import hoist
 from onediff_sd.compiler.passes.inline_sizes import inline_sizes
 from onediff_sd.compiler.passes.name_layers import name_layers
 from onediff_sd.compiler.passes.rejoin import rejoin
@@ -65,7 +65,6 @@ class Program:
         if backend.fuses and device.type == "cuda":
             self.prelude_inputs = hoist(self.graph, steady)
             name_layers(self.graph)
-        self.prelude_weights = prelude_weights(self.graph) if self.prelude_inputs else frozenset()
         if backend.symbolic:
             inline_sizes(self.graph)
 

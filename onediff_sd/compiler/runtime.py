@@ -1,6 +1,7 @@
 """The path of a call through one graph: check the guards, capture, fuse, bind, run."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -27,8 +28,8 @@ from onediff_sd.compiler.hooks import has_global_hooks
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
-from onediff_sd.compiler.steady import in_one_image, is_vouched_for, token_for
-from onediff_sd.compiler.step_caching import Feature, Origin, Step, step_for
+from onediff_sd.compiler.steady import in_one_image, token_for
+from onediff_sd.compiler.step_caching import Feature, Step, step_for
 from onediff_sd.compiler.weights import acts_on_its_own, changing_parts, int8_of
 from onediff_sd.errors import log
 from onediff_sd.utils.types import Args, Kwargs
@@ -73,16 +74,16 @@ class View:
         self.obstacle = self.state.obstacle or _obstacle_in_weights(self.state, devices, compiler.backend)
         self.objects = ObjectSnapshot(self.state)
         self.candidates = Candidates(compiler.captures, self.state)
-        self.token = object()  # stands for this view, and holds none of its memory
-        self._versioned: dict[frozenset[str] | None, list[Tensor]] = {}
+        self._token = object()  # stands for this view, and holds none of its memory
 
-    def writes(self, names: frozenset[str] | None = None) -> int:
-        """Counts those to these weights, or to all. A view outlasts a write to what the kernels read in place."""
-        if names not in self._versioned:
-            chosen = (tensor for name, tensor in self.state.tensors.items() if names is None or name in names)
-            parts = chain.from_iterable(map(changing_parts, chosen))
-            self._versioned[names] = [part for part in parts if not part.is_inference()]
-        return sum(map(attrgetter("_version"), self._versioned[names]))
+    def revision(self) -> tuple[object, int]:
+        """A view outlasts a write to weights that the kernels read in place. This does not."""
+        return self._token, sum(map(attrgetter("_version"), self._versioned))
+
+    @functools.cached_property
+    def _versioned(self) -> list[Tensor]:
+        weights = chain.from_iterable(map(changing_parts, self.state.tensors.values()))
+        return [weight for weight in weights if not weight.is_inference()]
 
 
 class Runtime:
@@ -132,8 +133,8 @@ class Runtime:
             raise Uncompiled
         if has_global_hooks():
             raise Uncompiled("a global forward hook is registered")
-        if quick := self._cached_step(args, kwargs) or self._guess(args, kwargs):
-            return quick[0]
+        if guess := self._guess(args, kwargs):
+            return guess[0]
         view = self.view()
         if view.obstacle:
             raise Obstacle(view.obstacle.reason, view.obstacle.place)
@@ -168,19 +169,6 @@ class Runtime:
         graph = view.candidates.find(Call(self.module, args, kwargs, self.compiler.hints, view.device))
         return graph is not None and not isinstance(graph, Refusal)
 
-    def _cached_step(self, args: Args, kwargs: Kwargs) -> tuple[object] | None:
-        """Checking the module takes longer than such a step. Where no user's code runs, the next full step does it."""
-        view = self.last_view
-        step = step_for(self.module)
-        if not (view and step and step.forecast and is_vouched_for(self.module)):
-            return None
-        call = self._call(view, args, kwargs)
-        graph = view.candidates.find(call, trust_code=True)
-        if graph is None or step.forecast.origin.setting != _setting(view, graph, call):
-            return None
-        cut = Cut(takes_feature=True)
-        return (self._step(view, graph, call, cut),) if self._bound_program(graph, cut, call) else None
-
     def _guess(self, args: Args, kwargs: Kwargs) -> tuple[object] | None:
         """Starts the GPU on the last view's graph, and checks the module meanwhile. A stale result is dropped."""
         view = self.last_view
@@ -196,15 +184,11 @@ class Runtime:
         if graph is None:
             return None
         cut = _cut(view, graph, call, step_for(self.module))
-        program = self._bound_program(graph, cut, call)
-        if program is None or program.executable.random:
+        program = self.programs.made.get((graph, cut, call.device))
+        if not (program and self.bindings.has(program, call.adapter_scale)) or program.executable.random:
             return None
         result = self._step(view, graph, call, cut)
         return (result,) if view.objects.holds() and not view.candidates.code_change(graph, call) else None
-
-    def _bound_program(self, graph: Capture, cut: Cut, call: Call) -> Program | None:
-        program = self.programs.made.get((graph, cut, call.device))
-        return program if program and self.bindings.has(program, call.adapter_scale) else None
 
     def _call(self, view: View, args: Args, kwargs: Kwargs) -> Call:
         call = Call(self.module, args, kwargs, self.compiler.hints, view.device)
@@ -269,8 +253,7 @@ class Runtime:
             token = None
             if program.prelude_inputs and in_one_image():
                 read = [tensors[path] for path in program.prelude_inputs]
-                revision = (view.token, view.writes(program.prelude_weights), self.compiler.rebinds)
-                token = token_for(self, self.module, read, revision)
+                token = token_for(self, self.module, read, (view.revision(), self.compiler.rebinds))
             as_they_lie = in_one_image() and self.compiler.hints.returns_any_layout(self.module)
             layout = torch.preserve_format if as_they_lie else torch.contiguous_format
             weights = self.bindings.weights(program)
@@ -328,12 +311,8 @@ def _cut(view: View, graph: Capture, call: Call, step: Step | None) -> Cut:
     return Cut(returns_feature=not fits, takes_feature=fits)
 
 
-def _origin(view: View, graph: Capture, call: Call) -> Origin:
-    return Origin(_setting(view, graph, call), view.writes())
-
-
-def _setting(view: View, graph: Capture, call: Call) -> tuple[object, ...]:
-    return view.token, call.adapter_scale, graph, call.device, *map(tuple, _shapes(call.numbers))
+def _origin(view: View, graph: Capture, call: Call) -> tuple[object, ...]:
+    return view.revision(), call.adapter_scale, graph, call.device, *map(tuple, _shapes(call.numbers))
 
 
 def _shapes(numbers: Numbers) -> list[list[int]]:

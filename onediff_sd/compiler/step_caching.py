@@ -9,18 +9,11 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 
-class Origin(NamedTuple):
-    """What a feature fits."""
-
-    setting: Hashable  # the module's state, the graph and the shapes
-    writes: int  # to the module's weights, until then
-
-
 class Feature(NamedTuple):
     """What a denoiser's deep part gave. A forecast of it is `feature._replace(values=...)`."""
 
     values: Tensor  # the caller's own; its layout is the compiler's affair
-    origin: Origin
+    origin: Hashable  # the weights, the graph and the shapes that it fits
 
 
 @dataclass

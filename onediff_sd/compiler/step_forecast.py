@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from onediff_sd.compiler.step_caching import Feature, Origin, Step, caching
+from onediff_sd.compiler.step_caching import Feature, Step, caching
 from onediff_sd.compiler.step_correction import Call, shortfall
 from onediff_sd.compiler.step_schedule import Levels, full_step_count, full_steps
 
@@ -43,7 +43,7 @@ class State(NamedTuple):
 
 
 class History(NamedTuple):
-    origin: Origin  # of its features
+    origin: Hashable  # of its features
     last: State
     moves: list[State]  # the oldest first
     calls: list[Call]  # the last full step's, then those of the cached steps since

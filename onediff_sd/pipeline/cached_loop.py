@@ -163,8 +163,6 @@ class CachedLoop:
 
 def _latents(args: Args, kwargs: Kwargs) -> Tensor:
     """Every denoiser takes them first, under one name or another."""
-    if args and isinstance(args[0], Tensor):
-        return args[0]
     given = [*args[:1], kwargs.get("sample"), kwargs.get("hidden_states"), kwargs]
     return next(leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor))
 

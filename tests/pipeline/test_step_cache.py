@@ -191,30 +191,6 @@ def test_a_change_in_a_callback_takes_effect_in_the_next_step(change):
     assert skipped == SCHEDULE[:LATE] + [False] * (STEPS - LATE)
 
 
-@pytest.mark.parametrize("replaced", [False, True])
-def test_a_change_from_elsewhere_takes_effect_in_the_next_full_step(monkeypatch, replaced):
-    def latents(when):
-        pipe = od.compile_pipe(models.sd_pipeline(), ignores=ONLY_DENOISERS)
-        od.enable_step_cache(pipe)
-        generate(pipe)
-        layer = pipe.unet.mid_block.resnets[0].conv1
-        scale = pipe.scheduler.scale_model_input
-        steps = itertools.count()
-
-        def changing(*args):
-            if next(steps) == when:
-                layer.weight.data = -layer.weight.data if replaced else layer.weight.neg_()
-            return scale(*args)
-
-        monkeypatch.setattr(pipe.scheduler, "scale_model_input", changing)
-        return generate(pipe)
-
-    lone = max(index for index in range(STEPS - 1) if SCHEDULE[index] and not SCHEDULE[index + 1])
-    changed = latents(lone)
-    assert torch.equal(changed, latents(lone + 1))
-    assert not torch.equal(changed, latents(None))
-
-
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_prompt_is_followed_by_its_values(pipe, in_place):
     def callback(pipe, index, timestep, tensors):

@@ -3,7 +3,6 @@
 Leaves them first, as the graph's prelude, which need not run again while those inputs stay the same.
 """
 
-import itertools
 from collections.abc import Collection
 
 from torch import fx
@@ -39,9 +38,3 @@ def hoist(graph: fx.Graph, arguments: Collection[str]) -> list[str]:
         graph.call_function(end_prelude, ([node for node in prelude if not steady.issuperset(node.users)],))
     inputs = (node.meta["source"] for node in graph.find_nodes(op="placeholder") if node in steady)
     return [path for kind, path in inputs if kind == "input"]
-
-
-def prelude_weights(graph: fx.Graph) -> frozenset[str]:
-    """The names of those that it reads, after `hoist` has made one."""
-    prelude = itertools.takewhile(lambda node: node.target is not end_prelude, graph.nodes)
-    return frozenset(name for node in prelude for x in node.all_input_nodes for name in names_of(x))

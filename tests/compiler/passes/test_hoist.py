@@ -4,8 +4,9 @@ import torch
 import onediff_sd as od
 from onediff_sd.backends.cuda_graphs import end_prelude
 from onediff_sd.bench.architectures import step_arguments
-from onediff_sd.compiler.passes.hoist import hoist, prelude_weights
+from onediff_sd.compiler.passes.hoist import hoist
 from onediff_sd.compiler.steady import one_image, token_for
+from onediff_sd.ir.rewrite import names_of
 from onediff_sd.pipeline.hints import STEADY_ARGUMENTS
 from tests import models
 from tests.compiler.common import graph_of
@@ -34,7 +35,7 @@ def prelude_of(module, arguments):
     prelude = nodes[: nodes.index(end)]
     read_later = {x for node in nodes[nodes.index(end) + 1 :] for x in node.all_input_nodes}
     assert read_later & set(prelude) == set(end.args[0])
-    return set(inputs), prelude_weights(graph)
+    return set(inputs), {name for node in prelude for x in node.all_input_nodes for name in names_of(x)}
 
 
 def test_a_unets_prelude_is_what_reads_only_the_prompt():
