@@ -1,7 +1,7 @@
 """What the passes share. Our ops take their input as the one positional argument, and all else by keyword."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, cast
 
 import torch
@@ -96,6 +96,11 @@ def names_of(node: object) -> tuple[str, ...]:
     """The weights that a node stands for, if any."""
     kind, name = getattr(node, "meta", {}).get("source", (None, ""))
     return (name,) if kind == "weight" else name.names if kind == "slot" else ()
+
+
+def is_8_bit(weight: object, int8: Container[str]) -> bool:
+    """Whether a node stands for one of the weights named in `int8`."""
+    return any(name in int8 for name in names_of(weight))
 
 
 def slot(like: fx.Node, names: tuple[str, ...], shape: Sequence[Dim]) -> fx.Node:

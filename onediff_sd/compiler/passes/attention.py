@@ -11,7 +11,7 @@ from torch import fx
 
 from onediff_sd.ir.graph import by_name
 from onediff_sd.ir.patterns import matches
-from onediff_sd.ir.rewrite import aten, insert, names_of, only_user, shape_of, source
+from onediff_sd.ir.rewrite import aten, insert, is_8_bit, only_user, shape_of, source
 from onediff_sd.kernels.attention import attention
 from onediff_sd.kernels.cross_attention import cross_attention
 from onediff_sd.kernels.int8 import Int8Weight
@@ -75,4 +75,4 @@ def _cut_from(part: fx.Node | None, third: int) -> fx.Node | None:
 
 def _is_bare_at_8_bits(layer: fx.Node, int8: Mapping[str, Int8Weight]) -> bool:
     bare = layer.target is linear and layer.kwargs.keys() == {"weight", "bias"}
-    return bare and any(name in int8 for name in names_of(layer.kwargs["weight"]))
+    return bare and is_8_bit(layer.kwargs["weight"], int8)

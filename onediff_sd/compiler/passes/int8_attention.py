@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from onediff_sd.ir.rewrite import aten, insert, names_of, shape_of, source
+from onediff_sd.ir.rewrite import aten, insert, is_8_bit, shape_of, source
 from onediff_sd.kernels.attention import attention
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.kernels.int8_attention import int8_attention, suits
@@ -41,7 +41,7 @@ def quantize_attention(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
 
 def _is_projected_at_8_bits(x: Any, int8: Mapping[str, Int8Weight]) -> bool:
     if x.target is linear:
-        return any(name in int8 for name in names_of(x.kwargs["weight"]))
+        return is_8_bit(x.kwargs["weight"], int8)
     if x.target not in ON_THE_WAY:
         return False
     streams = [source(x), x.kwargs["second"]] if x.target is join_streams else [source(x)]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import fx
 
-from onediff_sd.ir.rewrite import aten, insert, names_of
+from onediff_sd.ir.rewrite import aten, insert, is_8_bit
 from onediff_sd.kernels.int8 import Int8Weight
 
 
@@ -17,7 +17,7 @@ def narrow_to_bfloat16(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
         return  # the module chooses types of its own
     for node in list(graph.nodes):
         for x in node.all_input_nodes:
-            if any(name in int8 for name in names_of(x)):
+            if is_8_bit(x, int8):
                 continue
             if x.meta.get("dtype") == torch.float32 and (x.op == "placeholder" or node.op == "output"):
                 dtype = torch.float32 if node.op == "output" else torch.bfloat16

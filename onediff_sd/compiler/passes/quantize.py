@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from onediff_sd.compiler.passes.merge_linears import read_alike
-from onediff_sd.ir.rewrite import aten, channel_halves, insert, names_of, only_user, shape_of, source
+from onediff_sd.ir.rewrite import aten, channel_halves, insert, is_8_bit, names_of, only_user, shape_of, source
 from onediff_sd.kernels.conv2d import conv2d
 from onediff_sd.kernels.group_norm import group_norm
 from onediff_sd.kernels.int8 import Int8Weight, Quantized
@@ -22,7 +22,7 @@ from onediff_sd.kernels.quantize import quantize
 
 def quantize_inputs(graph: fx.Graph, int8: Mapping[str, Int8Weight]) -> None:
     for node in list(graph.nodes):
-        if node.target in (linear, conv2d) and any(name in int8 for name in names_of(node.kwargs["weight"])):
+        if node.target in (linear, conv2d) and is_8_bit(node.kwargs["weight"], int8):
             weight: Any = node.kwargs["weight"]
             if not _round_in_producer(node, weight, int8):
                 x = source(node)
