@@ -44,9 +44,14 @@ def _is_rounded(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return alike and query.numel() > 0 and key.shape[2] > FEW_KEYS
 
 
+def can_round(dtype: torch.dtype, head_size: int) -> bool:
+    """On some GPU. The quality gate goes by this, since a calibration serves them all."""
+    return dtype == torch.bfloat16 and head_size == HEAD_SIZE
+
+
 def suits(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """A CPU gains nothing, but rounds as a GPU does, as in any 8-bit layer."""
-    if dtype != torch.bfloat16 or head_size != HEAD_SIZE:
+    if not can_round(dtype, head_size):
         return False
     if device.type != "cuda":
         return True

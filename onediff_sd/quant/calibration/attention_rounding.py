@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,19 +12,20 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from onediff_sd.compiler.weights import int8_of
 from onediff_sd.ir.graph import by_name
-from onediff_sd.kernels.int8_attention import HEAD_SIZE, int8_attention
+from onediff_sd.kernels.int8_attention import can_round, int8_attention
 from onediff_sd.quant.dataflow import tensors_in
 from onediff_sd.quant.selection import layers_of
 from onediff_sd.utils.types import Args, Kwargs
 
-# Takes the layers that an attention's queries and keys come from, its float result, and what computes its 8-bit one.
-Choice = Callable[[frozenset[str], Tensor, Callable[[], Tensor]], Tensor]
+Attend = Callable[[], Tensor]
+# Takes the layers that an attention's queries and keys come from, and what computes its float and its 8-bit result.
+Choice = Callable[[frozenset[str], Attend, Attend], Tensor]
 
 
 def rounding_attention(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Inside, the module's attentions are 8-bit where their layers are."""
     at_8_bits = {name for name, layer in layers_of(module).items() if int8_of(layer.weight)}
-    return choosing_attention(module, lambda layers, exact, rounded: rounded() if layers <= at_8_bits else exact)
+    return choosing_attention(module, lambda layers, exact, rounded: rounded() if layers <= at_8_bits else exact())
 
 
 @contextlib.contextmanager
@@ -60,9 +60,10 @@ class _Attentions(TorchFunctionMode):
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
-            return self._attention(result, **by_name(torch.ops.aten.scaled_dot_product_attention.default, args, kwargs))
+            named = by_name(torch.ops.aten.scaled_dot_product_attention.default, args, kwargs)
+            return self._attention(functools.partial(F.scaled_dot_product_attention, *args, **kwargs), **named)
+        result = func(*args, **kwargs)
         written = tensors_in(args[0] if func is Tensor.__setitem__ else result)
         if written and (layers := self._layers_of((args, kwargs))):
             for tensor in written:
@@ -70,12 +71,12 @@ class _Attentions(TorchFunctionMode):
         return result
 
     def _attention(
-        self, exact: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None, **options: object
+        self, exact: Attend, query: Tensor, key: Tensor, value: Tensor, scale: float | None, **options: object
     ) -> Tensor:
         plain = options.pop("attn_mask") is None and not any(options.values())
-        suited = plain and query.dtype == torch.bfloat16 and query.shape[3:] == (HEAD_SIZE,)
+        suited = plain and query.ndim == 4 and can_round(query.dtype, query.shape[3])
         if not (suited and self._layers_of(query) and self._layers_of(key)):
-            return exact
+            return exact()
         return self._choose(self._layers_of((query, key)), exact, lambda: int8_attention(query, key, value, scale))
 
     def _layers_of(self, values: object) -> frozenset[str]:

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from tqdm.auto import tqdm
 
 from onediff_sd.kernels.jit.launch import precompile
-from onediff_sd.quant.calibration.attention_rounding import choosing_attention
+from onediff_sd.quant.calibration.attention_rounding import Attend, choosing_attention
 from onediff_sd.quant.calibration.file import Calibration
 from onediff_sd.quant.dataflow import tensors_in
 from onediff_sd.quant.layers import quantized_copy
@@ -131,14 +131,17 @@ def _disturb(
 
 
 def _disturbed(
-    own_errors: dict[str, float], batch: int, layers: frozenset[str], exact: Tensor, rounded: Callable[[], Tensor]
+    own_errors: dict[str, float], batch: int, layers: frozenset[str], exact: Attend, rounded: Attend
 ) -> Tensor:
     """An attention is 8-bit along with these layers, so its error is theirs, and is magnified as their own is."""
-    for sample, (name, own) in enumerate(own_errors.items()):
+    output = exact()
+    if layers.isdisjoint(own_errors):
+        return output
+    errors = (rounded() - output).tensor_split(batch)
+    for (name, own), sample, error in zip(own_errors.items(), output.tensor_split(batch), errors):
         if name in layers and own:
-            error = (rounded() - exact).tensor_split(batch)[sample]
-            exact.tensor_split(batch)[sample].add_(error, alpha=max(own, PROBE) / own)
-    return exact
+            sample.add_(error, alpha=max(own, PROBE) / own)
+    return output
 
 
 def _ratio(error: Tensor, whole: Tensor) -> float:
