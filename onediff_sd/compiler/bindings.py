@@ -29,10 +29,10 @@ class Bindings:
         self._copied: dict[int, Tensor] = {}  # the tensors whose contents were copied, by id
         self._checksum: tuple[Checksum, int] | None = None
         self._has_adapters = bool(state and state.adapters)
-        self._memory = MemorySnapshot(state) if state else None
+        self.memory = MemorySnapshot(state) if state else None
 
     def memory_holds(self) -> bool:
-        return self._memory is None or self._memory.holds()
+        return self.memory is None or self.memory.holds()
 
     def has(self, program: Program, adapter_scale: float) -> bool:
         return program in self._bound and (adapter_scale == self._scale or not self._has_adapters)
@@ -45,7 +45,7 @@ class Bindings:
         if adapter_scale != self._scale and self._has_adapters:
             self._bound = {}
         self._scale = adapter_scale
-        self._memory = self._checksum = None  # they hold the memory that weights move out of
+        self.memory = self._checksum = None  # they hold the memory that weights move out of
         try:
             before = _places(state) if self._bound else None
             weights, copied = self._binder.bind(program.slots, state, adapter_scale)
@@ -56,7 +56,7 @@ class Bindings:
             self._bound = {}
             raise
         finally:
-            self._memory = MemorySnapshot(state, self._copied.values())
+            self.memory = MemorySnapshot(state, self._copied.values())
         # An 8-bit weight has no alias: every write to it goes through its class.
         if floats := [tensor for tensor in self._copied.values() if tensor.element_size() > 1]:
             checksum = Checksum(floats)

@@ -175,7 +175,8 @@ class Runtime:
         # An index that only the changed module has room for would end the process on a GPU.
         if any(isinstance(x, Tensor) and not x.is_floating_point() for x in args[:1]):  # the quick test, for token ids
             return None
-        if not (view and self.cuda_graphs.recordings and not view.obstacle and self.bindings.memory_holds()):
+        memory = self.bindings.memory
+        if not (view and memory and self.cuda_graphs.recordings and not view.obstacle and memory.is_in_place()):
             return None
         call = self._call(view, args, kwargs)
         if not all(tensor.is_floating_point() for tensor in call.state.tensors.values()):
@@ -188,6 +189,9 @@ class Runtime:
         if not (program and self.bindings.has(program, call.adapter_scale)) or program.executable.random:
             return None
         result = self._step(view, graph, call, cut)
+        if not memory.has_its_layouts():
+            self.last_view = None  # that step may have bound it again, which would hide this
+            return None
         return (result,) if view.objects.holds() and not view.candidates.code_change(graph, call) else None
 
     def _call(self, view: View, args: Args, kwargs: Kwargs) -> Call:
@@ -250,14 +254,12 @@ class Runtime:
                     self.cuda_graphs.forget(program.executable)
             sizes, inputs = program.inputs(tensors, graph.values_for(view.state.guards, numbers) or {})
             limit = options.max_cached_graph_size if options.use_graph else 0
-            token = None
-            if program.prelude_inputs and in_one_image():
-                read = [tensors[path] for path in program.prelude_inputs]
-                token = token_for(self, self.module, read, (view.revision(), self.compiler.rebinds))
+            read = [tensors[path] for path in program.prelude_inputs]
             as_they_lie = in_one_image() and self.compiler.hints.returns_any_layout(self.module)
             layout = torch.preserve_format if as_they_lie else torch.contiguous_format
             weights = self.bindings.weights(program)
-            outputs = self.cuda_graphs.run(program.executable, weights, sizes, inputs, limit, token, layout)
+            with token_for(self, self.module, read, lambda: (view.revision(), self.compiler.rebinds)) as token:
+                outputs = self.cuda_graphs.run(program.executable, weights, sizes, inputs, limit, token, layout)
         if cut != WHOLE:
             numbers = numbers | {CUT: [cut.returns_feature, cut.takes_feature, *cut.dropped_outputs]}
         others = [example for example in graph.examples if _shapes(example) != _shapes(numbers)]

@@ -1,7 +1,7 @@
 """How a pipeline tells its compiled modules that an image is being made, so that their preludes run once for it."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from operator import is_
 from typing import NamedTuple
@@ -41,13 +41,26 @@ def is_vouched_for(module: nn.Module) -> bool:
     return in_one_image() and not has_foreign_hooks(module)
 
 
-def token_for(reader: object, module: nn.Module, tensors: Sequence[Tensor], weights: Hashable) -> object | None:
-    """Inside `one_image`, the same object for as long as these stay the same. None where that cannot be told."""
+@contextlib.contextmanager
+def token_for(
+    reader: object, module: nn.Module, tensors: Sequence[Tensor], weights: Callable[[], Hashable]
+) -> Iterator[object | None]:
+    """Inside `one_image`, the same object for as long as these stay the same. None where that cannot be told.
+
+    The prelude starts inside. Its first run in an image needs no comparing, so `weights` is only asked afterwards.
+    """
     readings = _readings.get()
-    if readings is None or not is_vouched_for(module) or any(map(Tensor.is_inference, tensors)):
-        return None
-    state = (weights, *((tensor.data_ptr(), tensor._version) for tensor in tensors))
+    if not tensors or readings is None or not is_vouched_for(module) or any(map(Tensor.is_inference, tensors)):
+        yield None
+        return
+
+    def state() -> Hashable:
+        return weights(), *((tensor.data_ptr(), tensor._version) for tensor in tensors)
+
     last = readings.get(id(reader))
-    if last is None or last.state != state or not all(map(is_, last.tensors, tensors)):
-        last = readings[id(reader)] = Reading(tensors, state, object())
-    return last.token
+    if last and all(map(is_, last.tensors, tensors)) and last.state == state():
+        yield last.token
+        return
+    token = object()
+    yield token
+    readings[id(reader)] = Reading(tensors, state(), token)

@@ -73,13 +73,20 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
     flash = alike and query.dtype == torch.bfloat16 and suits_flash(query.device, query.shape, keys)
     if flash and all(map(_is_aligned, (query, key, value))):
         return by_flash(query, key, value, scale, query.dtype)
-    fits = keys <= MAX_KEYS and head_size <= MAX_HEAD_SIZE
+    wide = head_size > MAX_HEAD_SIZE
+    block = BLOCK_QUERIES // 2 if wide else BLOCK_QUERIES
+    programs = batch * cdiv(queries, block) * heads
+    if wide:  # it wastes registers, and so beats SDPA only in one step and one wave
+        fits = keys <= STEP_KEYS and head_size <= 2 * MAX_HEAD_SIZE and programs <= gpu_of(query.device).sms
+    else:
+        fits = keys <= MAX_KEYS
     if not (alike and fits and all(map(is_packed, (query, key, value)))):
         return reference(query, key, value, scale)
     out = empty((batch, queries, heads, head_size), query.dtype, query.device).transpose(1, 2)
     launch(
         attention_few_keys,
-        (batch * cdiv(queries, BLOCK_QUERIES) * heads,),
+        (programs,),
+        warps=8 if wide else 4,
         query=Heads.of(query),
         key=Heads.of(key),
         value=Heads.of(value),
@@ -88,7 +95,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
         scale=factor * math.log2(math.e),
         D=head_size,
         BLOCK_D=max(16, next_power_of_2(head_size)),
-        BLOCK_M=BLOCK_QUERIES,
+        BLOCK_M=block,
         ONE_STEP=keys <= STEP_KEYS,
     )
     return out
@@ -101,13 +108,20 @@ def suits_flash(device: torch.device, shape: Sequence[int], keys: int) -> bool:
     return enough and shape[3] in FLASH_HEAD_SIZES and has_gluon(gpu)
 
 
-def by_flash(query: Tensor, key: Tensor | Int8Keys, value: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
-    """The tensors are bfloat16, and the result is `dtype`."""
+def by_flash(
+    query: Tensor,
+    key: Tensor | Int8Keys,
+    value: Tensor,
+    scale: float | None,
+    dtype: torch.dtype,
+    prescale: bool = False,
+) -> Tensor:
+    """The tensors are bfloat16, and the result is `dtype`. `prescale` is faster, but rounds the queries once more."""
     from onediff_sd.kernels.flash_attention import launch_flash  # only this needs Gluon
 
     batch, heads, queries, head_size = query.shape
     out = empty((batch, queries, heads, head_size), dtype, query.device).transpose(1, 2)
-    launch_flash(query, key, value, out, head_size**-0.5 if scale is None else scale)
+    launch_flash(query, key, value, out, head_size**-0.5 if scale is None else scale, prescale)
     return out
 
 

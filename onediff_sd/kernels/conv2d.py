@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -22,10 +23,12 @@ from onediff_sd.kernels.epilogue import (
 )
 from onediff_sd.kernels.gemm import (
     CONSUMER_ROWS,
+    PERSISTENT_ROWS,
     cooperates,
     epilogue_of,
     launch_gemm,
     load_rows,
+    persists,
     row_source,
     split_range,
 )
@@ -37,6 +40,8 @@ from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
 
 MAX_TMA_STRIDE = 8
+# From so many in a sample, the SMs would queue for the few lines of L2 that hold its addend.
+SHIFT_PIXELS = 4096
 
 
 def reference(
@@ -107,6 +112,13 @@ def _with_taps_in_line(pixels: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]
     return overlapping, filters.flatten(2).unsqueeze(2)
 
 
+def _for_patches(epilogue: Epilogue, patch: Sequence[int]) -> Epilogue:
+    """Where each lies in one sample, that sample's addend can join the bias."""
+    if patch[0] > 1 or epilogue.rows_per_addend < SHIFT_PIXELS:
+        return epilogue
+    return epilogue._replace(addend=None, shift=epilogue.addend, samples=len(epilogue.addend))
+
+
 def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, stride: int, padding: int) -> None:
     pixels = dense(values_of(x))
     filters = dense(values_of(weight).movedim(1, -1))
@@ -117,15 +129,25 @@ def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, st
     outputs, tall, wide, channels = filters.shape
     shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
     gemm = tiles.Gemm(shape, outputs, channels * pixels.element_size(), tall * wide)
-    tile = tiles.choose(gpu_of(x.device), gemm)
-    if gemm.depth <= 32:  # a latent or an image: most of a longer step would be padding
+    gpu = gpu_of(x.device)
+    shallow = gemm.depth <= 32  # a latent or an image: most of a longer step would be padding
+    sizes = (*pixels.shape[1:3], *out.shape[1:3], stride, padding)
+    if patches and not shallow and persists(gpu, gemm, pixels, out):
+        from onediff_sd.kernels.persistent_gemm import launch_persistent  # only these need Gluon
+
+        patch = tiles.block(PERSISTENT_ROWS, shape)
+        launch_persistent(pixels, filters, gemm, _for_patches(epilogue, patch), out, Geometry.of(sizes, patch))
+        return
+    tile = tiles.choose(gpu, gemm)
+    if shallow:
         tile = tile._replace(k=32, splits=1)
-    cooperative = patches and cooperates(gpu_of(x.device), gemm, tile, pixels, out)
+    cooperative = patches and cooperates(gpu, gemm, tile, pixels, out)
     patch = tiles.block(CONSUMER_ROWS if cooperative else tile.m, shape) if patches else (1, 1, 1)
-    log_patch = [side.bit_length() - 1 for side in patch[1:]]
-    geometry = Geometry._make([*pixels.shape[1:3], *out.shape[1:3], stride, padding, *log_patch])
+    geometry = Geometry.of(sizes, patch)
+    if patches and tile.splits == 1:
+        epilogue = _for_patches(epilogue, patch)
     if cooperative:
-        from onediff_sd.kernels.cooperative_gemm import launch_cooperative  # only this needs Gluon
+        from onediff_sd.kernels.cooperative_gemm import launch_cooperative
 
         launch_cooperative(pixels, filters, gemm, tile, epilogue, out, geometry=geometry)
         return

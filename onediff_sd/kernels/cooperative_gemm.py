@@ -42,11 +42,10 @@ from onediff_sd.kernels.jit.hopper import (
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
 from onediff_sd.kernels.jit.launch import launch, several, stepping
-from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
+from onediff_sd.kernels.patches import NO_GEOMETRY, VARYING_GEOMETRY, Geometry, input_corner, patch_corner, patch_rows
 
 ROWS = gl.constexpr(CONSUMER_ROWS)
 MAX_STAGES = 8
-NO_GEOMETRY = Geometry._make([None] * len(Geometry._fields))
 
 
 class Depth(NamedTuple):
@@ -73,20 +72,22 @@ def launch_cooperative(
     columns = tile.n + tile.extra
     piece = tile.extra or tile.n
     consumers = tile.m // CONSUMER_ROWS
-    own = tile._replace(m=CONSUMER_ROWS)
-    rows = descriptor(x, [*tiles.block(own.m, gemm.shape), step])
+    patch = tiles.block(CONSUMER_ROWS, gemm.shape)
+    rows = descriptor(x, [*patch, step])
     staging = tile.m * columns * out.element_size()
     with output_of(gemm, tile, x.dtype, epilogue, out) as (epilogue, output):
         across = cdiv(output.N, columns)
+        if tile.splits == 1:
+            output = with_descriptors(output, epilogue, gemm.shape, patch, (tile.n, tile.extra), descriptor)
         launch(
             cooperative_gemm,
-            (cdiv(tiles.programs(own, gemm) // across, consumers), across, tile.splits),
+            (cdiv(tiles.patches(CONSUMER_ROWS, gemm.shape), consumers), across, tile.splits),
             x=rows if geometry is NO_GEOMETRY else stepping(rows, geometry.stride),
             weight=several(descriptor(weight.flatten(1), [piece, step]), columns // piece),
             depth=Depth(x.shape[-1], steps, steps // tile.splits),
             geometry=geometry,
             epilogue=epilogue,
-            output=output if tile.splits > 1 else with_descriptors(output, epilogue, gemm, own, descriptor),
+            output=output,
             TAPS=gemm.taps,
             WIDE=math.prod(weight.shape[2:-1]),
             GELU=gelu,
@@ -111,8 +112,7 @@ class Shared(NamedTuple):
 @gluon.jit
 def _corner(geometry: Geometry, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> Value:
     """Of a consumer's rows, in the descriptors' coordinates."""
-    patch = gl.program_id(0) * CONSUMERS + WHO
-    return (patch * ROWS,) if geometry.height is None else patch_corner(patch, geometry, ROWS)
+    return patch_corner(gl.program_id(0) * CONSUMERS + WHO, geometry, ROWS)
 
 
 @gluon.jit
@@ -145,14 +145,8 @@ def _produce(
         k = tap * depth.channels + channel  # past a tap's last channel lie the next tap's weights, which meet zeros
         tma_load(weight, [_left(shared, 0, PIECES), k], full, shared.weight.index(stage * PIECES))
         for who in gl.static_range(CONSUMERS):
-            corner = corners[who]
-            if geometry.height is not None:
-                corner = (
-                    corner[0],
-                    corner[1] * geometry.stride + tap // WIDE - geometry.padding,
-                    corner[2] * geometry.stride + tap % WIDE - geometry.padding,
-                )
-            tma_load(x, corner + (channel,), full, shared.x.index(stage * CONSUMERS + who))  # noqa: RUF005
+            place = input_corner(corners[who], tap, channel, geometry, WIDE)
+            tma_load(x, place, full, shared.x.index(stage * CONSUMERS + who))
 
     if output.addend_tma is not None:
         EXTRA_ADDEND: gl.constexpr = output.extra_tma.block_type.nbytes if PIECES > 1 else 0
@@ -171,12 +165,7 @@ def _region(
     WIDTH: gl.constexpr = shared.weight.shape[1] * (PIECES - 1 if PIECES > 1 and PART == 0 else 1)
     LAYOUT: gl.constexpr = sums_layout(WIDTH, shared.weight.dtype)
     left = _left(shared, PART, PIECES)
-    own = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    if geometry.height is None:
-        rows = corner[0] + own
-        live = rows < output.M
-    else:
-        rows, live = patch_rows(corner, own, geometry, output.M)
+    rows, live = patch_rows(corner, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), geometry, output.M)
     columns = left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
     return Region(rows, live, columns, output.N, corner + (left,))  # noqa: RUF005
 

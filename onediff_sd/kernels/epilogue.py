@@ -1,6 +1,6 @@
 """The epilogue that all GEMMs share: from a tile's accumulators to the output.
 
-    y = (acc - x_zero[row] * w_sums[column]) * x_scale[row] * w_scale[column] + bias[column]
+    y = (acc - x_zero[row] * w_sums[column]) * x_scale[row] * w_scale[column] + bias[column] + shift[sample]
     out = gelu(y) * gate[sample] + addend[row]
 
 Any term may be None, and then costs nothing. A tile may have two accumulators side by side, since
@@ -30,7 +30,7 @@ class Epilogue(NamedTuple):
 
     x_scale: Value = None
     x_zero: Value = None
-    rows_per_scale: Value = 1
+    rows_per_scale: Value = None  # which stands for one, and saves a division
     w_scale: Value = None
     w_sums: Value = None
     bias: Value = None
@@ -40,6 +40,8 @@ class Epilogue(NamedTuple):
     addend: Value = None  # a residual, or a convolution's time embedding
     rows_per_addend: Value = 1
     addend_stride: Value = 0
+    shift: Value = None  # that embedding, in the addend's place, where each patch lies in one sample
+    samples: Value = 0
 
 
 class Output(NamedTuple):
@@ -55,7 +57,13 @@ class Output(NamedTuple):
 
 
 # The sizes that change with the image's, and so must not choose the machine code.
-VARYING = ["output.M", "epilogue.rows_per_scale", "epilogue.rows_per_gate", "epilogue.rows_per_addend"]
+VARYING = [
+    "output.M",
+    "epilogue.rows_per_scale",
+    "epilogue.rows_per_gate",
+    "epilogue.rows_per_addend",
+    "epilogue.samples",
+]
 
 
 class Region(NamedTuple):
@@ -85,7 +93,7 @@ def load_terms(region: Region, epilogue: Epilogue) -> Terms:
     bias = 0 * x_scale
     x_zero = tl.cast(0, tl.int32)
     w_sums = x_zero
-    run = region.rows // epilogue.rows_per_scale
+    run = region.rows if epilogue.rows_per_scale is None else region.rows // epilogue.rows_per_scale
     exists = region.columns < region.N
     if epilogue.x_scale is not None:
         x_scale = tl.load(epilogue.x_scale + run, region.live)
@@ -96,6 +104,10 @@ def load_terms(region: Region, epilogue: Epilogue) -> Terms:
         w_scale = tl.load(epilogue.w_scale + region.columns, exists, 0.0)
     if epilogue.bias is not None:
         bias = tl.load(epilogue.bias + region.columns, region.columns < epilogue.bias_length, 0.0)
+    if epilogue.shift is not None:
+        sample = region.corner[0]
+        shift = epilogue.shift + sample * epilogue.addend_stride
+        bias = bias.to(tl.float32) + tl.load(shift + region.columns, exists & (sample < epilogue.samples), 0.0)
     return Terms(x_scale, x_zero, w_scale, w_sums, bias)
 
 

@@ -7,6 +7,9 @@ the same, its unit is done again at the end, in the usual way.
 A unit of work is 64 queries of one head. Each program has an equal run of units, and takes them in rounds: one for
 each consumer warpgroup, all of one head, so that they share the keys and values that the producer warp loads.
 
+Asked to, a consumer first scales its queries. Scores that start near zero then need nothing subtracted either, and go
+straight from the tensor cores into the exponential.
+
 Given int8 keys, a consumer first quantizes its queries. A step's scale is then theirs times its block of keys'.
 """
 
@@ -78,7 +81,9 @@ class Sizes(NamedTuple):
     run: Value  # of units, for each program
 
 
-def launch_flash(query: Tensor, key: Tensor | Int8Keys, value: Tensor, out: Tensor, scale: float) -> None:
+def launch_flash(
+    query: Tensor, key: Tensor | Int8Keys, value: Tensor, out: Tensor, scale: float, prescale: bool = False
+) -> None:
     """All are [batch, heads, tokens, head size], and aligned for TMA, which pads a head to 64 or 128 with zeros."""
     batch, heads, queries, head_size = query.shape
     keys, key_scale, query_gain = key if isinstance(key, Int8Keys) else (key, None, None)
@@ -94,6 +99,7 @@ def launch_flash(query: Tensor, key: Tensor | Int8Keys, value: Tensor, out: Tens
         scale=scale * math.log2(math.e),
         key_scale=key_scale,
         query_gain=query_gain,
+        PRESCALE=prescale,
         HALF=out.dtype != query.dtype,
         PADDING=f"{MARK} {head_size} of {width} $0",
         SUM_BY_MMA=head_size == 128,  # with narrower heads, threads are quicker
@@ -177,11 +183,11 @@ def _turn(INSTRUCTION: gl.constexpr, who: Value, consumers: Value) -> None:
 
 
 @gluon.jit
-def _queries(shared: Shared, own: Value, scales: Scales, now: Round, sizes: Sizes) -> Value:
+def _queries(shared: Shared, own: Value, scales: Scales, now: Round, sizes: Sizes, PRESCALE: gl.constexpr) -> Value:
     """Those in a buffer as the tensor cores take them, and the scales for them and their head."""
     q = matrix(shared.query, own)
+    LAYOUT: gl.constexpr = sums_layout(q.shape[1], gl.bfloat16)
     if shared.key.dtype == gl.int8:
-        LAYOUT: gl.constexpr = sums_layout(q.shape[1], gl.bfloat16)
         head = now.sample * sizes.heads + now.head
         gain = gl.load(scales.gain + head * q.shape[1] + gl.arange(0, q.shape[1], gl.SliceLayout(0, LAYOUT)))
         rounded, step = rounded_rows(q.load(LAYOUT) * gain[None, :])
@@ -190,6 +196,10 @@ def _queries(shared: Shared, own: Value, scales: Scales, now: Round, sizes: Size
         fence_async_shared()
         blocks = scales.blocks + head * gl.cdiv(sizes.keys, BLOCK)
         result = factor, Scales(scales.rows * gl.convert_layout(step, SCORES), blocks, scales.gain)
+    elif PRESCALE:
+        q.store((q.load(LAYOUT).to(gl.float32) * scales.rows).to(q.dtype))
+        fence_async_shared()
+        result = q, Scales(gl.to_tensor(1.0), scales.blocks, scales.gain)
     else:
         result = q, scales
     return result
@@ -255,17 +265,51 @@ def _by_row(x: Value, acc: Value) -> Value:
 
 
 @gluon.jit
+def _weights(sums: Value, scale: Value, shift: Value) -> Value:
+    return gl.exp2(_floats(sums) if shift is None else _floats(sums) * scale - shift)
+
+
+@gluon.jit
 def _attend(
-    q: Value, shared: Shared, first: Value, consumers: Value, sizes: Sizes, scales: Scales, WHO: gl.constexpr
+    q: Value,
+    shared: Shared,
+    first: Value,
+    consumers: Value,
+    sizes: Sizes,
+    scales: Scales,
+    PRESCALE: gl.constexpr,
+    WHO: gl.constexpr,
 ) -> Value:
     """One unit, from the ring's step `first` on. Returns the result, and its rows' sums."""
-    WIDTH: gl.constexpr = q.shape[1]
     blocks = gl.cdiv(sizes.keys, BLOCK)
     scale = _scale_of(blocks - 1, scales, shared)
     ragged = matrix(shared.key, acquire(shared.ring, first))
     scores = _masked_scores(q, ragged, sizes.keys - (blocks - 1) * BLOCK, scale)
-    shift = (gl.max(scores, 1) + HEADROOM)[:, None]
-    weights = gl.exp2(scores - shift)
+    peak = gl.max(scores, 1)
+    # Each case has a loop of its own: a branch inside one would cost what it saves.
+    if PRESCALE and gl.max(gl.abs(peak), 0) < HEADROOM:
+        acc, sums = _other_blocks(q, gl.exp2(scores), None, shared, first, blocks, consumers, scales, WHO)
+    else:
+        shift = (peak + HEADROOM)[:, None]
+        acc, sums = _other_blocks(q, gl.exp2(scores - shift), shift, shared, first, blocks, consumers, scales, WHO)
+    total = gl.max(sums, 1) if len(shared.ones) else gl.sum(sums, 1)  # the former has equal columns
+    return acc * _by_row(1 / total, acc), total
+
+
+@gluon.jit
+def _other_blocks(
+    q: Value,
+    weights: Value,
+    shift: Value,
+    shared: Shared,
+    first: Value,
+    blocks: Value,
+    consumers: Value,
+    scales: Scales,
+    WHO: gl.constexpr,
+) -> Value:
+    """The main loop, from the first block's `weights` on. Returns the weighted values, and the weights' sums."""
+    WIDTH: gl.constexpr = q.shape[1]
     BY_MMA: gl.constexpr = len(shared.ones) > 0
     SUMS: gl.constexpr = sums_layout(NARROWEST, gl.bfloat16)
     sums = gl.zeros([BLOCK, NARROWEST], gl.float32, SUMS) if BY_MMA else _threads_sums(weights)
@@ -281,7 +325,7 @@ def _attend(
             next_scores = _start_scores(q, keys)
             products = _start_weighing(p, values, acc, sums, shared)
             _turn("arrive", following, consumers)
-            weights = gl.exp2(_floats(warpgroup_mma_wait(len(products), deps=[next_scores])) * scale - shift)
+            weights = _weights(warpgroup_mma_wait(len(products), deps=[next_scores]), scale, shift)
             acc, sums = _weighed(products, p, sums)
             release(shared.ring, step - 1)
         else:
@@ -291,15 +335,14 @@ def _attend(
             unscaled = warpgroup_mma_wait(0, deps=[next_scores])
             acc, sums = _weighed(products, p, sums)
             release(shared.ring, step - 1)
-            weights = gl.exp2(unscaled * scale - shift)
+            weights = _weights(unscaled, scale, shift)
         if not BY_MMA:
             sums += _threads_sums(weights)
     p = as_operand(weights.to(gl.bfloat16), WIDTH)
     last_values = matrix(shared.value, stage_of(shared.ring, first + blocks - 1))
     acc, sums = _weighed(_start_weighing(p, last_values, acc, sums, shared), p, sums)
     release(shared.ring, first + blocks - 1)
-    total = gl.max(sums, 1) if BY_MMA else gl.sum(sums, 1)  # the former has equal columns
-    return acc * _by_row(1 / total, acc), total
+    return acc, sums
 
 
 @gluon.jit
@@ -325,7 +368,15 @@ def _write(y: Value, out: Value, corner: Value, shared: Shared, own: Value, HALF
 
 
 @gluon.jit
-def _consume(out: Value, shared: Shared, sizes: Sizes, scales: Scales, HALF: gl.constexpr, WHO: gl.constexpr) -> None:
+def _consume(
+    out: Value,
+    shared: Shared,
+    sizes: Sizes,
+    scales: Scales,
+    PRESCALE: gl.constexpr,
+    HALF: gl.constexpr,
+    WHO: gl.constexpr,
+) -> None:
     CONSUMERS: gl.constexpr = shared.overflows.shape[0]
     blocks = gl.cdiv(sizes.keys, BLOCK)
     unit, end = _own_units(sizes)
@@ -337,8 +388,8 @@ def _consume(out: Value, shared: Shared, sizes: Sizes, scales: Scales, HALF: gl.
         now = _round(unit, end, sizes, CONSUMERS)
         own = acquire(shared.query_ring, rounds) * CONSUMERS + WHO
         if now.units > WHO:
-            q, own_scales = _queries(shared, own, scales, now, sizes)
-            y, sums = _attend(q, shared, rounds * blocks, now.units, sizes, own_scales, WHO)
+            q, own_scales = _queries(shared, own, scales, now, sizes, PRESCALE)
+            y, sums = _attend(q, shared, rounds * blocks, now.units, sizes, own_scales, PRESCALE, WHO)
             _write(y, out, [now.sample, now.head, now.top + WHO * BLOCK, 0], shared, own, HALF)
             if gl.max(sums, 0) > MAX_SUM:
                 _note_overflow(shared.overflows.index(WHO), unit + WHO)
@@ -367,7 +418,7 @@ def _attend_rescaling(
         tma_load(operands.key, [now.sample, now.head, block * BLOCK, 0], full, shared.key.index(0))
         tma_load(operands.value, [now.sample, now.head, block * BLOCK, 0], full, shared.value.index(0))
         acquire(ring, first + block)
-        q, own_scales = _queries(shared, 0, scales, now, sizes)
+        q, own_scales = _queries(shared, 0, scales, now, sizes, False)
         scale = _scale_of(block, own_scales, shared)
         scores = _masked_scores(q, matrix(shared.key, 0), sizes.keys - block * BLOCK, scale)
         higher = gl.maximum(peak, gl.max(scores, 1))
@@ -414,6 +465,7 @@ def flash_attention(
     scale: Value,
     key_scale: Value,
     query_gain: Value,
+    PRESCALE: gl.constexpr,
     HALF: gl.constexpr,
     PADDING: gl.constexpr,
     SUM_BY_MMA: gl.constexpr,
@@ -436,11 +488,11 @@ def flash_attention(
     REGISTERS: gl.constexpr = 112 if CONSUMERS == 4 else 160
     gl.warp_specialize(
         [
-            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(0))),
+            (_consume, (out, shared, sizes, scales, PRESCALE, HALF, gl.constexpr(0))),
             (_produce, (operands, shared, sizes)),
-            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(1))),
-            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(2))),
-            (_consume, (out, shared, sizes, scales, HALF, gl.constexpr(3))),
+            (_consume, (out, shared, sizes, scales, PRESCALE, HALF, gl.constexpr(1))),
+            (_consume, (out, shared, sizes, scales, PRESCALE, HALF, gl.constexpr(2))),
+            (_consume, (out, shared, sizes, scales, PRESCALE, HALF, gl.constexpr(3))),
         ][: CONSUMERS + 1],
         [1, 4, 4, 4][:CONSUMERS],  # the warps of each partition after the first
         [32, REGISTERS, REGISTERS, REGISTERS][:CONSUMERS],  # and their registers

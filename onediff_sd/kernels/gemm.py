@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
 from onediff_sd.kernels.jit.variant import Kernel
 
 CONSUMER_ROWS = 64  # of one warpgroup, in `cooperative_gemm`
+PERSISTENT_ROWS = 128  # of a convolution's patch, in `persistent_gemm`
+PERSISTENT_TILES = 2.0  # for each SM, from which that kernel is faster
 
 
 def epilogue_of(
@@ -48,7 +50,7 @@ def epilogue_of(
     return Epilogue(
         x_scale=x_scale,
         x_zero=x_zero,
-        rows_per_scale=1 if x_scale is None else rows // len(x_scale),
+        rows_per_scale=None if x_scale is None or len(x_scale) == rows else rows // len(x_scale),
         w_scale=scale_of(weight),
         w_sums=weight.sums if isinstance(weight, Int8Weight) and x_zero is not None else None,
         bias=out.new_empty(0, dtype=x.dtype) if bias is None else dense(bias),
@@ -93,7 +95,10 @@ def launch_gemm(
     grid = (tiles.programs(tile, gemm), tile.splits)
     with output_of(gemm, tile, operands, epilogue, out) as (epilogue, output):
         if tma_output and tile.splits == 1 and output.N * out.element_size() % 16 == 0:
-            output = with_descriptors(output, None if tile.preload else epilogue, gemm, tile, tma_descriptor)
+            patch = tiles.block(tile.m, gemm.shape)
+            widths = (tile.n // 2 if gemm.geglu else tile.n, tile.extra)
+            ahead = None if tile.preload else epilogue
+            output = with_descriptors(output, ahead, gemm.shape, patch, widths, tma_descriptor)
         launch(kernel, grid, epilogue=epilogue, output=output, **arguments)
 
 
@@ -101,6 +106,12 @@ def suits_gluon(gpu: Gpu, gemm: tiles.Gemm, out: Tensor) -> bool:
     """Those kernels read and write by TMA alone."""
     aligned = gemm.depth % 16 == 0 and out.shape[-1] * out.element_size() % 16 == 0
     return has_gluon(gpu) and aligned and out.element_size() <= 2
+
+
+def persists(gpu: Gpu, gemm: tiles.Gemm, x: Tensor, out: Tensor) -> bool:
+    """Whether `persistent_gemm` takes this GEMM: it needs several tiles for each SM, to hide their epilogues."""
+    enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
+    return enough and x.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
 
 
 def cooperates(gpu: Gpu, gemm: tiles.Gemm, tile: tiles.Tile, x: Tensor, out: Tensor) -> bool:
@@ -126,24 +137,33 @@ def output_of(
 
 
 def with_descriptors(
-    output: Output, epilogue: Epilogue | None, gemm: tiles.Gemm, tile: tiles.Tile, describe: Callable[..., object]
+    output: Output,
+    epilogue: Epilogue | None,
+    shape: Sequence[int],
+    patch: Sequence[int],
+    widths: tuple[int, int],
+    describe: Callable[..., object],
 ) -> Output:
-    """For the output, and for the epilogue's addend. `describe` takes a tensor and its block."""
+    """For the output, and for the epilogue's addend. `describe` takes a tensor and its block.
+
+    A block is a `patch` of the rows' `shape`, and has the width of the main accumulator or of the extra one.
+    """
+    width, extra = widths
 
     def descriptor(tensor: Tensor | None, columns: int) -> object:
         if tensor is None or not columns:
             return None
-        return describe(tensor.view(*gemm.shape, output.N), [*tiles.block(tile.m, gemm.shape), columns])
+        return describe(tensor.view(*shape, output.N), [*patch, columns])
 
     addend = None
     if epilogue and epilogue.addend is not None:
         # A sample's row is read through strides of zero, so that one kernel serves both kinds of addend.
         addend = epilogue.addend[:, None].expand(-1, epilogue.rows_per_addend, -1)
     return output._replace(
-        tma=descriptor(output.pointer, tile.n // 2 if gemm.geglu else tile.n),
-        extra_tma=descriptor(output.pointer, tile.extra),
-        addend_tma=descriptor(addend, tile.n),
-        extra_addend_tma=descriptor(addend, tile.extra),
+        tma=descriptor(output.pointer, width),
+        extra_tma=descriptor(output.pointer, extra),
+        addend_tma=descriptor(addend, width),
+        extra_addend_tma=descriptor(addend, extra),
     )
 
 

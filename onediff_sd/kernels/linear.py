@@ -27,23 +27,23 @@ from onediff_sd.kernels.gemm import (
     epilogue_of,
     launch_gemm,
     load_rows,
+    persists,
     row_source,
     split_range,
-    suits_gluon,
 )
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, Weight, rounded_for, values_of
 from onediff_sd.kernels.jit.gpu import Gpu, gpu_of
-from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
+from onediff_sd.kernels.jit.language import Value, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.quantize import quantize, written_for
 
 # At 16 bits cuBLAS is faster where there is nothing to fuse, from so many elements in the weight and the output.
 CUBLAS_ELEMENTS = 3 << 19
+CUBLAS_STREAMED = 1 << 26  # and from so many in the weight alone, which it reads from memory a fifth faster
 # From so many multiplications, in sums so long, it is faster even with a second kernel for the epilogue.
 CUBLAS_MULTIPLICATIONS = 1 << 36
 CUBLAS_DEPTH = 2048
-PERSISTENT_TILES = 3.0  # for each SM, from which the persistent kernel is faster
 PERSISTENT_GEGLU_DEPTH = 512  # a shorter main loop cannot hide the other consumer's GEGLU
 
 
@@ -103,8 +103,7 @@ def linear(
     if _suits_persistent(gpu, gemm, rows, epilogue, out):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only these need Gluon
 
-        next_gain = to.gain if to else None
-        launch_persistent(rows, matrix, epilogue, next_gain, out.view(-1, outputs), geglu, gelu)
+        launch_persistent(rows, matrix, gemm, epilogue, out, gelu=gelu, next_gain=to.gain if to else None)
         return Quantized(out, None, x.dtype) if to else out
     tile = tiles.choose(gpu, gemm)
     if cooperates(gpu, gemm, tile, rows, out):
@@ -140,14 +139,14 @@ def linear(
 def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
     wide = min(matrix.numel(), len(rows) * len(matrix)) >= CUBLAS_ELEMENTS
     huge = len(rows) * matrix.numel() >= CUBLAS_MULTIPLICATIONS and rows.shape[1] >= CUBLAS_DEPTH
-    return rows.element_size() == 2 and ((bare and wide) or huge)
+    streamed = matrix.numel() >= CUBLAS_STREAMED
+    return rows.element_size() == 2 and ((bare and (wide or streamed)) or huge)
 
 
 def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, epilogue: Epilogue, out: Tensor) -> bool:
-    enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
     deep = not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH
     one_gate = epilogue.gate is None or len(epilogue.gate) == 1 or epilogue.rows_per_gate % 128 == 0  # for each tile
-    return enough and deep and one_gate and rows.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
+    return deep and one_gate and persists(gpu, gemm, rows, out)
 
 
 def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:

@@ -12,7 +12,8 @@ from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.layer_norm import normalized
 
-BLOCK = 4096  # elements
+BLOCK = 1024  # elements
+MAX_BLOCKS = 3
 
 
 def reference(
@@ -56,10 +57,11 @@ def write(
     samples, _, _, period = x.shape if cos is None else cos.shape
     cos, sin = (None if table is None else dense(table.expand(samples, tokens, 1, period)) for table in (cos, sin))
     block_width = next_power_of_2(width)
-    block_heads = min(next_power_of_2(heads), max(1, BLOCK // block_width))
+    block_heads = max(1, BLOCK // block_width)
+    blocks = min(MAX_BLOCKS, cdiv(heads, block_heads))
     launch(
         norm_rotary_heads,
-        (batch * tokens, cdiv(heads, block_heads)),
+        (batch * tokens, cdiv(heads, blocks * block_heads)),
         warps=max(4, block_width // 512),
         x=x,
         sample_stride=x.stride(0),
@@ -78,6 +80,7 @@ def write(
         D=width,
         BLOCK_D=block_width,
         BLOCK_HEADS=block_heads,
+        BLOCKS=blocks,
     )
 
 
@@ -100,26 +103,41 @@ def norm_rotary_heads(
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    """A program takes BLOCK_HEADS heads of one token. Each pair of neighbouring channels is a complex number."""
+    """A program takes BLOCKS blocks of one token's heads, which share the loads of the weight and the angles.
+
+    Each pair of neighbouring channels is a complex number.
+    """
     row = tl.program_id(0)
     sample = (row // tokens).to(tl.int64)
     token = (row % tokens).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    d = tl.arange(0, BLOCK_D)[None, :]
-    offsets = head[:, None] * D + d
-    live = (head < heads)[:, None] & (d < D)
-    y = tl.load(x + sample * sample_stride + token * token_stride + offsets, live, 0.0).to(tl.float32)
-    d = tl.broadcast_to(d, offsets.shape)  # loads of one shape get one layout, and need no shuffles
-    if CENTERED:
-        y = tl.where(d < D, y - tl.sum(y, 1)[:, None] / D, 0.0)
-    if eps is not None:
-        y *= tl.rsqrt(tl.sum(y * y, 1) / D + eps)[:, None]
+    x += sample * sample_stride + token * token_stride
+    out += sample * out_stride + token * heads * D
+    head = tl.program_id(1) * BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    # Loads of one shape get one layout, and need no shuffles.
+    d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (BLOCK_HEADS, BLOCK_D))
+    inputs: Value = ()
+    for block in tl.static_range(BLOCKS):
+        own = head + block * BLOCK_HEADS
+        inputs += (tl.load(x + own * D + d, (own < heads) & (d < D), 0.0),)
     if weight is not None:
-        y *= tl.load(weight + d, d < D, 0.0)
+        slope = tl.load(weight + d, d < D, 0.0)
     if cos is not None:
-        real, imaginary = y.reshape(BLOCK_HEADS, BLOCK_D // 2, 2).split()
-        turned = tl.join(-imaginary, real).reshape(BLOCK_HEADS, BLOCK_D)
         angle = (row % table_rows).to(tl.int64) * PERIOD + d % PERIOD
-        y = y * tl.load(cos + angle) + turned * tl.load(sin + angle)
-    tl.store(out + sample * out_stride + token * heads * D + offsets, y, live)
+        cosines = tl.load(cos + angle)
+        sines = tl.load(sin + angle)
+
+    for block in tl.static_range(BLOCKS):
+        y = inputs[block].to(tl.float32)
+        if CENTERED:
+            y = tl.where(d < D, y - tl.sum(y, 1)[:, None] / D, 0.0)
+        if eps is not None:
+            y *= tl.rsqrt(tl.sum(y * y, 1) / D + eps)[:, None]
+        if weight is not None:
+            y *= slope
+        if cos is not None:
+            real, imaginary = y.reshape(BLOCK_HEADS, BLOCK_D // 2, 2).split()
+            y = y * cosines + tl.join(-imaginary, real).reshape(BLOCK_HEADS, BLOCK_D) * sines
+        own = head + block * BLOCK_HEADS
+        tl.store(out + own * D + d, y, (own < heads) & (d < D))

@@ -1,4 +1,4 @@
-"""Hopper's int8 GEMM for wide layers: persistent and warp-specialized, in Gluon.
+"""Hopper's int8 GEMM and convolution for large layers: persistent and warp-specialized, in Gluon.
 
 One program stays on each SM. Its producer warp keeps a ring of shared-memory stages full by TMA. Its consumer
 warpgroups take tiles in turn ("ping-pong"), so that one's epilogue runs while the other has the tensor cores. Where
@@ -18,6 +18,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from onediff_sd.kernels import tiles
 from onediff_sd.kernels.epilogue import (
     VARYING,
     Epilogue,
@@ -29,6 +30,7 @@ from onediff_sd.kernels.epilogue import (
     opened,
     rescale,
 )
+from onediff_sd.kernels.gemm import PERSISTENT_ROWS, with_descriptors
 from onediff_sd.kernels.int8 import rounded_for
 from onediff_sd.kernels.jit.gpu import gpu_of
 from onediff_sd.kernels.jit.hopper import (
@@ -41,6 +43,7 @@ from onediff_sd.kernels.jit.hopper import (
     claim,
     descriptor,
     keep_to_the_end,
+    matrix,
     new_ring,
     release,
     sums_layout,
@@ -52,7 +55,8 @@ from onediff_sd.kernels.jit.hopper import (
     zero_sums,
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
-from onediff_sd.kernels.jit.launch import launch, several
+from onediff_sd.kernels.jit.launch import launch, several, stepping
+from onediff_sd.kernels.patches import NO_GEOMETRY, VARYING_GEOMETRY, Geometry, input_corner, patch_corner, patch_rows
 
 STEP = 128  # bytes of K
 GROUP = gl.constexpr(12)  # rows of tiles that share a column of weights, while their own rows stay in L2
@@ -66,44 +70,68 @@ class Tile(NamedTuple):
     cost: float = 1.0  # of one multiplication, as measured beside the first tile's
     epilogue_depth: int = 0  # and what its epilogue adds, as so much more K
 
-    def tiles(self, rows: int, columns: int) -> int:
-        return cdiv(rows, self.rows * self.bands) * cdiv(columns, self.piece * self.pieces)
+    def down(self, gemm: tiles.Gemm) -> int:
+        return cdiv(tiles.patches(self.rows, gemm.shape), self.bands)
 
-    def time(self, rows: int, columns: int, depth: int, sms: int) -> float:
-        waves = self.tiles(rows, columns) / sms
+    def count(self, gemm: tiles.Gemm) -> int:
+        return self.down(gemm) * cdiv(gemm.columns, self.piece * self.pieces)
+
+    def time(self, gemm: tiles.Gemm, sms: int) -> float:
+        waves = self.count(gemm) / sms
         waves = (waves + math.ceil(waves)) / 2  # the SMs that the last one leaves idle let the others run faster
         area = self.rows * self.bands * self.piece * self.pieces
-        return waves * area * (depth + self.epilogue_depth) * self.cost
+        return waves * area * (gemm.taps * gemm.depth + self.epilogue_depth) * self.cost
 
 
 TILES = (Tile(128, 1, 128, 1), Tile(128, 1, 32, 5, 0.955, 96), Tile(64, 3, 64, 3, 0.89, 490))
 GEGLU_TILES = (Tile(128, 1, 64, 2),)  # the pieces of the values, and then those of their gates
 
 
-def launch_persistent(
-    x: Tensor, weight: Tensor, epilogue: Epilogue, next_gain: Tensor | None, out: Tensor, geglu: bool, gelu: bool
-) -> None:
-    """`x` is [M, K], `weight` is [N, K] or GEGLU's [2N, K], and `out` is [M, N]. All rows are aligned for TMA.
+class Sizes(NamedTuple):
+    """A kernel's argument."""
 
-    An addend is [M, N] too. A gate is the same for each 128 rows.
+    channels: Value  # of one tap
+    down: Value  # tiles
+
+
+def launch_persistent(
+    x: Tensor,
+    weight: Tensor,
+    gemm: tiles.Gemm,
+    epilogue: Epilogue,
+    out: Tensor,
+    geometry: Geometry = NO_GEOMETRY,
+    gelu: bool = False,
+    next_gain: Tensor | None = None,
+) -> None:
+    """`x` is [M, K], and `weight` is [N, K] or GEGLU's [2N, K]. Given `geometry`, they are images and filters.
+
+    A gate is the same for each 128 rows.
     """
     sms = gpu_of(x.device).sms
-    tile = min(GEGLU_TILES if geglu else TILES, key=lambda tile: tile.time(len(x), *weight.shape, sms))
-    out_pieces = tile.pieces // 2 if geglu else tile.pieces
+    choices = GEGLU_TILES if gemm.geglu else TILES
+    if geometry is not NO_GEOMETRY:
+        choices = tuple(tile for tile in choices if tile.rows == PERSISTENT_ROWS)
+    tile = min(choices, key=lambda tile: tile.time(gemm, sms))
+    out_pieces = tile.pieces // 2 if gemm.geglu else tile.pieces
     consumers = max(2, tile.bands)
-    block = [tile.rows, tile.piece]
     staging = consumers * out_pieces * tile.rows * tile.piece * out.element_size()
-    addend = None if epilogue.addend is None else descriptor(epilogue.addend, block)
+    patch = tiles.block(tile.rows, gemm.shape)
+    rows = descriptor(x, [*patch, STEP])
+    output = Output(out, gemm.rows, out.shape[-1])
     launch(
-        linear_persistent,
-        (min(tile.tiles(len(x), len(weight)), sms),),
-        x=several(descriptor(x, [tile.rows, STEP]), tile.bands),
-        weight=several(descriptor(weight, [tile.piece, STEP]), out_pieces),
-        K=x.shape[1],
+        persistent_gemm,
+        (min(tile.count(gemm), sms),),
+        x=several(rows, tile.bands) if geometry is NO_GEOMETRY else stepping(rows, geometry.stride),
+        weight=several(descriptor(weight.flatten(1), [tile.piece, STEP]), out_pieces),
+        sizes=Sizes(x.shape[-1], tile.down(gemm)),
+        geometry=geometry,
         epilogue=epilogue,
         next_gain=next_gain,
-        output=Output(out, len(out), out.shape[1], tma=descriptor(out, block), addend_tma=addend),
-        GEGLU=geglu,
+        output=with_descriptors(output, epilogue, gemm.shape, patch, (tile.piece, 0), descriptor),
+        TAPS=gemm.taps,
+        WIDE=math.prod(weight.shape[2:-1]),
+        GEGLU=gemm.geglu,
         GELU=gelu,
         BANDS=tile.bands,
         PIECES=tile.pieces,
@@ -118,32 +146,35 @@ class Shared(NamedTuple):
     weight: Value  # and so do its pieces
     ring: Ring
     steps: Value  # along K, for one tile
+    down: Value  # tiles
     turns: Value  # a barrier for each consumer
     staging: Value  # each consumer's pieces, where it finds its addend and leaves its result
     addends_full: Value  # a barrier for each consumer
 
 
 @gluon.jit
-def _grid(shared: Shared, output: Output) -> Value:
-    """A tile's height and width in the output, and the tiles down and across."""
-    HEIGHT: gl.constexpr = shared.x.shape[0] // shared.ring.full.shape[0] * shared.x.shape[1]
-    WIDTH: gl.constexpr = shared.staging.shape[0] // shared.turns.shape[0] * shared.staging.shape[2]
-    return HEIGHT, WIDTH, gl.cdiv(output.M, HEIGHT), gl.cdiv(output.N, WIDTH)
+def _columns(shared: Shared, output: Output) -> Value:
+    """A tile's width in the output, and the tiles across."""
+    WIDTH: gl.constexpr = shared.staging.shape[0] // shared.turns.shape[0] * shared.staging.shape[-1]
+    return WIDTH, gl.cdiv(output.N, WIDTH)
 
 
 @gluon.jit
 def _tile_count(shared: Shared, output: Output) -> Value:
-    _, _, down, across = _grid(shared, output)
-    return down * across
+    _, across = _columns(shared, output)
+    return shared.down * across
 
 
 @gluon.jit
-def _corner(tile: Value, shared: Shared, output: Output) -> Value:
-    height, width, down, across = _grid(shared, output)
+def _corner(tile: Value, band: gl.constexpr, shared: Shared, geometry: Geometry, output: Output) -> Value:
+    """That of a band's patch, and the tile's first column."""
+    BANDS: gl.constexpr = shared.x.shape[0] // shared.ring.full.shape[0]
+    width, across = _columns(shared, output)
     first = tile // (GROUP * across) * GROUP
     within = tile % (GROUP * across)
-    lines = gl.minimum(down - first, GROUP)
-    return (first + within % lines) * height, within // lines * width
+    lines = gl.minimum(shared.down - first, GROUP)
+    patch = (first + within % lines) * BANDS + band
+    return patch_corner(patch, geometry, shared.x.shape[-2]), within // lines * width
 
 
 @gluon.jit
@@ -151,7 +182,11 @@ def _produce(
     x: Value,
     weight: Value,
     shared: Shared,
+    channels: Value,
+    geometry: Geometry,
     output: Output,
+    TAPS: gl.constexpr,
+    WIDE: gl.constexpr,
     GEGLU: gl.constexpr,
     BANDS: gl.constexpr,
     PIECES: gl.constexpr,
@@ -159,28 +194,30 @@ def _produce(
     count = 0
     wait_for_inputs()
     for tile in range(gl.program_id(0), _tile_count(shared, output), gl.num_programs(0)):
-        top, left = _corner(tile, shared, output)
+        corner, left = _corner(tile, 0, shared, geometry, output)
         for step in range(shared.steps):
-            k = step * x.block_shape[1]
+            tap = step % TAPS
+            channel = step // TAPS * x.block_shape[-1]
+            k = tap * channels + channel  # past a tap's last channel lie the next tap's weights, which meet zeros
             stage, full = claim(shared.ring, count, BANDS * x.block_type.nbytes + PIECES * weight.block_type.nbytes)
             tma_load(weight, [left, k], full, shared.weight.index(stage * PIECES))
             if GEGLU:
                 tma_load(weight, [left + output.N, k], full, shared.weight.index(stage * PIECES + PIECES // 2))
-            tma_load(x, [top, k], full, shared.x.index(stage * BANDS))
+            tma_load(x, input_corner(corner, tap, channel, geometry, WIDE), full, shared.x.index(stage * BANDS))
             count += 1
 
 
 @gluon.jit
 def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexpr, PIECES: gl.constexpr) -> Value:
     """The sums of each piece of the program's tile number `done`. A step's `wgmma` run on into the next step."""
-    ROWS: gl.constexpr = shared.x.shape[1]
+    ROWS: gl.constexpr = shared.x.shape[-2]
     first = done * shared.steps
     sums = zero_sums(ROWS, shared.weight, PIECES)
     if BANDS == 1:
         mbarrier.wait(shared.turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
     for step in range(first, first + shared.steps):
         stage = acquire(shared.ring, step)
-        sums = add_products(sums, shared.x.index(stage * BANDS + WHO % BANDS), shared.weight, stage)
+        sums = add_products(sums, matrix(shared.x, stage * BANDS + WHO % BANDS), shared.weight, stage)
         release(shared.ring, step - 1, step > first)
     if BANDS == 1:
         mbarrier.arrive(shared.turns.index(1 - WHO))
@@ -190,13 +227,13 @@ def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexp
 
 
 @gluon.jit
-def _region(corner: Value, output: Output) -> Region:
+def _region(corner: Value, geometry: Geometry, output: Output) -> Region:
     """Of one piece."""
-    top, left = corner
-    LAYOUT: gl.constexpr = sums_layout(output.tma.block_shape[1], gl.int8)
-    rows = top + gl.arange(0, output.tma.block_shape[0], gl.SliceLayout(1, LAYOUT))
-    columns = left + gl.arange(0, output.tma.block_shape[1], gl.SliceLayout(0, LAYOUT))
-    return Region(rows, rows < output.M, columns, output.N, corner)
+    LAYOUT: gl.constexpr = sums_layout(output.tma.block_shape[-1], gl.int8)
+    own = gl.arange(0, output.tma.block_shape[-2], gl.SliceLayout(1, LAYOUT))
+    rows, live = patch_rows(corner, own, geometry, output.M)
+    columns = corner[len(corner) - 1] + gl.arange(0, output.tma.block_shape[-1], gl.SliceLayout(0, LAYOUT))
+    return Region(rows, live, columns, output.N, corner)
 
 
 @gluon.jit
@@ -212,6 +249,7 @@ def _fetch_addend(shared: Shared, corners: Value, output: Output, WHO: gl.conste
 @gluon.jit
 def _consume(
     shared: Shared,
+    geometry: Geometry,
     epilogue: Epilogue,
     next_gain: Value,
     output: Output,
@@ -227,12 +265,11 @@ def _consume(
     wait_for_inputs()
     for tile in range(gl.program_id(0) + WHO % TURNS * programs, _tile_count(shared, output), TURNS * programs):
         done = tile // programs  # by all consumers
-        top, left = _corner(tile, shared, output)
-        top += WHO % BANDS * shared.x.shape[1]
+        patch, left = _corner(tile, WHO % BANDS, shared, geometry, output)
         corners: Value = ()
         for piece in gl.static_range(OUT_PIECES):
-            corners += ((top, left + piece * shared.weight.shape[1]),)
-        regions = [_region(corner, output) for corner in corners]
+            corners += (patch + (left + piece * shared.weight.shape[1],),)  # noqa: RUF005
+        regions = [_region(corner, geometry, output) for corner in corners]
         if GEGLU:  # its epilogue is long; a plain one was slower with its loads up here
             terms = [load_terms(region, epilogue) for region in regions]
             gate_terms = [load_gate_terms(region, epilogue) for region in regions]
@@ -244,7 +281,7 @@ def _consume(
             tma.store_wait(0)  # for this consumer's last tile to leave its buffers
         else:
             mbarrier.wait(shared.addends_full.index(WHO), (done // TURNS) & 1)
-        gate_row = gl.minimum(top, output.M - 1)  # a band may lie wholly below the output
+        gate_row = gl.minimum(patch[0], output.M - 1)  # a band may lie wholly below the output
         for piece in gl.static_range(OUT_PIECES):
             region = regions[piece]
             if GEGLU:
@@ -253,7 +290,7 @@ def _consume(
             else:
                 own_terms = load_terms(region, epilogue)
                 y = activated(sums[piece], region, own_terms, epilogue, output.pointer, GELU, gate_row)
-            room = shared.staging.index(WHO * OUT_PIECES + piece)
+            room = matrix(shared.staging, WHO * OUT_PIECES + piece)
             if output.addend_tma is not None:
                 y += room.load(y.type.layout)
             room.store(y.to(room.dtype))
@@ -263,38 +300,42 @@ def _consume(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=VARYING)
-def linear_persistent(
+@gluon.jit(do_not_specialize=[*VARYING, *VARYING_GEOMETRY, "sizes.down"])
+def persistent_gemm(
     x: Value,
     weight: Value,
-    K: Value,
+    sizes: Sizes,
+    geometry: Geometry,
     epilogue: Epilogue,
     next_gain: Value,
     output: Output,
+    TAPS: gl.constexpr,
+    WIDE: gl.constexpr,
     GEGLU: gl.constexpr,
     GELU: gl.constexpr,
     BANDS: gl.constexpr,
     PIECES: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """output[M, N] = epilogue(x[M, K] @ weight[N, K].T)"""
+    """output[M, N] = epilogue(x[M, K] @ weight[N, K].T). A convolution's TAPS lie WIDE to a line."""
     CONSUMERS: gl.constexpr = 2 if BANDS == 1 else BANDS
     REGISTERS: gl.constexpr = 240 if CONSUMERS == 2 else 160
     shared = Shared(
         buffers(x, STAGES * BANDS),
         buffers(weight, STAGES * PIECES),
         new_ring(STAGES, BANDS),
-        gl.cdiv(K, x.block_shape[1]),
+        TAPS * gl.cdiv(sizes.channels, x.block_shape[-1]),
+        sizes.down,
         barriers(CONSUMERS, 1),
         buffers(output.tma, CONSUMERS * (PIECES // 2 if GEGLU else PIECES)),
         barriers(CONSUMERS, 1),
     )
     gl.warp_specialize(
         [
-            (_consume, (shared, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU, BANDS, PIECES)),
-            (_produce, (x, weight, shared, output, GEGLU, BANDS, PIECES)),
-            (_consume, (shared, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU, BANDS, PIECES)),
-            (_consume, (shared, epilogue, next_gain, output, gl.constexpr(2), GEGLU, GELU, BANDS, PIECES)),
+            (_consume, (shared, geometry, epilogue, next_gain, output, gl.constexpr(0), GEGLU, GELU, BANDS, PIECES)),
+            (_produce, (x, weight, shared, sizes.channels, geometry, output, TAPS, WIDE, GEGLU, BANDS, PIECES)),
+            (_consume, (shared, geometry, epilogue, next_gain, output, gl.constexpr(1), GEGLU, GELU, BANDS, PIECES)),
+            (_consume, (shared, geometry, epilogue, next_gain, output, gl.constexpr(2), GEGLU, GELU, BANDS, PIECES)),
         ][: CONSUMERS + 1],
         [1, 4, 4][:CONSUMERS],  # the warps of each partition after the first
         [24, REGISTERS, REGISTERS][:CONSUMERS],  # and their registers

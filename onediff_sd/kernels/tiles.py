@@ -201,7 +201,12 @@ def _cheapest(table: Table, gpu: Gpu, gemm: Gemm) -> Tile:
 
 def programs(tile: Tile, gemm: Gemm) -> int:
     """For each split."""
-    return _count(block(tile.m, gemm.shape), gemm.shape) * math.ceil(gemm.columns / (tile.n + tile.extra))
+    return patches(tile.m, gemm.shape) * math.ceil(gemm.columns / (tile.n + tile.extra))
+
+
+def patches(rows: int, shape: tuple[int, ...]) -> int:
+    """Those of so many rows that cover `shape`."""
+    return _count(block(rows, shape), shape)
 
 
 @functools.lru_cache(4096)

@@ -87,5 +87,6 @@ def _token_ids(pipe: DiffusionPipeline, texts: list[str]) -> Tensor | None:
     if hasattr(pipe, "maybe_convert_prompt"):
         texts = pipe.maybe_convert_prompt(texts, pipe.tokenizer)
     length = pipe.tokenizer.model_max_length
-    rows = pipe.tokenizer(texts, padding="max_length", max_length=length, verbose=False).input_ids
+    # One by one: for a batch, the tokenizer first wakes its threads, which takes longer than the work.
+    rows = [pipe.tokenizer(text, padding="max_length", max_length=length, verbose=False).input_ids for text in texts]
     return torch.tensor(rows, device="cpu") if all(len(row) == length for row in rows) else None

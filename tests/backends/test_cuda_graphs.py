@@ -48,6 +48,18 @@ def test_under_cuda_malloc_async_a_recording_leaves_nothing_allocated():
 
 
 @torch.no_grad()
+def test_a_weight_that_is_transposed_where_it_lies_is_seen_though_the_graph_has_started(device):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16)).to(device)
+    compiled = od.oneflow_compile(model)
+    x = torch.randn(4, 16, device=device)
+    before = [compiled(x) for _ in range(3)][-1]
+    model[0].weight.data = model[0].weight.data.T
+    after = compiled(x)
+    assert not torch.allclose(after, before, atol=0.02)
+    torch.testing.assert_close(after, model(x), rtol=0, atol=0.02)
+
+
+@torch.no_grad()
 def test_a_controlnets_residuals_reach_the_unet_without_a_transpose(device):
     unet = od.oneflow_compile(models.unet().to(device))
     arguments = step_arguments(unet, 2, seed=0)

@@ -15,7 +15,7 @@ def heads(batch, tokens, count, width, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("queries", "keys", "width"), [(1, 1, 8), (70, 77, 40), (65, 154, 64), (9, 231, 80), (3, 81, 6)]
+    ("queries", "keys", "width"), [(1, 1, 8), (70, 77, 40), (65, 154, 64), (9, 231, 80), (3, 81, 6), (70, 77, 160)]
 )
 def test_few_keys(monkeypatch, dtype, queries, keys, width):
     monkeypatch.setattr(module, "reference", None)

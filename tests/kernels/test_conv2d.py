@@ -43,9 +43,10 @@ def test_shift_sliced_from_merged_projections(dtype):
     assert_matches(conv2d(*arguments, shift / 4, residual), reference(*arguments, shift / 4, residual))
 
 
-@pytest.mark.parametrize("preload", [False, True])
+@pytest.mark.parametrize(("preload", "joins_the_bias"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(("shape", "offset"), [((3, 20, 17, 32), 176), ((5, 4, 4, 32), 176), ((2, 1, 9, 32), 3)])
-def test_each_sample_gets_its_own_shift(monkeypatch, preload, shape, offset):
+def test_each_sample_gets_its_own_shift(monkeypatch, preload, joins_the_bias, shape, offset):
+    monkeypatch.setattr("onediff_sd.kernels.conv2d.SHIFT_PIXELS", 2 if joins_the_bias else 4096)
     monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(64, 128, 32, 128, 3, preload=preload))
     arguments, _ = check(shape, 176, "measured")
     shift = randn(shape[0], 1, 1, 2 * 176)[..., offset : offset + 176] / 4

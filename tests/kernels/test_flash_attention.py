@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -47,6 +49,20 @@ def test_a_key_far_from_the_first_blocks_scores(width, lead):
     q[:, :, 7::192, 0] = width**0.5
     k[:, :, [3, 500], 0] = lead
     assert_is_attention(attention(q, k, v), q, k, v)
+
+
+@pytest.mark.parametrize("width", [40, 64, 80, 128])
+@pytest.mark.parametrize(("offset", "lead"), [(0, 0), (0, 60), (0, 100), (-30, 0), (25, 70), (-200, 0), (3000, 0)])
+def test_prescaled_queries_near_zero_and_far_from_it(width, offset, lead):
+    """The scale is a power of two in the kernel's units, so that rounding the queries again changes nothing."""
+    q, k, v = (heads(2, 1100, 20, width, torch.bfloat16) for _ in range(3))
+    q[..., :2] = 0
+    q[:, :, 7::192, :2] = 8
+    k[..., :2] = 0
+    k[..., 0] = offset
+    k[:, :, [3, 500], 1] = lead
+    scale = math.log(2) / 8
+    assert_is_attention(by_flash(q, k, v, scale, torch.bfloat16, prescale=True), q, k, v, scale)
 
 
 @pytest.mark.parametrize("offset", [-3000, 3000])

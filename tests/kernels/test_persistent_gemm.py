@@ -4,10 +4,12 @@ import sys
 import pytest
 import torch
 
+from onediff_sd.kernels import conv2d, gemm
 from onediff_sd.kernels import linear as module
 from onediff_sd.kernels.gemm import launch_gemm
 from onediff_sd.kernels.linear import linear, reference
 from tests.kernels.common import DTYPES, ON_HOPPER, assert_matches, consumer, operands, randn
+from tests.kernels.test_conv2d import check as check_convolution
 
 pytestmark = ON_HOPPER
 SHAPES = [(1, 16, 16), (131, 208, 1040), (4300, 1200, 96), (1500, 4112, 400)]  # rows, columns, depth
@@ -15,7 +17,7 @@ SHAPES = [(1, 16, 16), (131, 208, 1040), (4300, 1200, 96), (1500, 4112, 400)]  #
 
 @pytest.fixture(autouse=True)
 def always_persistent(monkeypatch):
-    monkeypatch.setattr(module, "PERSISTENT_TILES", 0)
+    monkeypatch.setattr(gemm, "PERSISTENT_TILES", 0)
     monkeypatch.setattr(module, "PERSISTENT_GEGLU_DEPTH", 0)
     monkeypatch.delattr(module, "launch_gemm")
 
@@ -61,6 +63,23 @@ def test_geglu(rows, columns, depth, ranges, onward):
     bias = randn(2 * columns)
     to = consumer(columns, onward)
     assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
+
+
+@pytest.mark.parametrize("ranges", ["static", "measured"])
+@pytest.mark.parametrize(
+    ("shape", "outputs", "taps", "stride", "padding"),
+    [
+        ((1, 1, 1, 48), 16, (3, 3), 1, 1),
+        ((37, 5, 3, 80), 176, (3, 3), 1, 1),  # a patch has several samples
+        ((3, 151, 170, 48), 320, (3, 3), 2, 1),
+        ((2, 125, 131, 144), 256, (3, 3), 1, 0),
+        ((2, 70, 99, 64), 480, (1, 5), 1, 2),
+    ],
+)
+def test_convolutions(monkeypatch, ranges, shape, outputs, taps, stride, padding):
+    monkeypatch.delattr(conv2d.tiles, "choose")
+    arguments, shift = check_convolution(shape, outputs, ranges, taps, stride, padding)
+    assert_matches(conv2d.conv2d(*arguments, shift / 4), conv2d.reference(*arguments, shift / 4), ranges)
 
 
 @pytest.mark.parametrize("depth", [128, 640, 3072])

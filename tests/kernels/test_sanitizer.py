@@ -18,7 +18,7 @@ from onediff_sd.kernels.quantize import reference as quantize
 from tests.kernels.common import ON_HOPPER, operands, randn
 
 pytestmark = [*ON_HOPPER, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")]
-KERNELS = {"cooperative_gemm", "linear_persistent", "flash_attention"}
+KERNELS = {"cooperative_gemm", "persistent_gemm", "flash_attention"}
 
 
 def calls():

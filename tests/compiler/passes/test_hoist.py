@@ -76,21 +76,26 @@ def test_a_prelude_ends_at_what_changes_from_step_to_step(between):
 def test_a_token_lasts_only_while_nothing_can_have_changed():
     module = torch.nn.Identity()
     x = torch.ones(2)
-    assert token_for(module, module, [x], 0) is None
+
+    def token(tensors, weights):
+        with token_for(module, module, tensors, lambda: weights) as found:
+            return found
+
+    assert token([x], 0) is None
     with one_image():
-        tokens = [token_for(module, module, [x], 0)]
-        assert token_for(module, module, [x], 0) is tokens[0]
+        tokens = [token([x], 0)]
+        assert token([x], 0) is tokens[0]
         tokens += [
-            token_for(module, module, [x], 1),
-            token_for(module, module, [x.add_(1)], 1),
-            token_for(module, module, [x.detach()], 1),
+            token([x], 1),
+            token([x.add_(1)], 1),
+            token([x.detach()], 1),
         ]
         with torch.inference_mode():
-            assert token_for(module, module, [torch.ones(2)], 1) is None
+            assert token([torch.ones(2)], 1) is None
         with module.register_forward_pre_hook(lambda *_: None):
-            assert token_for(module, module, [x], 1) is None
+            assert token([x], 1) is None
     with one_image():
-        tokens.append(token_for(module, module, [x], 1))
+        tokens.append(token([x], 1))
     assert len(set(tokens)) == 5
 
 

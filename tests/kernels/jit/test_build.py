@@ -11,7 +11,7 @@ import onediff_sd.kernels
 from onediff_sd.kernels.jit.gpu import GLUON_RELEASES, triton_release
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
-GLUON = {"linear_persistent", "cooperative_gemm", "flash_attention"}
+GLUON = {"persistent_gemm", "cooperative_gemm", "flash_attention"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)
@@ -32,7 +32,7 @@ def test_every_kernel_compiles_for(capability):
         assert kernel["waits"] == (capability == 90)
 
     for kernel in compiled:
-        if kernel["kernel"] in ("linear_persistent", "cooperative_gemm"):
+        if kernel["kernel"] in ("persistent_gemm", "cooperative_gemm"):
             offsets = kernel["barriers"]  # one that shared its memory with other data would lie apart from the rest
             assert max(offsets) - min(offsets) < 16 * len(offsets)
 
