@@ -9,6 +9,7 @@ from onediff_sd.compiler.guards.code import CodeGuards
 from onediff_sd.compiler.guards.state import State, difference, forward_digest
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.errors import log
+from onediff_sd.utils.gc import collector_paused
 
 MANY_CAPTURES = 10  # of one class; from here on, each is a warning
 MAX_REFUSALS = 64
@@ -38,6 +39,7 @@ class Captures:
     def of_class(self, state: State) -> list[Capture]:
         return [graph for graph in self.graphs if graph.module.get("") == state.guards[""]]
 
+    @collector_paused()  # a graph is many small objects that all stay
     def trace(self, state: State, call: Call, reason: str, options: OneflowCompileOptions) -> Capture:
         """It may be a `Refusal`."""
         earlier = self.of_class(state)

@@ -20,6 +20,7 @@ from onediff_sd.ir.graph import Slot, to_fx
 from onediff_sd.ir.rewrite import prune
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.kernels.jit.gpu import has_kernels
+from onediff_sd.utils.gc import collector_paused
 
 PLACEHOLDERS = ("weight", "slot", "constant", "size", "input", "floats")  # in the order that a graph takes them
 
@@ -38,6 +39,7 @@ WHOLE = Cut()
 
 
 class Program:
+    @collector_paused()  # a graph is many small objects that all stay
     def __init__(
         self,
         capture: Capture,

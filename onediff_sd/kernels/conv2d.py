@@ -40,6 +40,7 @@ from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
 
 MAX_TMA_STRIDE = 8
+SHORT_STEP = 64  # bytes
 # From so many in a sample, the SMs would queue for the few lines of L2 that hold its addend.
 SHIFT_PIXELS = 4096
 
@@ -81,18 +82,21 @@ def conv2d(
     if isinstance(x, Tensor) and isinstance(weight, Tensor):
         if shift is None and residual is None and stride == 1 and thin_conv2d.suits(weight):
             return thin_conv2d.convolve(x, weight, bias, padding, out)
-        x, weight = _widened_for_tma(x, weight)
+        x, weight, padding = _widened_for_tma(x, weight, padding)
     addend = residual if shift is None else shift  # the kernel adds one tensor
     _convolve(x, weight, epilogue_of(x, weight, out, bias, addend), out, stride, padding)
     return out if shift is None or residual is None else out + residual.reshape(out.shape)
 
 
-def _widened_for_tma(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A latent or an image gets channels of zeros. Loaded one by one, its few would take several times as long."""
+def _widened_for_tma(x: Tensor, weight: Tensor, padding: int) -> tuple[Tensor, Tensor, int]:
+    """A latent or an image gets channels of zeros. Loaded one by one, its few would take several times as long.
+
+    That copy takes its border too, so that a line's taps can be loaded as one. Returns the padding that is left.
+    """
     missing = -x.shape[-1] % 8
     if not (missing and gpu_of(x.device).hopper):
-        return x, weight
-    return F.pad(x, (0, missing)), F.pad(weight.movedim(1, -1), (0, missing)).movedim(-1, 1)
+        return x, weight, padding
+    return F.pad(x, (0, missing, *[padding] * 4)), F.pad(weight.movedim(1, -1), (0, missing)).movedim(-1, 1), 0
 
 
 def _still_to_pad(x: Activation, padding: int) -> int:
@@ -130,7 +134,7 @@ def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, st
     shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
     gemm = tiles.Gemm(shape, outputs, channels * pixels.element_size(), tall * wide)
     gpu = gpu_of(x.device)
-    shallow = gemm.depth <= 32  # a latent or an image: most of a longer step would be padding
+    shallow = gemm.depth <= SHORT_STEP  # a latent or an image: most of a longer step would be padding
     sizes = (*pixels.shape[1:3], *out.shape[1:3], stride, padding)
     if patches and not shallow and persists(gpu, gemm, pixels, out):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only these need Gluon
@@ -140,7 +144,7 @@ def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, st
         return
     tile = tiles.choose(gpu, gemm)
     if shallow:
-        tile = tile._replace(k=32, splits=1)
+        tile = tile._replace(k=SHORT_STEP, splits=1)
     cooperative = patches and cooperates(gpu, gemm, tile, pixels, out)
     patch = tiles.block(CONSUMER_ROWS if cooperative else tile.m, shape) if patches else (1, 1, 1)
     geometry = Geometry.of(sizes, patch)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onediff_sd.kernels import attention, linear
 from onediff_sd.kernels.attention import Heads, attend, is_packed, load_step, locate, store_head
-from onediff_sd.kernels.epilogue import Epilogue, Region, activated, arrived, load_terms
+from onediff_sd.kernels.epilogue import VARYING, Epilogue, Region, activated, arrived, load_terms
 from onediff_sd.kernels.gemm import epilogue_of
 from onediff_sd.kernels.int8 import Int8Weight, Quantized, values_of
 from onediff_sd.kernels.jit.gpu import gpu_of
@@ -70,7 +70,7 @@ def _as_heads(tokens: Tensor, key: Tensor) -> Tensor:
     return tokens.unflatten(2, (key.shape[1], -1)).transpose(1, 2)
 
 
-@jit(do_not_specialize=["heads", "key.tokens", "value.tokens", "out.tokens", "epilogue.rows_per_scale"])
+@jit(do_not_specialize=["heads", "key.tokens", "value.tokens", "out.tokens", *VARYING])
 def project_and_attend(
     x: Value,
     weight: Value,

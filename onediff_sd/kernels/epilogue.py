@@ -30,11 +30,11 @@ class Epilogue(NamedTuple):
 
     x_scale: Value = None
     x_zero: Value = None
-    rows_per_scale: Value = None  # which stands for one, and saves a division
+    rows_per_scale: Value = 1  # or None for one, which saves a division but takes kernels of its own
     w_scale: Value = None
     w_sums: Value = None
     bias: Value = None
-    bias_length: Value = 0  # 0 stands for no bias, which would take kernels of its own
+    has_bias: Value = 0  # a flag, since None would take kernels of its own
     gate: Value = None  # [samples, N]
     rows_per_gate: Value = 1
     addend: Value = None  # a residual, or a convolution's time embedding
@@ -60,6 +60,7 @@ class Output(NamedTuple):
 VARYING = [
     "output.M",
     "epilogue.rows_per_scale",
+    "epilogue.has_bias",
     "epilogue.rows_per_gate",
     "epilogue.rows_per_addend",
     "epilogue.samples",
@@ -87,7 +88,8 @@ class Terms(NamedTuple):
 
 
 @jit
-def load_terms(region: Region, epilogue: Epilogue) -> Terms:
+def load_terms(region: Region, epilogue: Epilogue, left: Value = 0) -> Terms:
+    """The region's columns count from `left`."""
     x_scale = tl.cast(1.0, tl.float32)
     w_scale = x_scale
     bias = 0 * x_scale
@@ -99,14 +101,15 @@ def load_terms(region: Region, epilogue: Epilogue) -> Terms:
         x_scale = tl.load(epilogue.x_scale + run, region.live)
     if epilogue.x_zero is not None:
         x_zero = tl.load(epilogue.x_zero + run, region.live)
-        w_sums = tl.load(epilogue.w_sums + region.columns, exists)
+        w_sums = tl.load(epilogue.w_sums + left + region.columns, exists)
     if epilogue.w_scale is not None:
-        w_scale = tl.load(epilogue.w_scale + region.columns, exists, 0.0)
+        w_scale = tl.load(epilogue.w_scale + left + region.columns, exists, 0.0)
     if epilogue.bias is not None:
-        bias = tl.load(epilogue.bias + region.columns, region.columns < epilogue.bias_length, 0.0)
+        length = tl.where(epilogue.has_bias != 0, region.N, 0)
+        bias = tl.load(epilogue.bias + left + region.columns, region.columns < length, 0.0)
     if epilogue.shift is not None:
         sample = region.corner[0]
-        shift = epilogue.shift + sample * epilogue.addend_stride
+        shift = epilogue.shift + sample * epilogue.addend_stride + left
         bias = bias.to(tl.float32) + tl.load(shift + region.columns, exists & (sample < epilogue.samples), 0.0)
     return Terms(x_scale, x_zero, w_scale, w_sums, bias)
 
@@ -151,15 +154,14 @@ def load_addend(region: Region, epilogue: Epilogue) -> Value:
 
 @jit
 def activated(
-    acc: Value, region: Region, terms: Terms, epilogue: Epilogue, out: Value, GELU: tl.constexpr, gate_row: Value = None
+    acc: Value, region: Region, terms: Terms, epilogue: Epilogue, out: Value, GELU: tl.constexpr, gate_at: Value = None
 ) -> Value:
-    """A region's output, but for its addend. Given `gate_row`, all rows have that one's gate, in fewer registers."""
+    """A region's output, but for its addend. Given `gate_at`, all rows have the gates from that offset on."""
     y = rescale(acc, terms)
     if GELU:  # the form with tanh; (1 + tanh(u)) / 2 is sigmoid(2u)
         y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))
-    if epilogue.gate is not None and gate_row is not None:
-        gate = epilogue.gate + gate_row // epilogue.rows_per_gate * region.N
-        y *= tl.load(gate + region.columns, region.columns < region.N)[None, :]
+    if epilogue.gate is not None and gate_at is not None:
+        y *= tl.load(epilogue.gate + gate_at + region.columns, region.columns < region.N)[None, :]
     elif epilogue.gate is not None:
         starts = region.rows // epilogue.rows_per_gate * region.N
         y *= tl.load(epilogue.gate + starts[:, None] + region.columns[None, :], _inside(region))
@@ -233,17 +235,9 @@ def _gelu(x: Value) -> Value:
 
 
 @jit
-def load_gate_terms(region: Region, epilogue: Epilogue) -> Terms:
-    """A GEGLU layer has 2N outputs, whose second half are the gates."""
-    return load_terms(
-        Region(region.rows, region.live, region.N + region.columns, 2 * region.N, region.corner), epilogue
-    )
-
-
-@jit
-def opened(gates: Value, terms: Terms, region: Region, gain: Value) -> Value:
+def opened(gates: Value, terms: Terms, region: Region, gain: Value, left: Value = 0) -> Value:
     """What GEGLU multiplies its values by. `gain` is that of the next layer, or None."""
     y = _gelu(rescale(gates, terms))
     if gain is not None:
-        y *= tl.load(gain + region.columns, region.columns < region.N, 0.0)[None, :]
+        y *= tl.load(gain + left + region.columns, region.columns < region.N, 0.0)[None, :]
     return y

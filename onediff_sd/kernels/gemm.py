@@ -50,11 +50,11 @@ def epilogue_of(
     return Epilogue(
         x_scale=x_scale,
         x_zero=x_zero,
-        rows_per_scale=None if x_scale is None or len(x_scale) == rows else rows // len(x_scale),
+        rows_per_scale=1 if x_scale is None else rows // len(x_scale),
         w_scale=scale_of(weight),
         w_sums=weight.sums if isinstance(weight, Int8Weight) and x_zero is not None else None,
         bias=out.new_empty(0, dtype=x.dtype) if bias is None else dense(bias),
-        bias_length=0 if bias is None else len(bias),
+        has_bias=int(bias is not None),
         gate=dense(gate),
         rows_per_gate=1 if gate is None else rows // len(gate),
         addend=addend,
@@ -111,7 +111,7 @@ def suits_gluon(gpu: Gpu, gemm: tiles.Gemm, out: Tensor) -> bool:
 def persists(gpu: Gpu, gemm: tiles.Gemm, x: Tensor, out: Tensor) -> bool:
     """Whether `persistent_gemm` takes this GEMM: it needs several tiles for each SM, to hide their epilogues."""
     enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
-    return enough and x.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
+    return enough and gemm.columns >= 128 and x.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
 
 
 def cooperates(gpu: Gpu, gemm: tiles.Gemm, tile: tiles.Tile, x: Tensor, out: Tensor) -> bool:

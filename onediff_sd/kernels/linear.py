@@ -15,7 +15,6 @@ from onediff_sd.kernels.epilogue import (
     Region,
     finish,
     load_addend,
-    load_gate_terms,
     load_terms,
     opened,
     rescale,
@@ -250,7 +249,7 @@ def linear_gemm(
 
     if GEGLU:
         values, gates = acc.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1).split()
-        y = opened(gates, load_gate_terms(region, epilogue), region, next_gain)
+        y = opened(gates, load_terms(region, epilogue, N), region, next_gain)
         y *= rescale(values, load_terms(region, epilogue))
         store(rounded_for(output.pointer, y), region, output.pointer, output.tma)
     else:

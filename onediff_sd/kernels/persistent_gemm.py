@@ -25,7 +25,6 @@ from onediff_sd.kernels.epilogue import (
     Output,
     Region,
     activated,
-    load_gate_terms,
     load_terms,
     opened,
     rescale,
@@ -70,16 +69,20 @@ class Tile(NamedTuple):
     cost: float = 1.0  # of one multiplication, as measured beside the first tile's
     epilogue_depth: int = 0  # and what its epilogue adds, as so much more K
 
+    @property
+    def columns(self) -> int:
+        return self.piece * self.pieces
+
     def down(self, gemm: tiles.Gemm) -> int:
         return cdiv(tiles.patches(self.rows, gemm.shape), self.bands)
 
     def count(self, gemm: tiles.Gemm) -> int:
-        return self.down(gemm) * cdiv(gemm.columns, self.piece * self.pieces)
+        return self.down(gemm) * cdiv(gemm.columns, self.columns)
 
     def time(self, gemm: tiles.Gemm, sms: int) -> float:
         waves = self.count(gemm) / sms
         waves = (waves + math.ceil(waves)) / 2  # the SMs that the last one leaves idle let the others run faster
-        area = self.rows * self.bands * self.piece * self.pieces
+        area = self.rows * self.bands * self.columns
         return waves * area * (gemm.taps * gemm.depth + self.epilogue_depth) * self.cost
 
 
@@ -109,9 +112,9 @@ def launch_persistent(
     A gate is the same for each 128 rows.
     """
     sms = gpu_of(x.device).sms
-    choices = GEGLU_TILES if gemm.geglu else TILES
+    choices = [tile for tile in (GEGLU_TILES if gemm.geglu else TILES) if tile.columns <= gemm.columns]
     if geometry is not NO_GEOMETRY:
-        choices = tuple(tile for tile in choices if tile.rows == PERSISTENT_ROWS)
+        choices = [tile for tile in choices if tile.rows == PERSISTENT_ROWS]
     tile = min(choices, key=lambda tile: tile.time(gemm, sms))
     out_pieces = tile.pieces // 2 if gemm.geglu else tile.pieces
     consumers = max(2, tile.bands)
@@ -126,7 +129,7 @@ def launch_persistent(
         weight=several(descriptor(weight.flatten(1), [tile.piece, STEP]), out_pieces),
         sizes=Sizes(x.shape[-1], tile.down(gemm)),
         geometry=geometry,
-        epilogue=epilogue,
+        epilogue=epilogue._replace(rows_per_scale=None) if epilogue.rows_per_scale == 1 else epilogue,
         next_gain=next_gain,
         output=with_descriptors(output, epilogue, gemm.shape, patch, (tile.piece, 0), descriptor),
         TAPS=gemm.taps,
@@ -135,7 +138,7 @@ def launch_persistent(
         GELU=gelu,
         BANDS=tile.bands,
         PIECES=tile.pieces,
-        STAGES=(SHARED_BYTES - staging) // ((tile.bands * tile.rows + tile.pieces * tile.piece) * STEP),
+        STAGES=(SHARED_BYTES - staging) // ((tile.bands * tile.rows + tile.columns) * STEP),
     )
 
 
@@ -167,14 +170,18 @@ def _tile_count(shared: Shared, output: Output) -> Value:
 
 @gluon.jit
 def _corner(tile: Value, band: gl.constexpr, shared: Shared, geometry: Geometry, output: Output) -> Value:
-    """That of a band's patch, and the tile's first column."""
+    """That of a band's patch, and the tile's first column.
+
+    The last tile across overlaps its neighbour, and not the edge, so that no column needs a mask.
+    """
     BANDS: gl.constexpr = shared.x.shape[0] // shared.ring.full.shape[0]
     width, across = _columns(shared, output)
     first = tile // (GROUP * across) * GROUP
     within = tile % (GROUP * across)
     lines = gl.minimum(shared.down - first, GROUP)
     patch = (first + within % lines) * BANDS + band
-    return patch_corner(patch, geometry, shared.x.shape[-2]), within // lines * width
+    left = gl.multiple_of(gl.minimum(within // lines * width, output.N - width), 8)
+    return patch_corner(patch, geometry, shared.x.shape[-2]), left
 
 
 @gluon.jit
@@ -212,13 +219,16 @@ def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexp
     """The sums of each piece of the program's tile number `done`. A step's `wgmma` run on into the next step."""
     ROWS: gl.constexpr = shared.x.shape[-2]
     first = done * shared.steps
-    sums = zero_sums(ROWS, shared.weight, PIECES)
     if BANDS == 1:
         mbarrier.wait(shared.turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
-    for step in range(first, first + shared.steps):
+    # The first step is apart, so that the tensor cores need not wait while the sums are zeroed.
+    stage = acquire(shared.ring, first)
+    x = matrix(shared.x, stage * BANDS + WHO % BANDS)
+    sums = add_products(zero_sums(ROWS, shared.weight, PIECES), x, shared.weight, stage, ADD=False)
+    for step in range(first + 1, first + shared.steps):
         stage = acquire(shared.ring, step)
         sums = add_products(sums, matrix(shared.x, stage * BANDS + WHO % BANDS), shared.weight, stage)
-        release(shared.ring, step - 1, step > first)
+        release(shared.ring, step - 1)
     if BANDS == 1:
         mbarrier.arrive(shared.turns.index(1 - WHO))
     sums = waited(sums, 0)
@@ -227,13 +237,14 @@ def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexp
 
 
 @gluon.jit
-def _region(corner: Value, geometry: Geometry, output: Output) -> Region:
-    """Of one piece."""
-    LAYOUT: gl.constexpr = sums_layout(output.tma.block_shape[-1], gl.int8)
+def _region(patch: Value, offset: Value, geometry: Geometry, output: Output) -> Region:
+    """Of one piece. Its columns count from the tile's first, so that its loads differ by constants alone."""
+    WIDTH: gl.constexpr = output.tma.block_shape[-1]
+    LAYOUT: gl.constexpr = sums_layout(WIDTH, gl.int8)
     own = gl.arange(0, output.tma.block_shape[-2], gl.SliceLayout(1, LAYOUT))
-    rows, live = patch_rows(corner, own, geometry, output.M)
-    columns = corner[len(corner) - 1] + gl.arange(0, output.tma.block_shape[-1], gl.SliceLayout(0, LAYOUT))
-    return Region(rows, live, columns, output.N, corner)
+    rows, live = patch_rows(patch, own, geometry, output.M)
+    columns = offset + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    return Region(rows, live, columns, offset + WIDTH, patch)
 
 
 @gluon.jit
@@ -266,13 +277,14 @@ def _consume(
     for tile in range(gl.program_id(0) + WHO % TURNS * programs, _tile_count(shared, output), TURNS * programs):
         done = tile // programs  # by all consumers
         patch, left = _corner(tile, WHO % BANDS, shared, geometry, output)
-        corners: Value = ()
+        offsets: Value = ()
         for piece in gl.static_range(OUT_PIECES):
-            corners += (patch + (left + piece * shared.weight.shape[1],),)  # noqa: RUF005
-        regions = [_region(corner, geometry, output) for corner in corners]
+            offsets += (piece * shared.weight.shape[1],)
+        corners = [patch + (left + offset,) for offset in offsets]  # noqa: RUF005
+        regions = [_region(patch, offset, geometry, output) for offset in offsets]
         if GEGLU:  # its epilogue is long; a plain one was slower with its loads up here
-            terms = [load_terms(region, epilogue) for region in regions]
-            gate_terms = [load_gate_terms(region, epilogue) for region in regions]
+            terms = [load_terms(region, epilogue, left) for region in regions]
+            gate_terms = [load_terms(region, epilogue, left + output.N) for region in regions]
         if output.addend_tma is not None:
             _fetch_addend(shared, corners, output, WHO)
         sums = _multiply(shared, done, WHO, BANDS, PIECES)
@@ -282,14 +294,15 @@ def _consume(
         else:
             mbarrier.wait(shared.addends_full.index(WHO), (done // TURNS) & 1)
         gate_row = gl.minimum(patch[0], output.M - 1)  # a band may lie wholly below the output
+        gate_at = gate_row // epilogue.rows_per_gate * output.N + left
         for piece in gl.static_range(OUT_PIECES):
             region = regions[piece]
             if GEGLU:
-                y = opened(sums[OUT_PIECES + piece], gate_terms[piece], region, next_gain)
+                y = opened(sums[OUT_PIECES + piece], gate_terms[piece], region, next_gain, left)
                 y = rounded_for(output.pointer, y * rescale(sums[piece], terms[piece]))
             else:
-                own_terms = load_terms(region, epilogue)
-                y = activated(sums[piece], region, own_terms, epilogue, output.pointer, GELU, gate_row)
+                own_terms = load_terms(region, epilogue, left)
+                y = activated(sums[piece], region, own_terms, epilogue, output.pointer, GELU, gate_at)
             room = matrix(shared.staging, WHO * OUT_PIECES + piece)
             if output.addend_tma is not None:
                 y += room.load(y.type.layout)

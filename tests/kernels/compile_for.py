@@ -53,8 +53,8 @@ def calls(gpu):
         for tile in persistent_gemm.TILES:
             with mock.patch.object(persistent_gemm, "TILES", [tile]):
                 linear.linear(*wide, None, randn(4096, 4096))
-        for head_size in (64, 128):
-            attention.by_flash(*randn(3, 1, 2, 300, head_size, dtype=torch.bfloat16), None, torch.float16)
+        for head_size, prescale in ((64, True), (128, False)):
+            attention.by_flash(*randn(3, 1, 2, 300, head_size, dtype=torch.bfloat16), None, torch.float16, prescale)
     for dtype in (torch.bfloat16, torch.float16):
         int8_attention.int8_attention(*randn(3, 1, 2, 300, 128, dtype=dtype))
     conv2d.conv2d(randn(1, 8, 8, 128), randn(3, 128, 3, 3), randn(3), 1, 1)
@@ -68,14 +68,15 @@ def calls(gpu):
     linear.linear(*tokens, randn(1280), randn(2, 2048, 1280), gelu=True, gate=randn(2, 1, 1280))
     norm_rotary(randn(1, 4, 5120), weight=randn(5120), eps=1e-6, centered=True, **tables(1, 4, 128))
     filters = operands((320,), (320, 320, 3, 3), "measured", runs=1)[1]
-    pixels = reference(randn(2, 64, 64, 320), filters, True, padding=1)
-    for images in (pixels, reference(randn(4, 64, 64, 320), filters, True, padding=1)):  # one wave of tiles, and two
-        conv2d.conv2d(images, filters, randn(320), 1, 1, randn(images.shape[0], 1, 1, 320))
+    for batch in (1, 2, 4):  # one wave of tiles, two, and enough for the persistent kernel
+        images = reference(randn(batch, 64, 64, 320), filters, True, padding=1)
+        conv2d.conv2d(images, filters, randn(320), 1, 1, randn(batch, 1, 1, 320))
     merge_loras([Merge(weight.clone(), weight, [Factors(randn(1280, 4), randn(4, 1280))])])
     Checksum([randn(8)])()
     conv2d.conv2d(*operands((2, 8, 8, 1280), (640, 1280, 3, 3), "static", runs=1), randn(640), 1, 1)
     upsampled_conv2d.upsampled_conv2d(randn(2, 32, 32, 640), None, randn(640, 640, 3, 3), None)
     upsampled_conv2d.upsample.upsample(randn(1, 8, 8, 128), None)
+    attention.attention(*(randn(1, 77, 2, 160).transpose(1, 2) for _ in range(3)))
     attention.attention(*(randn(1, 154, 2, 128).transpose(1, 2) for _ in range(3)))
     for side, ranges in ((16, "static"), (64, "static"), (64, "measured")):
         image = randn(1, side, side, 320)

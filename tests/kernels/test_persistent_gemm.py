@@ -12,7 +12,7 @@ from tests.kernels.common import DTYPES, ON_HOPPER, assert_matches, consumer, op
 from tests.kernels.test_conv2d import check as check_convolution
 
 pytestmark = ON_HOPPER
-SHAPES = [(1, 16, 16), (131, 208, 1040), (4300, 1200, 96), (1500, 4112, 400)]  # rows, columns, depth
+SHAPES = [(1, 192, 16), (131, 208, 1040), (4300, 1200, 96), (1500, 4112, 400)]  # rows, columns, depth
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def test_awkward_shapes(each_tile, rows, columns, depth, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("samples", "rows", "columns"), [(1, 1, 16), (1, 9001, 1200), (3, 1408, 4112)])
+@pytest.mark.parametrize(("samples", "rows", "columns"), [(1, 1, 192), (1, 9001, 1208), (3, 1408, 4112)])
 def test_a_gate_and_a_residual(each_tile, samples, rows, columns, dtype):
     x, weight = operands((samples, rows, 144), (columns, 144), "measured", runs=samples * rows, dtype=dtype)
     bias = randn(columns, dtype=dtype)
@@ -69,11 +69,11 @@ def test_geglu(rows, columns, depth, ranges, onward):
 @pytest.mark.parametrize(
     ("shape", "outputs", "taps", "stride", "padding"),
     [
-        ((1, 1, 1, 48), 16, (3, 3), 1, 1),
+        ((1, 1, 1, 80), 128, (3, 3), 1, 1),
         ((37, 5, 3, 80), 176, (3, 3), 1, 1),  # a patch has several samples
-        ((3, 151, 170, 48), 320, (3, 3), 2, 1),
+        ((3, 151, 170, 80), 320, (3, 3), 2, 1),
         ((2, 125, 131, 144), 256, (3, 3), 1, 0),
-        ((2, 70, 99, 64), 480, (1, 5), 1, 2),
+        ((2, 70, 99, 96), 488, (1, 5), 1, 2),
     ],
 )
 def test_convolutions(monkeypatch, ranges, shape, outputs, taps, stride, padding):

@@ -31,9 +31,11 @@ def calls():
     linear.linear(*operands((2000, 1168), (1264, 1168), "measured", runs=2000), None)  # a tile of 128 + 32
     _, filters = operands((80,), (176, 80, 3, 3), "measured", runs=1)
     conv2d.conv2d(quantize(randn(3, 9, 17, 80), filters, per_sample=True, padding=1), filters, randn(176), 1, 1)
+    images = quantize(randn(5, 65, 67, 80), filters, per_sample=True, padding=1)  # for the persistent kernel
+    conv2d.conv2d(images, filters, randn(176), 1, 1, randn(5, 1, 1, 176))
     q, k, v = randn(3, 1, 70, 300, 40, dtype=torch.bfloat16)
     k[0, 0, 0] *= 500  # so that one head's sums overflow
-    attention.by_flash(q, k, v, None, torch.float16)
+    attention.by_flash(q, k, v, None, torch.float16, prescale=True)
     q, k, v = randn(3, 1, 30, 300, 128, dtype=torch.bfloat16)
     k[0, 0, 1] *= 500
     int8_attention.int8_attention(q, k, v)

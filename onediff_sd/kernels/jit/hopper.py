@@ -135,13 +135,16 @@ def zero_sums(ROWS: gl.constexpr, weight: Value, PIECES: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def add_products(sums: Value, x: Value, weight: Value, stage: Value) -> Value:
-    """Starts multiplying `x` by a stage's pieces, which follow one another, and waits for the step before."""
+def add_products(sums: Value, x: Value, weight: Value, stage: Value, ADD: gl.constexpr = True) -> Value:
+    """Starts multiplying `x` by a stage's pieces, which follow one another, and waits for the step before.
+
+    Without ADD, the products replace the sums.
+    """
     gl.inline_asm_elementwise(SIDE_BY_SIDE, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
     products: Value = ()
     for piece in gl.static_range(len(sums)):
         columns = weight.index(stage * len(sums) + piece).permute((1, 0))
-        products += (warpgroup_mma(x, columns, sums[piece], is_async=True),)
+        products += (warpgroup_mma(x, columns, sums[piece], use_acc=ADD, is_async=True),)
     return waited(products, len(sums))
 
 

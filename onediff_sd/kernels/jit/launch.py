@@ -15,6 +15,7 @@ from onediff_sd.errors import notice_once
 from onediff_sd.kernels.jit import driver, gpu
 from onediff_sd.kernels.jit.language import INTERPRETED, TensorDescriptor
 from onediff_sd.kernels.jit.variant import Kernel, Variant, flattened, parameters_of, specialize, toolchain
+from onediff_sd.utils.gc import collector_paused
 
 binaries: dict[Variant, driver.Binary] = {}
 
@@ -90,6 +91,7 @@ def _device_of(arguments: Iterable[object]) -> torch.device:
     return device
 
 
+@collector_paused()  # Triton's front end makes so many objects that it would search the whole heap again and again
 def build(kernels: Mapping[Variant, Kernel], device: torch.device, rewrite: bool = True) -> None:
     """Build variants side by side. `rewrite` applies our changes to Triton's output."""
     builder = importlib.import_module(f"{__package__}.build")  # only this needs Triton's compiler
