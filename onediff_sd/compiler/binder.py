@@ -15,10 +15,12 @@ from onediff_sd.ir.graph import Slot
 from onediff_sd.kernels.int8 import Int8Weight, Weight
 from onediff_sd.kernels.layout import memory_format_of
 
+Place = tuple[int, torch.Size, tuple[int, ...]]  # an address, a shape and strides
+
 
 class Copy(NamedTuple):
     weight: Weight
-    made_from: list[object]  # the sources' addresses and versions, and the adapters' strengths
+    made_from: list[object]  # the sources' places and versions, and the adapters' strengths
     held: list[torch.UntypedStorage]  # so that no address is used again
 
 
@@ -45,7 +47,7 @@ class Binder:
         """One that has to be written is moved to `stale`, so that it is not trusted should a merge fail."""
         like = _operands(slot, state)[0] if len(slot.names) == 1 else _in_place(slot, state)
         sources = [watch(source) for source in _sources(slot, state)]
-        made_from: list[object] = [(source.data_ptr(), source._version) for source in sources]
+        made_from: list[object] = [(_place(source), source._version) for source in sources]
         made_from += [[change.strength * scale for change in state.adapters.get(name, [])] for name in slot.names]
         last = self._copies.get(slot) or stale.get(slot)
         if last and last.made_from == made_from:
@@ -56,9 +58,14 @@ class Binder:
         return weight
 
 
-def addresses(weights: list[Weight]) -> list[int]:
+def places(weights: list[Weight]) -> list[Place]:
     parts = (storage_of(w) if isinstance(w, Tensor) else w.tensors() for w in weights)
-    return [tensor.data_ptr() for tensors in parts for tensor in tensors]
+    return [_place(tensor) for tensors in parts for tensor in tensors]
+
+
+def _place(tensor: Tensor) -> Place:
+    """`weight.data = weight.data.T` changes neither the address nor the version."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _sources(slot: Slot, state: State) -> list[Tensor]:

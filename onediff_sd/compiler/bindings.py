@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from onediff_sd.compiler.binder import Binder, addresses
+from onediff_sd.compiler.binder import Binder, Place, places
 from onediff_sd.compiler.guards.snapshot import MemorySnapshot
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.program import Program
@@ -18,7 +18,7 @@ from onediff_sd.kernels.int8 import Weight
 class Bindings:
     def __init__(self) -> None:
         self._binder = Binder()
-        self._addresses: weakref.WeakKeyDictionary[Program, list[int]] = weakref.WeakKeyDictionary()
+        self._places: weakref.WeakKeyDictionary[Program, list[Place]] = weakref.WeakKeyDictionary()
         self._scale = 1.0
         self._last_inputs: list[weakref.ref[Tensor]] = []
         self.start(None)
@@ -29,10 +29,10 @@ class Bindings:
         self._copied: dict[int, Tensor] = {}  # the tensors whose contents were copied, by id
         self._checksum: tuple[Checksum, int] | None = None
         self._has_adapters = bool(state and state.adapters)
-        self.memory = MemorySnapshot(state) if state else None
+        self._memory = MemorySnapshot(state) if state else None
 
     def memory_holds(self) -> bool:
-        return self.memory is None or self.memory.holds()
+        return self._memory is None or self._memory.holds()
 
     def has(self, program: Program, adapter_scale: float) -> bool:
         return program in self._bound and (adapter_scale == self._scale or not self._has_adapters)
@@ -45,26 +45,26 @@ class Bindings:
         if adapter_scale != self._scale and self._has_adapters:
             self._bound = {}
         self._scale = adapter_scale
-        self.memory = self._checksum = None  # they hold the memory that weights move out of
+        self._memory = self._checksum = None  # they hold the memory that weights move out of
         try:
-            before = _places(state) if self._bound else None
+            before = _places_in(state) if self._bound else None
             weights, copied = self._binder.bind(program.slots, state, adapter_scale)
-            if before and _places(state) != before:
+            if before and _places_in(state) != before:
                 self._bound = {}
             self._copied |= {id(tensor): tensor for tensor in copied}
         except BaseException:
             self._bound = {}
             raise
         finally:
-            self.memory = MemorySnapshot(state, self._copied.values())
+            self._memory = MemorySnapshot(state, self._copied.values())
         # An 8-bit weight has no alias: every write to it goes through its class.
         if floats := [tensor for tensor in self._copied.values() if tensor.element_size() > 1]:
             checksum = Checksum(floats)
             self._checksum = (checksum, checksum())
         self._bound[program] = weights + program.constants
-        moved = self._addresses.get(program) != addresses(weights)
-        self._addresses[program] = addresses(weights)
-        return moved
+        last = self._places.get(program)
+        self._places[program] = places(weights)
+        return self._places[program] != last
 
     def look_for_unseen_writes(self, inputs: Collection[Tensor], device: torch.device) -> None:
         """A write through an alias, such as a NumPy view, advances no version. A copy of that memory is then stale."""
@@ -89,5 +89,5 @@ class Bindings:
         return not repeats or torch.cuda.current_stream(device).query()
 
 
-def _places(state: State) -> list[int]:
-    return addresses([int8_of(tensor) or tensor for tensor in state.tensors.values()])
+def _places_in(state: State) -> list[Place]:
+    return places([int8_of(tensor) or tensor for tensor in state.tensors.values()])

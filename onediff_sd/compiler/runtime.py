@@ -28,7 +28,7 @@ from onediff_sd.compiler.hooks import has_global_hooks
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
-from onediff_sd.compiler.steady import in_one_image, token_for
+from onediff_sd.compiler.steady import in_one_image, prelude_token
 from onediff_sd.compiler.step_caching import Feature, Step, step_for
 from onediff_sd.compiler.weights import acts_on_its_own, changing_parts, int8_of
 from onediff_sd.errors import log
@@ -175,8 +175,7 @@ class Runtime:
         # An index that only the changed module has room for would end the process on a GPU.
         if any(isinstance(x, Tensor) and not x.is_floating_point() for x in args[:1]):  # the quick test, for token ids
             return None
-        memory = self.bindings.memory
-        if not (view and memory and self.cuda_graphs.recordings and not view.obstacle and memory.is_in_place()):
+        if not (view and self.cuda_graphs.recordings and not view.obstacle and self.bindings.memory_holds()):
             return None
         call = self._call(view, args, kwargs)
         if not all(tensor.is_floating_point() for tensor in call.state.tensors.values()):
@@ -189,9 +188,6 @@ class Runtime:
         if not (program and self.bindings.has(program, call.adapter_scale)) or program.executable.random:
             return None
         result = self._step(view, graph, call, cut)
-        if not memory.has_its_layouts():
-            self.last_view = None  # that step may have bound it again, which would hide this
-            return None
         return (result,) if view.objects.holds() and not view.candidates.code_change(graph, call) else None
 
     def _call(self, view: View, args: Args, kwargs: Kwargs) -> Call:
@@ -258,7 +254,7 @@ class Runtime:
             as_they_lie = in_one_image() and self.compiler.hints.returns_any_layout(self.module)
             layout = torch.preserve_format if as_they_lie else torch.contiguous_format
             weights = self.bindings.weights(program)
-            with token_for(self, self.module, read, lambda: (view.revision(), self.compiler.rebinds)) as token:
+            with prelude_token(self, self.module, read, lambda: (view.revision(), self.compiler.rebinds)) as token:
                 outputs = self.cuda_graphs.run(program.executable, weights, sizes, inputs, limit, token, layout)
         if cut != WHOLE:
             numbers = numbers | {CUT: [cut.returns_feature, cut.takes_feature, *cut.dropped_outputs]}

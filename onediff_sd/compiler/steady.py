@@ -42,7 +42,7 @@ def is_vouched_for(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def token_for(
+def prelude_token(
     reader: object, module: nn.Module, tensors: Sequence[Tensor], weights: Callable[[], Hashable]
 ) -> Iterator[object | None]:
     """Inside `one_image`, the same object for as long as these stay the same. None where that cannot be told.

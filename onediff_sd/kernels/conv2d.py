@@ -23,7 +23,7 @@ from onediff_sd.kernels.epilogue import (
 )
 from onediff_sd.kernels.gemm import (
     CONSUMER_ROWS,
-    PERSISTENT_ROWS,
+    PERSISTENT_SIDE,
     cooperates,
     epilogue_of,
     launch_gemm,
@@ -40,8 +40,8 @@ from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
 
 MAX_TMA_STRIDE = 8
-SHORT_STEP = 64  # bytes
-# From so many in a sample, the SMs would queue for the few lines of L2 that hold its addend.
+SHORT_STEPS = (32, 64)  # bytes; for a latent or an image, most of a longer one would be padding
+# From so many pixels in a sample, the SMs would queue for the few lines of L2 that hold its addend.
 SHIFT_PIXELS = 4096
 
 
@@ -116,45 +116,55 @@ def _with_taps_in_line(pixels: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]
     return overlapping, filters.flatten(2).unsqueeze(2)
 
 
-def _for_patches(epilogue: Epilogue, patch: Sequence[int]) -> Epilogue:
-    """Where each lies in one sample, that sample's addend can join the bias."""
-    if patch[0] > 1 or epilogue.rows_per_addend < SHIFT_PIXELS:
+def _for_patches(epilogue: Epilogue, patch: Sequence[int], samples: int) -> Epilogue:
+    """Where each patch lies in one sample, that sample's addend can join the bias."""
+    if patch[0] > 1 or epilogue.rows_per_addend < SHIFT_PIXELS or len(epilogue.addend) != samples:
         return epilogue
-    return epilogue._replace(addend=None, shift=epilogue.addend, samples=len(epilogue.addend))
+    return epilogue._replace(addend=None, shift=epilogue.addend, samples=samples)
 
 
 def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, stride: int, padding: int) -> None:
     pixels = dense(values_of(x))
     filters = dense(values_of(weight).movedim(1, -1))
     tma = _loads_by_tma(x)
-    patches = tma and stride <= (1 if INTERPRETED else MAX_TMA_STRIDE)
-    if patches and stride == 1 and padding == 0:
+    by_patches = tma and stride <= (1 if INTERPRETED else MAX_TMA_STRIDE)
+    if by_patches and stride == 1 and padding == 0:
         pixels, filters = _with_taps_in_line(pixels, filters)
     outputs, tall, wide, channels = filters.shape
-    shape = tuple(out.shape[:3]) if patches else (math.prod(out.shape[:3]),)
+    shape = tuple(out.shape[:3]) if by_patches else (math.prod(out.shape[:3]),)
     gemm = tiles.Gemm(shape, outputs, channels * pixels.element_size(), tall * wide)
-    gpu = gpu_of(x.device)
-    shallow = gemm.depth <= SHORT_STEP  # a latent or an image: most of a longer step would be padding
     sizes = (*pixels.shape[1:3], *out.shape[1:3], stride, padding)
-    if patches and not shallow and persists(gpu, gemm, pixels, out):
+    if by_patches and gemm.depth > SHORT_STEPS[-1] and persists(gpu_of(x.device), gemm, pixels, out):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only these need Gluon
 
-        patch = tiles.block(PERSISTENT_ROWS, shape)
-        launch_persistent(pixels, filters, gemm, _for_patches(epilogue, patch), out, Geometry.of(sizes, patch))
-        return
+        patch = tiles.block(PERSISTENT_SIDE, shape)
+        epilogue = _for_patches(epilogue, patch, len(out))
+        launch_persistent(pixels, filters, gemm, epilogue, out, Geometry.of(sizes, patch))
+    else:
+        _convolve_by_tiles(pixels, filters, gemm, sizes, epilogue, out, tma)
+
+
+def _convolve_by_tiles(
+    pixels: Tensor, filters: Tensor, gemm: tiles.Gemm, sizes: Sequence[int], epilogue: Epilogue, out: Tensor, tma: bool
+) -> None:
+    """With a program for each tile. `sizes` are for `Geometry.of`."""
+    gpu = gpu_of(out.device)
     tile = tiles.choose(gpu, gemm)
-    if shallow:
-        tile = tile._replace(k=SHORT_STEP, splits=1)
-    cooperative = patches and cooperates(gpu, gemm, tile, pixels, out)
-    patch = tiles.block(CONSUMER_ROWS if cooperative else tile.m, shape) if patches else (1, 1, 1)
+    if gemm.depth <= SHORT_STEPS[-1]:
+        tile = tile._replace(k=min(step for step in SHORT_STEPS if step >= gemm.depth), splits=1)
+    by_patches = len(gemm.shape) > 1
+    cooperative = by_patches and cooperates(gpu, gemm, tile, pixels, out)
+    patch = tiles.block(CONSUMER_ROWS if cooperative else tile.m, gemm.shape) if by_patches else (1, 1, 1)
     geometry = Geometry.of(sizes, patch)
-    if patches and tile.splits == 1:
-        epilogue = _for_patches(epilogue, patch)
+    if by_patches and tile.splits == 1:
+        epilogue = _for_patches(epilogue, patch, len(out))
     if cooperative:
         from onediff_sd.kernels.cooperative_gemm import launch_cooperative
 
         launch_cooperative(pixels, filters, gemm, tile, epilogue, out, geometry=geometry)
         return
+    _, tall, wide, channels = filters.shape
+    block = [*patch, tile.k // pixels.element_size()]
     launch_gemm(
         conv2d_gemm,
         gemm,
@@ -162,15 +172,15 @@ def _convolve(x: Activation, weight: Weight, epilogue: Epilogue, out: Tensor, st
         pixels.dtype,
         epilogue,
         out,
-        tma_output=patches,
-        x=stepping(tma_descriptor(pixels, [*patch, tile.k // pixels.element_size()]), stride) if patches else pixels,
+        tma_output=by_patches,
+        x=stepping(tma_descriptor(pixels, block), geometry.stride) if by_patches else pixels,
         weight=row_source(filters.flatten(1), tile.n, tile, tma),
         extra_weight=row_source(filters.flatten(1), tile.extra, tile, tma),
         C=channels,
         geometry=geometry,
         TALL=tall,
         WIDE=wide,
-        PATCHES=patches,
+        PATCHES=by_patches,
         TMA=tma,
     )
 

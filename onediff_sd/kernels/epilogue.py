@@ -89,7 +89,7 @@ class Terms(NamedTuple):
 
 @jit
 def load_terms(region: Region, epilogue: Epilogue, left: Value = 0) -> Terms:
-    """The region's columns count from `left`."""
+    """The region's columns count from the layer's output `left`. GEGLU's gates are its outputs from N on."""
     x_scale = tl.cast(1.0, tl.float32)
     w_scale = x_scale
     bias = 0 * x_scale

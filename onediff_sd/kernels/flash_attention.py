@@ -56,6 +56,7 @@ BLOCK = gl.constexpr(BLOCK_KEYS)  # queries in a unit, and keys in a step
 STAGES = gl.constexpr(4)
 NARROWEST = gl.constexpr(8)  # the columns that a product has at least
 # In powers of two. A sum passes the limit if a score is about 90 over the first block's, in softmax's own units.
+# Where nothing is subtracted, it does so at a score of about 60.
 HEADROOM = gl.constexpr(40.0)
 MAX_SUM = gl.constexpr(2.0**90)
 FIRST_TURN = gl.constexpr(10)  # a named barrier that Triton leaves free
@@ -99,7 +100,7 @@ def launch_flash(
         scale=scale * math.log2(math.e),
         key_scale=key_scale,
         query_gain=query_gain,
-        PRESCALE=prescale,
+        PRESCALE=prescale and key_scale is None,
         HALF=out.dtype != query.dtype,
         PADDING=f"{MARK} {head_size} of {width} $0",
         SUM_BY_MMA=head_size == 128,  # with narrower heads, threads are quicker

@@ -29,7 +29,7 @@ from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
 from onediff_sd.kernels.jit.variant import Kernel
 
 CONSUMER_ROWS = 64  # of one warpgroup, in `cooperative_gemm`
-PERSISTENT_ROWS = 128  # of a convolution's patch, in `persistent_gemm`
+PERSISTENT_SIDE = 128  # of the smallest tile in `persistent_gemm`, and the pixels of its patches
 PERSISTENT_TILES = 2.0  # for each SM, from which that kernel is faster
 
 
@@ -110,8 +110,9 @@ def suits_gluon(gpu: Gpu, gemm: tiles.Gemm, out: Tensor) -> bool:
 
 def persists(gpu: Gpu, gemm: tiles.Gemm, x: Tensor, out: Tensor) -> bool:
     """Whether `persistent_gemm` takes this GEMM: it needs several tiles for each SM, to hide their epilogues."""
-    enough = cdiv(gemm.rows, 128) * cdiv(gemm.columns, 128) >= PERSISTENT_TILES * gpu.sms
-    return enough and gemm.columns >= 128 and x.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
+    count = cdiv(gemm.rows, PERSISTENT_SIDE) * cdiv(gemm.columns, PERSISTENT_SIDE)
+    enough = count >= PERSISTENT_TILES * gpu.sms and gemm.columns >= PERSISTENT_SIDE
+    return enough and x.dtype == torch.int8 and suits_gluon(gpu, gemm, out)
 
 
 def cooperates(gpu: Gpu, gemm: tiles.Gemm, tile: tiles.Tile, x: Tensor, out: Tensor) -> bool:

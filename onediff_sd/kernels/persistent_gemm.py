@@ -29,7 +29,7 @@ from onediff_sd.kernels.epilogue import (
     opened,
     rescale,
 )
-from onediff_sd.kernels.gemm import PERSISTENT_ROWS, with_descriptors
+from onediff_sd.kernels.gemm import PERSISTENT_SIDE, with_descriptors
 from onediff_sd.kernels.int8 import rounded_for
 from onediff_sd.kernels.jit.gpu import gpu_of
 from onediff_sd.kernels.jit.hopper import (
@@ -114,7 +114,7 @@ def launch_persistent(
     sms = gpu_of(x.device).sms
     choices = [tile for tile in (GEGLU_TILES if gemm.geglu else TILES) if tile.columns <= gemm.columns]
     if geometry is not NO_GEOMETRY:
-        choices = [tile for tile in choices if tile.rows == PERSISTENT_ROWS]
+        choices = [tile for tile in choices if tile.rows == PERSISTENT_SIDE]
     tile = min(choices, key=lambda tile: tile.time(gemm, sms))
     out_pieces = tile.pieces // 2 if gemm.geglu else tile.pieces
     consumers = max(2, tile.bands)
@@ -170,9 +170,9 @@ def _tile_count(shared: Shared, output: Output) -> Value:
 
 @gluon.jit
 def _corner(tile: Value, band: gl.constexpr, shared: Shared, geometry: Geometry, output: Output) -> Value:
-    """That of a band's patch, and the tile's first column.
+    """The corner of a band's patch, and the tile's first column.
 
-    The last tile across overlaps its neighbour, and not the edge, so that no column needs a mask.
+    The last tile is moved left to end at the edge, so that no column needs a mask. It repeats its neighbour's bits.
     """
     BANDS: gl.constexpr = shared.x.shape[0] // shared.ring.full.shape[0]
     width, across = _columns(shared, output)
@@ -238,7 +238,10 @@ def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexp
 
 @gluon.jit
 def _region(patch: Value, offset: Value, geometry: Geometry, output: Output) -> Region:
-    """Of one piece. Its columns count from the tile's first, so that its loads differ by constants alone."""
+    """Of one piece. Its columns count from the tile's first, and end where it does.
+
+    Its loads' addresses then differ by constants, and their masks fold away.
+    """
     WIDTH: gl.constexpr = output.tma.block_shape[-1]
     LAYOUT: gl.constexpr = sums_layout(WIDTH, gl.int8)
     own = gl.arange(0, output.tma.block_shape[-2], gl.SliceLayout(1, LAYOUT))

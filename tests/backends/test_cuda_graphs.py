@@ -47,13 +47,27 @@ def test_under_cuda_malloc_async_a_recording_leaves_nothing_allocated():
     assert "captured allocation" not in done.stderr
 
 
+class Scaling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(16, 16))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.nn.Linear(16, 16), lambda: torch.nn.Conv2d(16, 16, 3), Scaling],
+    ids=["moved", "copied", "read"],
+)
 @torch.no_grad()
-def test_a_weight_that_is_transposed_where_it_lies_is_seen_though_the_graph_has_started(device):
-    model = torch.nn.Sequential(torch.nn.Linear(16, 16)).to(device)
+def test_a_weight_that_is_transposed_where_it_lies_is_seen(device, make):
+    model = torch.nn.Sequential(make()).to(device)
     compiled = od.oneflow_compile(model)
-    x = torch.randn(4, 16, device=device)
+    x = torch.randn(2, 16, 16, 16, device=device)
     before = [compiled(x) for _ in range(3)][-1]
-    model[0].weight.data = model[0].weight.data.T
+    model[0].weight.data = model[0].weight.data.transpose(-1, -2)
     after = compiled(x)
     assert not torch.allclose(after, before, atol=0.02)
     torch.testing.assert_close(after, model(x), rtol=0, atol=0.02)

@@ -22,7 +22,7 @@ def test_a_bad_flag(command, flags):
 
 @pytest.mark.gpu
 def test_it_stores_a_table_that_a_later_run_finds(command, monkeypatch):
-    layers = [Layer((2, rows, 640), (640, 640), int8=True, residual=True) for rows in (64, 1024, 3072)]
+    layers = [Layer((2, rows, 640), (640, 640), int8=True, residual=True) for rows in (64, 1024, 2048)]
     layers += [Layer((2, 64, 320), (2560, 320), int8=True, geglu=True)]
     monkeypatch.setattr(gpu, "is_verified", lambda device: False)  # as on the cards that need tuning
     monkeypatch.setattr(tile_timings, "distinct_layers", lambda *_: layers)

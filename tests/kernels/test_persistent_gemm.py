@@ -3,11 +3,14 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from onediff_sd.kernels import conv2d, gemm
 from onediff_sd.kernels import linear as module
 from onediff_sd.kernels.gemm import launch_gemm
+from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.kernels.linear import linear, reference
+from onediff_sd.kernels.quantize import reference as quantize
 from tests.kernels.common import DTYPES, ON_HOPPER, assert_matches, consumer, operands, randn
 from tests.kernels.test_conv2d import check as check_convolution
 
@@ -80,6 +83,34 @@ def test_convolutions(monkeypatch, ranges, shape, outputs, taps, stride, padding
     monkeypatch.delattr(conv2d.tiles, "choose")
     arguments, shift = check_convolution(shape, outputs, ranges, taps, stride, padding)
     assert_matches(conv2d.conv2d(*arguments, shift / 4), conv2d.reference(*arguments, shift / 4), ranges)
+
+
+@pytest.mark.parametrize("outputs", [176, 320])
+def test_a_convolution_with_zero_points(monkeypatch, outputs):
+    monkeypatch.delattr(conv2d.tiles, "choose")
+    _, filters = operands((80,), (outputs, 80, 3, 3), "measured", runs=1)
+    x = quantize(F.silu(randn(5, 65, 67, 80) * 2), filters, per_sample=True, padding=1)
+    arguments = (x, filters, randn(outputs), 1, 1)
+    for added in ({"shift": randn(5, 1, 1, outputs) / 4}, {"residual": randn(5, 65, 67, outputs) / 4}):
+        assert_matches(conv2d.conv2d(*arguments, **added), conv2d.reference(*arguments, **added))
+
+
+def test_overlapping_tiles_write_the_same_bits(each_tile):
+    """A column lies elsewhere in its tile when the layer is cut short, and must round alike."""
+    x, weight = operands((1, 3000, 256), (1000, 256), "measured", runs=3000)
+    bias = randn(1000)
+    gate = randn(1, 1, 1000)
+    residual = randn(1, 3000, 1000)
+    rest = Int8Weight(weight.values[40:], weight.scale[40:], weight.gain, static=False)
+    whole = linear(x, weight, bias, residual, gelu=True, gate=gate)
+    assert torch.equal(whole[..., 40:], linear(x, rest, bias[40:], residual[..., 40:], gelu=True, gate=gate[..., 40:]))
+
+
+def test_overlapping_geglu_tiles_repeat():
+    x, weight = operands((8192, 256), (2 * 1000, 256), "measured", runs=8192)
+    bias = randn(2 * 1000)
+    first = linear(x, weight, bias, geglu=True)
+    assert all(torch.equal(linear(x, weight, bias, geglu=True), first) for _ in range(50))
 
 
 @pytest.mark.parametrize("depth", [128, 640, 3072])

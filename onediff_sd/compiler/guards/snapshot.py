@@ -80,24 +80,15 @@ class MemorySnapshot:
         self._matrices = [tensor for tensor in self._shaped if tensor.ndim > 1]
         self._copied = list(copied)
         self._held = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
-        self._places = self._present_places()
-        self._layouts = self._present_layouts()
+        self._numbers = self._present_numbers()
 
     def holds(self) -> bool:
-        return self.is_in_place() and self.has_its_layouts()
+        return self._present_numbers() == self._numbers
 
-    def is_in_place(self) -> bool:
-        """Whether kernels may still read it, and its copies. That is all that must be known before they start."""
-        return self._present_places() == self._places
-
-    def has_its_layouts(self) -> bool:
-        return self._present_layouts() == self._layouts
-
-    def _present_places(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._tensors), *map(attrgetter("_version"), self._copied)]
-
-    def _present_layouts(self) -> list[object]:
-        return [*map(Tensor.numel, self._shaped), *map(Tensor.stride, self._matrices)]
+    def _present_numbers(self) -> list[object]:
+        places = chain(map(Tensor.data_ptr, self._tensors), map(Tensor.numel, self._shaped))
+        versions = map(attrgetter("_version"), self._copied)
+        return [*places, *map(Tensor.stride, self._matrices), *versions]
 
 
 class Edits:

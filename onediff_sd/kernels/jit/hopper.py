@@ -138,7 +138,7 @@ def zero_sums(ROWS: gl.constexpr, weight: Value, PIECES: gl.constexpr) -> Value:
 def add_products(sums: Value, x: Value, weight: Value, stage: Value, ADD: gl.constexpr = True) -> Value:
     """Starts multiplying `x` by a stage's pieces, which follow one another, and waits for the step before.
 
-    Without ADD, the products replace the sums.
+    Without ADD, the MMAs overwrite the sums.
     """
     gl.inline_asm_elementwise(SIDE_BY_SIDE, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
     products: Value = ()

@@ -5,7 +5,7 @@ import onediff_sd as od
 from onediff_sd.backends.cuda_graphs import end_prelude
 from onediff_sd.bench.architectures import step_arguments
 from onediff_sd.compiler.passes.hoist import hoist
-from onediff_sd.compiler.steady import one_image, token_for
+from onediff_sd.compiler.steady import one_image, prelude_token
 from onediff_sd.ir.rewrite import names_of
 from onediff_sd.pipeline.hints import STEADY_ARGUMENTS
 from tests import models
@@ -78,7 +78,7 @@ def test_a_token_lasts_only_while_nothing_can_have_changed():
     x = torch.ones(2)
 
     def token(tensors, weights):
-        with token_for(module, module, tensors, lambda: weights) as found:
+        with prelude_token(module, module, tensors, lambda: weights) as found:
             return found
 
     assert token([x], 0) is None
