@@ -1,6 +1,5 @@
 """Step caching under ComfyUI's samplers, which tell a model its noise level but not its step."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 
@@ -11,7 +10,6 @@ from onediff_sd.compiler.step_schedule import levels_of
 from onediff_sd.errors import notice_once
 from onediff_sd.utils.types import Kwargs
 
-LONGEST_STRETCH = 1000  # steps. Placing the full ones takes cubic time, and ComfyUI allows ten times as many.
 ROUNDING = 1e-5  # relative. Second-order ancestral samplers reach the next level by arithmetic.
 
 
@@ -32,11 +30,8 @@ class CachedSteps:
             return call()
         schedule = options["sample_sigmas"].tolist()
         index = step_index(schedule, options["sigmas"].max().item())
-        length = _stretch_length(len(schedule) - 1)
-        place = index % length
-        start = index - place
-        if self._cache is None or not start <= self._index <= index:  # some samplers go back to more noise
-            levels = levels_of(schedule[:-1][start : start + length], is_flow=self._is_flow())
+        if self._cache is None or index < self._index:  # some samplers go back to more noise
+            levels = levels_of(schedule[:-1], is_flow=self._is_flow())
             self._cache = StepCache(len(levels), lambda: levels, self._interval)
         if index != self._index:
             self._calls.clear()
@@ -44,10 +39,10 @@ class CachedSteps:
         prompts = tuple(options["uuids"])
         self._calls[prompts] += 1
         branch = (prompts, self._calls[prompts])
-        with self._cache.step(self._denoiser, place, branch, latents) as step:
+        with self._cache.step(self._denoiser, index, branch, latents) as step:
             output = call()
         self._has_skipped |= step.skipped
-        return self._cache.corrected(place, branch, latents, output)
+        return self._cache.corrected(index, branch, latents, output)
 
     def finish(self) -> None:
         if self._cache and not self._cache.can_gain:
@@ -58,12 +53,6 @@ class CachedSteps:
         self._index = 0
         self._has_skipped = False
         self._calls.clear()
-
-
-def _stretch_length(steps: int) -> int:
-    """A long schedule is cut into even stretches, each with a cache of its own."""
-    stretches = math.ceil(steps / LONGEST_STRETCH)
-    return math.ceil(steps / stretches) if steps else 1
 
 
 def step_index(schedule: list[float], sigma: float) -> int:

@@ -8,8 +8,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 MIN_FULL_STEPS = 8  # with fewer, plain steps come closer
+MAX_GAP = 16  # intervals between two full steps; with no bound, placing them takes cubic time
 CACHED_COST = 0.12  # of a full step, for comparing; in a full-size model it is less
 LEAST_LEVEL = 1e-3  # and its inverse is the greatest, so that each has a logarithm
 HIGH_LEVEL = 15  # just over Stable Diffusion's highest
@@ -42,29 +44,36 @@ def full_steps(levels: Levels, interval: int, knee: float, power: float) -> tupl
     count = full_step_count(steps, interval)
     if count == steps:
         return tuple(range(steps))
-    gaps = _gap_errors(levels, knee, power)
-    least = gaps[1]  # for each step, the least error before it if it is the next full one
-    predecessors = []
-    for _ in range(count - 2):
-        totals = least[:steps, None] + gaps
-        predecessors.append(totals.argmin(0))
-        least = totals.min(0)
+    longest = min(MAX_GAP * interval, steps)
+    gaps = _gap_errors(levels, longest, knee, power)
+    least = np.full(longest + steps + 1, np.inf)  # after padding, the least error before each step if it runs in full
+    least[longest + 1] = 0
+    earlier = sliding_window_view(least[:-1], longest)  # laid out as `gaps` is
+    choices = []
+    for _ in range(count - 1):
+        totals = earlier + gaps
+        best = totals.argmin(1)
+        least[longest:] = totals[np.arange(steps + 1), best]
+        choices.append(best.astype(np.min_scalar_type(longest)))
     chosen = [steps]  # the end, and backwards from there
-    for best in reversed(predecessors):
-        chosen.append(int(best[chosen[-1]]))
-    return 0, 1, *reversed(chosen[1:])
+    for best in reversed(choices):
+        chosen.append(chosen[-1] - longest + int(best[chosen[-1]]))
+    return 0, *reversed(chosen[1:])
 
 
-def _gap_errors(levels: Levels, knee: float, power: float) -> np.ndarray:
-    """[steps, steps + 1]: the error of caching all steps between a full step and a later one, or the end.
+def _gap_errors(levels: Levels, longest: int, knee: float, power: float) -> np.ndarray:
+    """[steps + 1, longest]: the error of caching all steps up to a step or the end, from each of those before it.
 
     A cached step errs by its distance from the last full one in log-SNR, times the noise that it removes.
     Above `knee` that noise counts only relatively, since the model scales its input down.
     """
+    steps = len(levels)
     sigmas = np.clip(levels, LEAST_LEVEL, 1 / LEAST_LEVEL)
     sigmas = np.minimum(sigmas, HIGH_LEVEL * (sigmas / HIGH_LEVEL) ** HIGH_WEIGHT)
     removed = np.abs(np.diff(np.log(np.append(sigmas, 0) + knee)))
-    distances = np.triu(np.abs(np.log(sigmas[:, None] / sigmas)))  # [full step, cached step]
-    errors = np.pad((removed * distances**power).cumsum(1), ((0, 0), (1, 0)))
-    errors[np.tril_indices_from(errors)] = np.inf
-    return errors
+    cached = np.minimum(np.arange(steps)[:, None] + np.arange(longest), steps - 1)  # from each full step on
+    distances = np.abs(np.log(sigmas[:, None] / sigmas[cached]))
+    errors = (removed[cached] * distances**power).cumsum(1)  # [full step, gap - 1]
+    gaps = np.arange(longest, 0, -1)
+    full = np.arange(steps + 1)[:, None] - gaps
+    return np.where(full >= 0, errors[np.maximum(full, 0), gaps - 1], np.inf)

@@ -43,6 +43,7 @@ EDM_SCHEDULERS: Choices = {
     "euler": ("EDMEulerScheduler", {}),
 }
 FLOW_SCHEDULERS: Choices = {"euler": ("FlowMatchEulerDiscreteScheduler", {})}
+FLOW_SOLVERS: Choices = {name: SCHEDULERS[name] for name in ("dpm++", "unipc")}  # which share `use_flow_sigmas`
 # Heun and PNDM extrapolate the predicted noise, which says nothing about the image at an SNR of zero.
 # diffusers' single-step DPM++ has no setting for it.
 ZERO_SNR_SCHEDULERS: Choices = {
@@ -105,8 +106,10 @@ def _choose(own_scheduler: SchedulerMixin, name: str) -> tuple[str, Kwargs]:
 
 
 def _family(scheduler: SchedulerMixin) -> tuple[str, Choices]:
-    if type(scheduler).__name__.startswith("FlowMatch"):
-        return "flow matching", FLOW_SCHEDULERS
+    from onediff_sd.pipeline.noise_levels import is_flow
+
+    if is_flow(scheduler):
+        return "flow matching", FLOW_SOLVERS if scheduler.config.get("use_flow_sigmas") else FLOW_SCHEDULERS
     if "sigma_data" in scheduler.config:
         return "an EDM noise schedule", EDM_SCHEDULERS
     if scheduler.config.get("rescale_betas_zero_snr"):

@@ -36,10 +36,10 @@ def _levels(scheduler: SchedulerMixin | None) -> Levels:
         sigmas = ((1 - signal) / signal).sqrt()
     else:
         return ()
-    return levels_of(sigmas.cpu().unique_consecutive().tolist(), is_flow=_is_flow(scheduler))
+    return levels_of(sigmas.cpu().unique_consecutive().tolist(), is_flow=is_flow(scheduler))
 
 
-def _is_flow(scheduler: SchedulerMixin) -> bool:
+def is_flow(scheduler: SchedulerMixin) -> bool:
     """Flow schedulers share no base class. But any other has betas, or a range of sigmas among its settings."""
     config = getattr(scheduler, "config", {})
     is_diffusion = "alphas_cumprod" in vars(scheduler) or "sigma_max" in config

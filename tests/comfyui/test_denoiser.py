@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onediff_sd.comfyui import hints, steps
+from onediff_sd.comfyui import hints
 from onediff_sd.comfyui.denoiser import Denoiser, DenoiserWrapper
 from onediff_sd.comfyui.graphs import compile_saving
 from onediff_sd.comfyui.steps import step_index
-from onediff_sd.compiler import graph_file, step_forecast
+from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.step_forecast import POLICY
 from onediff_sd.compiler.step_schedule import full_steps
 from onediff_sd.errors import notice_once
@@ -170,25 +170,6 @@ def test_each_prompt_has_a_step_cache_of_its_own_until_the_run_ends(tmp_path):
     assert (call("positive", cached, other) - expected).abs().max() > 0.1
     wrapper.finish()
     assert_close(call("positive", cached, other), expected)
-
-
-def test_a_very_long_schedule_is_cached_in_stretches(tmp_path, monkeypatch):
-    planned = []
-
-    def record(levels, *settings):
-        planned.append(levels)
-        return full_steps(levels, *settings)
-
-    monkeypatch.setattr(steps, "LONGEST_STRETCH", 20)
-    monkeypatch.setattr(step_forecast, "full_steps", record)
-    model = Model()
-    wrapper = wrapper_for(model, tmp_path, cache_interval=2)
-    schedule = torch.linspace(12, 0, 42)
-    x = torch.randn(2, 4, 8, 8)
-    for sigma in schedule[:-1].tolist():
-        actual = model(x, None, options(wrapper, sigma=sigma, sample_sigmas=schedule, uuids=["positive"]))
-        assert_close(actual, model(x, None, options()))
-    assert planned == [tuple(stretch.tolist()) for stretch in schedule[:-1].split(14)]
 
 
 @pytest.mark.parametrize(("visited", "saves"), [([*range(12), 10, 11], True), ([0, 1], False)])

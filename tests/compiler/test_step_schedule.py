@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onediff_sd.compiler.step_schedule import MIN_FULL_STEPS, full_steps, levels_of, steps_of_the_same_cost
+from onediff_sd.compiler.step_schedule import MAX_GAP, MIN_FULL_STEPS, full_steps, levels_of, steps_of_the_same_cost
 
 KNEE = 2.0
 
@@ -34,6 +34,13 @@ def test_no_other_choice_leaves_less_error():
 
     others = [(0, 1, *rest) for rest in itertools.combinations(range(2, 14), MIN_FULL_STEPS - 2)]
     assert full_steps(tuple(levels), 2, KNEE, 1) == min(others, key=error)
+
+
+def test_a_very_long_schedule_has_no_gap_past_the_bound():
+    levels = (*[15.0] * 2000, *np.geomspace(15, 0.03, 1000))  # caching all of the first 2,000 would cost nothing
+    chosen = full_steps(levels, 2, KNEE, 1)
+    assert len(chosen) == 1500
+    assert np.diff([*chosen, len(levels)]).max() == 2 * MAX_GAP
 
 
 def test_very_high_levels_do_not_take_full_steps_from_the_end():

@@ -73,6 +73,17 @@ def test_an_edm_schedule_is_kept(name):
     assert (scheduler.config.sigma_data, scheduler.config.prediction_type) == (1, "v_prediction")
 
 
+def test_a_solver_with_flow_sigmas_is_replaced_only_by_another():
+    own = diffusers.UniPCMultistepScheduler(use_flow_sigmas=True, flow_shift=3.0, prediction_type="flow_prediction")
+    other = scheduler_for(own, "dpm++", 20)
+    for scheduler in (own, other):
+        scheduler.set_timesteps(20)
+    torch.testing.assert_close(other.sigmas, own.sigmas, rtol=0, atol=0.01)
+    assert other.config.prediction_type == "flow_prediction"
+    with pytest.raises(OneDiffError, match="trained with flow matching, which euler cannot follow"):
+        scheduler_for(own, "euler", 20)
+
+
 def test_flow_matching_is_kept():
     own = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_shift=0.9)
     assert scheduler_for(own, "euler", 4).config.max_shift == 0.9
