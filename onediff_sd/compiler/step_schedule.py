@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 MIN_FULL_STEPS = 8  # with fewer, plain steps come closer
-MAX_GAP = 16  # intervals between two full steps; with no bound, placing them takes cubic time
+MAX_GAP = 16  # the most intervals between two full steps; with no bound, placing them takes cubic time
 CACHED_COST = 0.12  # of a full step, for comparing; in a full-size model it is less
 LEAST_LEVEL = 1e-3  # and its inverse is the greatest, so that each has a logarithm
 HIGH_LEVEL = 15  # just over Stable Diffusion's highest

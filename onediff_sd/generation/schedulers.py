@@ -43,7 +43,9 @@ EDM_SCHEDULERS: Choices = {
     "euler": ("EDMEulerScheduler", {}),
 }
 FLOW_SCHEDULERS: Choices = {"euler": ("FlowMatchEulerDiscreteScheduler", {})}
-FLOW_SOLVERS: Choices = {name: SCHEDULERS[name] for name in ("dpm++", "unipc")}  # which share `use_flow_sigmas`
+FLOW_SOLVERS: Choices = {  # which share `use_flow_sigmas`
+    name: choice for name, choice in SCHEDULERS.items() if choice[0].endswith("MultistepScheduler")
+}
 # Heun and PNDM extrapolate the predicted noise, which says nothing about the image at an SNR of zero.
 # diffusers' single-step DPM++ has no setting for it.
 ZERO_SNR_SCHEDULERS: Choices = {
@@ -98,9 +100,9 @@ def _choose(own_scheduler: SchedulerMixin, name: str) -> tuple[str, Kwargs]:
         raise OneDiffError(f"There is no scheduler {name!r}. Choose one of {', '.join(SCHEDULERS)}.")
     family, choices = _family(own_scheduler)
     if name not in choices:
+        others = f", or choose {', '.join(choices)}" if choices else ""
         raise OneDiffError(
-            f"This model was trained with {family}, which {name} cannot follow. "
-            f"Leave the scheduler out, or choose {', '.join(choices)}."
+            f"This model was trained with {family}, which {name} cannot follow. Leave the scheduler out{others}."
         )
     return choices[name]
 
@@ -109,7 +111,11 @@ def _family(scheduler: SchedulerMixin) -> tuple[str, Choices]:
     from onediff_sd.pipeline.noise_levels import is_flow
 
     if is_flow(scheduler):
-        return "flow matching", FLOW_SOLVERS if scheduler.config.get("use_flow_sigmas") else FLOW_SCHEDULERS
+        if "use_flow_sigmas" in parameters_of(type(scheduler).__init__):
+            return "flow matching", FLOW_SOLVERS
+        if type(scheduler).__name__.startswith("FlowMatch"):
+            return "flow matching", FLOW_SCHEDULERS
+        return f"{type(scheduler).__name__}'s own noise schedule", {}
     if "sigma_data" in scheduler.config:
         return "an EDM noise schedule", EDM_SCHEDULERS
     if scheduler.config.get("rescale_betas_zero_snr"):

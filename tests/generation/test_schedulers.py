@@ -82,6 +82,8 @@ def test_a_solver_with_flow_sigmas_is_replaced_only_by_another():
     assert other.config.prediction_type == "flow_prediction"
     with pytest.raises(OneDiffError, match="trained with flow matching, which euler cannot follow"):
         scheduler_for(own, "euler", 20)
+    euler = diffusers.FlowMatchEulerDiscreteScheduler.from_config(own.config)  # which keeps the solver's settings
+    assert type(scheduler_for(euler, "euler", 20)) is type(euler)
 
 
 def test_flow_matching_is_kept():
@@ -96,6 +98,7 @@ def test_flow_matching_is_kept():
         (diffusers.DDIMScheduler(rescale_betas_zero_snr=True), ("pndm", 20), "zero terminal SNR"),
         (diffusers.EDMEulerScheduler(), ("ddim", 20), "EDM.*choose dpm"),
         (diffusers.FlowMatchEulerDiscreteScheduler(), ("lcm", 4), "flow matching"),
+        (diffusers.SCMScheduler(), ("euler", 2), r"SCMScheduler's own.*Leave the scheduler out\."),
         (diffusers.EDMEulerScheduler(), (None, 4, "trailing"), "its own way"),
         (diffusers.DDIMScheduler(), ("lcm", 4, "leading"), "its own way"),
         (diffusers.DDIMScheduler(), ("lcm", 51), "cannot take 51 steps"),
