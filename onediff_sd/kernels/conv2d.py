@@ -37,7 +37,7 @@ from onediff_sd.kernels.jit.gpu import gpu_of
 from onediff_sd.kernels.jit.language import INTERPRETED, Value, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, stepping, tma_descriptor
 from onediff_sd.kernels.jit.op import op
-from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, patch_corner, patch_rows
+from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, input_corner, patch_corner, patch_rows
 
 MAX_TMA_STRIDE = 8
 SHORT_STEPS = (32, 64)  # bytes; for a latent or an image, most of a longer one would be padding
@@ -243,13 +243,12 @@ def conv2d_gemm(
     for step in range(first, last):
         tap = step % TAPS
         channel = step // TAPS * BLOCK_K
-        dy = tap // WIDE - geometry.padding
-        dx = tap % WIDE - geometry.padding
         if PATCHES:
-            a = x.load([sample, line * geometry.stride + dy, column * geometry.stride + dx, channel]).reshape(
-                BLOCK_M, BLOCK_K
-            )
+            place = input_corner((sample, line, column), tap, channel, geometry, WIDE)
+            a = x.load(place).reshape(BLOCK_M, BLOCK_K)
         else:
+            dy = tap // WIDE - geometry.padding
+            dx = tap % WIDE - geometry.padding
             inside = live & (line + dy >= 0) & (line + dy < geometry.height)
             inside &= (column + dx >= 0) & (column + dx < geometry.width)
             channels = channel + tl.arange(0, BLOCK_K)

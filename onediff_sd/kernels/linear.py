@@ -22,6 +22,7 @@ from onediff_sd.kernels.epilogue import (
     store,
 )
 from onediff_sd.kernels.gemm import (
+    PERSISTENT_SIDE,
     cooperates,
     epilogue_of,
     launch_gemm,
@@ -144,7 +145,8 @@ def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
 
 def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, epilogue: Epilogue, out: Tensor) -> bool:
     deep = not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH
-    one_gate = epilogue.gate is None or len(epilogue.gate) == 1 or epilogue.rows_per_gate % 128 == 0  # for each tile
+    # Each tile must have one gate.
+    one_gate = epilogue.gate is None or len(epilogue.gate) == 1 or epilogue.rows_per_gate % PERSISTENT_SIDE == 0
     return deep and one_gate and persists(gpu, gemm, rows, out)
 
 

@@ -11,7 +11,7 @@ from onediff_sd.kernels import attention, linear
 from onediff_sd.kernels.int8 import Int8Weight, Quantized, values_of
 from onediff_sd.kernels.jit.op import op
 
-PRESCALED_HEAD = 64  # a wider one spends less of its time on the softmax, and gains nothing
+PRESCALED_HEAD = 64  # a wider one spends less of its time on the softmax, and gains too little for a second loop
 
 
 def reference(x: Quantized, weight: Int8Weight, bias: Tensor | None, heads: int, scale: float | None) -> Tensor:
