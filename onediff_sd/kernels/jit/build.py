@@ -48,6 +48,10 @@ def build(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Future[Bina
     return _builders.submit(_finish, kernel, variant, stages)
 
 
+def is_cached(variant: Variant) -> bool:
+    return _cache(variant).get_file(CACHED) is not None
+
+
 def remember(variant: Variant, binary: Binary) -> None:
     _cache(variant).put(json.dumps(binary.to_json()), CACHED, binary=False)
 

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from onediff_sd.errors import notice_once
-from onediff_sd.kernels.jit import driver, gpu
+from onediff_sd.kernels.jit import build_processes, driver, gpu
 from onediff_sd.kernels.jit.language import INTERPRETED, TensorDescriptor
 from onediff_sd.kernels.jit.variant import Kernel, Variant, flattened, parameters_of, specialize, toolchain
 from onediff_sd.utils.gc import collector_paused
+
+OWN_BUILDS = 3  # that pass Triton's front end in the time that another process takes to start
 
 binaries: dict[Variant, driver.Binary] = {}
 
@@ -96,10 +98,19 @@ def build(kernels: Mapping[Variant, Kernel], device: torch.device, rewrite: bool
     """Build variants side by side. `rewrite` applies our changes to Triton's output."""
     builder = importlib.import_module(f"{__package__}.build")  # only this needs Triton's compiler
     building: dict[Variant, Future[driver.Binary]] = {}
-    # Triton's front end takes them in turn, so those that take longest after it go first.
-    for variant in sorted(kernels, key=lambda variant: -_tile_size(kernels[variant], variant)):
-        with _surviving_failure(variant, device):
-            building[variant] = builder.build(kernels[variant], variant, rewrite)
+
+    def start(variants: Iterable[Variant]) -> None:
+        for variant in variants:
+            with _surviving_failure(variant, device):
+                building[variant] = builder.build(kernels[variant], variant, rewrite)
+
+    slowest_first = sorted(kernels, key=lambda variant: _code_size(kernels[variant], variant), reverse=True)
+    new = [variant for variant in slowest_first if not builder.is_cached(variant)]
+    shares = rewrite and build_processes.AVAILABLE and len(new) > 2 * OWN_BUILDS
+    elsewhere = new[OWN_BUILDS:] if shares else []
+    with build_processes.building([(kernels[variant].fn.__module__, variant) for variant in elsewhere]):
+        start(variant for variant in slowest_first if variant not in elsewhere)
+    start(elsewhere)
     for variant, future in building.items():
         with _surviving_failure(variant, device):
             binaries[variant] = future.result()
@@ -119,10 +130,12 @@ def _surviving_failure(variant: Variant, device: torch.device) -> Iterator[None]
         )
 
 
-def _tile_size(kernel: Kernel, variant: Variant) -> int:
-    """The length of a kernel's code follows it."""
+def _code_size(kernel: Kernel, variant: Variant) -> tuple[int, ...]:
+    """Only for sorting: the persistent GEMMs are longest, then the others in Gluon, each by the size of its tile."""
     constants = {parameter.name: value for parameter, (_, value) in zip(parameters_of(kernel), variant.parameters)}
-    return constants.get("BLOCK_M", 1) * (constants.get("BLOCK_N", 1) + constants.get("EXTRA_N", 0))
+    warpgroup_pieces = constants.get("CONSUMERS", 1) * constants.get("PIECES", 1)
+    area = constants.get("BLOCK_M", 1) * (constants.get("BLOCK_N", 1) + constants.get("EXTRA_N", 0))
+    return "BANDS" in constants, kernel.is_gluon(), warpgroup_pieces, area
 
 
 @contextlib.contextmanager
