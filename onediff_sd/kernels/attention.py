@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MAX_KEYS = 256
 MAX_HEAD_SIZE = 128
 FLASH_HEAD_SIZES = range(40, 129, 8)
-FLASH_QUERIES = 120  # for each SM; with fewer, SDPA is faster
+FLASH_QUERIES = 60  # for each SM; with fewer, most would idle
 BLOCK_QUERIES = 64
 STEP_KEYS = 80
 WIDE_HEAD = 384

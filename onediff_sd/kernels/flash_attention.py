@@ -78,8 +78,8 @@ class Sizes(NamedTuple):
     heads: Value
     queries: Value
     keys: Value
-    units: Value
     run: Value  # of units, for each program
+    span: Value  # the units that are cut into runs together: a head's, or all
 
 
 def launch_flash(
@@ -89,14 +89,13 @@ def launch_flash(
     batch, heads, queries, head_size = query.shape
     keys, key_scale, query_gain = key if isinstance(key, Int8Keys) else (key, None, None)
     width = 64 if head_size <= 64 else 128
-    units = batch * heads * cdiv(queries, BLOCK.value)
-    run = cdiv(units, gpu_of(query.device).sms)
+    programs, run, span = share_out(batch * heads, cdiv(queries, BLOCK.value), gpu_of(query.device).sms)
     launch(
         flash_attention,
-        (cdiv(units, run),),
+        (programs,),
         operands=Operands(*(descriptor(x, [BLOCK.value, width]) for x in (query, keys, value))),
         out=descriptor(out.view(query.dtype), [BLOCK.value, width]),  # it leaves through the queries' buffers
-        sizes=Sizes(heads, queries, value.shape[2], units, run),
+        sizes=Sizes(heads, queries, value.shape[2], run, span),
         scale=scale * math.log2(math.e),
         key_scale=key_scale,
         query_gain=query_gain,
@@ -106,6 +105,17 @@ def launch_flash(
         SUM_BY_MMA=head_size == 128,  # with narrower heads, threads are quicker
         CONSUMERS=4 if width == 64 else 3,
     )
+
+
+def share_out(heads: int, head_units: int, sms: int) -> tuple[int, int, int]:
+    """The programs, and the `run` and `span` of `Sizes`.
+
+    A run that crosses into another head takes a round more, so runs end with their heads if SMs are left for that.
+    """
+    units = heads * head_units
+    run = cdiv(units, sms)
+    span = head_units if heads * cdiv(head_units, run) <= sms else units
+    return units // span * cdiv(span, run), run, span
 
 
 class Shared(NamedTuple):
@@ -138,8 +148,10 @@ class Round(NamedTuple):
 
 @gluon.jit
 def _own_units(sizes: Sizes) -> Value:
-    first = gl.program_id(0) * sizes.run
-    return first, gl.minimum(first + sizes.run, sizes.units)
+    runs = gl.cdiv(sizes.span, sizes.run)
+    start = gl.program_id(0) // runs * sizes.span
+    first = start + gl.program_id(0) % runs * sizes.run
+    return first, gl.minimum(first + sizes.run, start + sizes.span)
 
 
 @gluon.jit

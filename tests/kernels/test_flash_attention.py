@@ -25,7 +25,8 @@ def assert_is_attention(actual, q, k, v, scale=None):
 
 @pytest.mark.parametrize("width", [40, 64, 80, 128])
 @pytest.mark.parametrize(
-    ("batch", "count", "queries", "keys"), [(1, 1, 1, 257), (2, 3, 333, 320), (3, 17, 988, 1001), (1, 45, 1500, 300)]
+    ("batch", "count", "queries", "keys"),
+    [(1, 1, 1, 257), (2, 3, 333, 320), (3, 17, 988, 1001), (1, 45, 1500, 300), (2, 10, 1000, 300)],
 )
 def test_awkward_shapes(batch, count, queries, keys, width):
     q, k, v = (heads(batch, tokens, count, width, torch.bfloat16) for tokens in (queries, keys, keys))
