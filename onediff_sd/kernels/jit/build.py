@@ -49,7 +49,10 @@ def build(kernel: Kernel, variant: Variant, rewrite: bool = True) -> Future[Bina
 
 
 def is_cached(variant: Variant) -> bool:
-    return _cache(variant).get_file(CACHED) is not None
+    try:
+        return _cache(variant).get_file(CACHED) is not None
+    except OSError:  # `build` raises it too
+        return False
 
 
 def remember(variant: Variant, binary: Binary) -> None:

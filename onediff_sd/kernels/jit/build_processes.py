@@ -8,10 +8,11 @@ import importlib
 import json
 import multiprocessing.connection
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 from unittest import mock
 
@@ -20,9 +21,9 @@ from onediff_sd.errors import log
 if TYPE_CHECKING:
     from onediff_sd.kernels.jit.variant import Variant
 
-PROCESSES = min(16, os.cpu_count() or 1)
+PROCESSES = min(16, len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
 # With fewer cores, threads keep them all busy. A frozen program's executable is the program, not Python.
-AVAILABLE = PROCESSES >= 4 and hasattr(os, "fork") and not hasattr(sys, "frozen")
+AVAILABLE = PROCESSES >= 4 and not hasattr(sys, "frozen")
 # Not `multiprocessing`'s own way to start, which would run the user's script again.
 SCRIPT = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as module; module.main()"
 
@@ -31,22 +32,38 @@ Job = tuple[str, "Variant"]  # with the name of its kernel's module
 
 @contextlib.contextmanager
 def building(jobs: Sequence[Job]) -> Iterator[None]:
-    """Leaving waits for them."""
-    with ThreadPoolExecutor(1) as thread:
-        if jobs:
-            thread.submit(_run, jobs)
+    """Leaving waits for them. After an exception, no further job starts."""
+    process = _started(jobs) if jobs else None
+    if process is None:
         yield
+        return
+    with process:
+        try:
+            yield
+            _, errors = process.communicate()
+        finally:
+            process.kill()
+    if errors or process.returncode:
+        log.debug("The process that builds kernels ended with status %s: %s", process.returncode, errors)
 
 
-def _run(jobs: Sequence[Job]) -> None:
+def _started(jobs: Sequence[Job]) -> subprocess.Popen[str] | None:
     command = [sys.executable, "-c", SCRIPT, *map(str, sys.path)]
-    done = subprocess.run(command, input=json.dumps(jobs), capture_output=True, text=True, check=False)
-    if done.stderr:
-        log.debug("A process that builds kernels wrote: %s", done.stderr)
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # or importing NumPy would start threads
+    try:
+        with tempfile.TemporaryFile("w+") as file:  # a pipe would keep us waiting until the process reads it
+            json.dump(jobs, file)
+            file.seek(0)
+            return subprocess.Popen(command, stdin=file, stderr=subprocess.PIPE, env=environment, errors="replace")
+    except OSError as error:
+        log.debug("No process could start to build kernels: %s", error)
+        return None
 
 
 def main() -> None:
     """Imports the kernels once, and forks for each job on standard input. That is safe with no threads and no CUDA."""
+    parent = os.getppid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a daemon may ignore it, and then no child is seen to end
     for name in ("torch", "torch.nn", "torch.nn.functional"):  # it takes seconds to import, and only launches need it
         sys.modules[name] = mock.MagicMock()
     from onediff_sd.kernels.jit.build import build
@@ -60,4 +77,6 @@ def main() -> None:
         kernel = getattr(importlib.import_module(module), variant.kernel)
         while len(running := multiprocessing.active_children()) >= PROCESSES:
             multiprocessing.connection.wait([process.sentinel for process in running])
+        if os.getppid() != parent:
+            return
         multiprocessing.get_context("fork").Process(target=build_one, args=(kernel, variant)).start()

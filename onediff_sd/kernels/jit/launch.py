@@ -17,7 +17,7 @@ from onediff_sd.kernels.jit.language import INTERPRETED, TensorDescriptor
 from onediff_sd.kernels.jit.variant import Kernel, Variant, flattened, parameters_of, specialize, toolchain
 from onediff_sd.utils.gc import collector_paused
 
-OWN_BUILDS = 3  # that pass Triton's front end in the time that another process takes to start
+OWN_BUILDS = 3  # this process gets through so many while another one starts
 
 binaries: dict[Variant, driver.Binary] = {}
 
@@ -106,8 +106,8 @@ def build(kernels: Mapping[Variant, Kernel], device: torch.device, rewrite: bool
 
     slowest_first = sorted(kernels, key=lambda variant: _code_size(kernels[variant], variant), reverse=True)
     new = [variant for variant in slowest_first if not builder.is_cached(variant)]
-    shares = rewrite and build_processes.AVAILABLE and len(new) > 2 * OWN_BUILDS
-    elsewhere = new[OWN_BUILDS:] if shares else []
+    needs_help = rewrite and build_processes.AVAILABLE and len(new) > 2 * OWN_BUILDS
+    elsewhere = new[OWN_BUILDS:] if needs_help else []
     with build_processes.building([(kernels[variant].fn.__module__, variant) for variant in elsewhere]):
         start(variant for variant in slowest_first if variant not in elsewhere)
     start(elsewhere)
@@ -133,9 +133,10 @@ def _surviving_failure(variant: Variant, device: torch.device) -> Iterator[None]
 def _code_size(kernel: Kernel, variant: Variant) -> tuple[int, ...]:
     """Only for sorting: the persistent GEMMs are longest, then the others in Gluon, each by the size of its tile."""
     constants = {parameter.name: value for parameter, (_, value) in zip(parameters_of(kernel), variant.parameters)}
+    is_persistent = "BANDS" in constants
     warpgroup_pieces = constants.get("CONSUMERS", 1) * constants.get("PIECES", 1)
     area = constants.get("BLOCK_M", 1) * (constants.get("BLOCK_N", 1) + constants.get("EXTRA_N", 0))
-    return "BANDS" in constants, kernel.is_gluon(), warpgroup_pieces, area
+    return is_persistent, kernel.is_gluon(), warpgroup_pieces, area
 
 
 @contextlib.contextmanager

@@ -1,18 +1,20 @@
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from onediff_sd import kernels
-from onediff_sd.kernels.jit import build_processes
+from onediff_sd.kernels.jit import build, build_processes
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="Only a system that forks builds in other processes.")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux builds in other processes.")
 
-# A user's script, with no `__main__` guard.
+# A daemon's script, with no `__main__` guard.
 SCRIPT = """
-import os, sys
+import os, signal, sys
 from unittest import mock
 import torch
 from onediff_sd.kernels import attention, layer_norm, linear
@@ -20,6 +22,8 @@ from onediff_sd.kernels.jit import build, build_processes, gpu, launch
 from tests.kernels import common
 
 print("started")
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that the jobs must wait for each other
 common.DEVICE = "cpu"
 gpu.has_kernels = gpu.is_verified = lambda device: True
 build.lower = mock.Mock(wraps=build.lower)
@@ -39,9 +43,9 @@ def built(cache):
     return dict(launch.binaries)
 
 shared = built("first")
-with mock.patch.object(build_processes.subprocess, "run") as run:
+with mock.patch.object(build_processes.subprocess, "Popen") as start:
     assert built("first") == shared
-    assert not run.called
+    assert not start.called
 sys.executable = "no-such-python"
 assert built("second") == shared
 """
@@ -52,8 +56,8 @@ def test_other_processes_build_the_same_kernels_and_are_not_needed(tmp_path):
     script.write_text(SCRIPT)
     paths = os.pathsep.join(sys.path)
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
-    done = subprocess.run([sys.executable, script, tmp_path], env=env, stdout=subprocess.PIPE, text=True, check=True)
-    assert done.stdout.splitlines() == ["started", "1 of 4", "0 of 4", "4 of 4"]
+    printed = subprocess.check_output([sys.executable, script, tmp_path], env=env, text=True, timeout=300)
+    assert printed.splitlines() == ["started", "1 of 4", "0 of 4", "4 of 4"]
 
 
 def test_every_kernel_imports_without_pytorch():
@@ -61,3 +65,17 @@ def test_every_kernel_imports_without_pytorch():
     script = f"{build_processes.SCRIPT}; import {', '.join(modules)}; assert 'torch._C' not in sys.modules"
     env = os.environ | {"TRITON_INTERPRET": "0"}
     subprocess.run([sys.executable, "-c", script, *sys.path], input=b"[]", env=env, check=True)
+
+
+def test_an_interrupt_ends_the_process(monkeypatch):
+    sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+    monkeypatch.setattr(subprocess, "Popen", mock.Mock(return_value=sleeper))
+    with pytest.raises(KeyboardInterrupt), build_processes.building([("module", "variant")]):
+        raise KeyboardInterrupt
+    assert sleeper.wait() == -signal.SIGKILL
+
+
+def test_a_cache_that_cannot_be_made_holds_nothing(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert not build.is_cached("variant")
