@@ -41,3 +41,10 @@ def test_a_wide_head_goes_in_chunks(monkeypatch, dtype, scale):
     monkeypatch.setattr("onediff_sd.kernels.wide_attention.MAX_SCORES", 4 * 1100)
     q, k, v = (heads(2, tokens, 1, 384, dtype) for tokens in (7, 1100, 1100))
     assert_matches(attention(q, k, v, scale), reference(q.float(), k.float(), v.float(), scale).to(dtype))
+
+
+def test_flash_attentions_runs_end_with_their_heads_if_sms_are_left():
+    from onediff_sd.kernels.flash_attention import share_out
+
+    assert share_out(heads=20, head_units=16, sms=132) == (120, 3, 16)
+    assert share_out(heads=40, head_units=16, sms=132) == (128, 5, 640)
