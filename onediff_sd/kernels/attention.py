@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MAX_KEYS = 256
 MAX_HEAD_SIZE = 128
 FLASH_HEAD_SIZES = range(40, 129, 8)
+FLASH_WIDE_HEAD = 160
 FLASH_QUERIES = 60  # for each SM; with fewer, most would idle
 BLOCK_QUERIES = 64
 STEP_KEYS = 80
@@ -104,8 +105,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = N
 def suits_flash(device: torch.device, shape: Sequence[int], keys: int) -> bool:
     """`shape` is that of the queries."""
     gpu = gpu_of(device)
-    enough = keys > MAX_KEYS and math.prod(shape[:3]) > FLASH_QUERIES * gpu.sms
-    return enough and shape[3] in FLASH_HEAD_SIZES and has_gluon(gpu)
+    batch, heads, queries, head_size = shape
+    if head_size == FLASH_WIDE_HEAD:  # an SM has room for one block of its queries, so it wins only in one wave
+        fits = keys > STEP_KEYS and batch * heads * cdiv(queries, BLOCK_QUERIES) <= gpu.sms
+    else:
+        enough = keys > MAX_KEYS and batch * heads * queries > FLASH_QUERIES * gpu.sms
+        fits = enough and head_size in FLASH_HEAD_SIZES
+    return fits and has_gluon(gpu)
 
 
 def by_flash(

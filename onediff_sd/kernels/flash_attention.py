@@ -47,13 +47,12 @@ from onediff_sd.kernels.jit.hopper import (
     tma_load,
     tma_store,
 )
-from onediff_sd.kernels.jit.language import Value, cdiv
+from onediff_sd.kernels.jit.language import Value, cdiv, next_power_of_2
 from onediff_sd.kernels.jit.launch import launch
 from onediff_sd.kernels.jit.padded_heads import MARK
 from onediff_sd.kernels.quantize_keys import BLOCK_KEYS, Int8Keys
 
 BLOCK = gl.constexpr(BLOCK_KEYS)  # queries in a unit, and keys in a step
-STAGES = gl.constexpr(4)
 NARROWEST = gl.constexpr(8)  # the columns that a product has at least
 # In powers of two. A sum passes the limit if a score is about 90 over the first block's, in softmax's own units.
 # Where nothing is subtracted, it does so at a score of about 60.
@@ -62,6 +61,12 @@ MAX_SUM = gl.constexpr(2.0**90)
 FIRST_TURN = gl.constexpr(10)  # a named barrier that Triton leaves free
 ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # the layout of one number in a warpgroup
 SCORES = gl.constexpr(sums_layout(BLOCK_KEYS, gl.bfloat16))
+# As many as fit: consumers, stages of keys and values, and rounds of queries.
+FOR_WIDTH = {
+    64: {"CONSUMERS": 4, "STAGES": 4, "ROUNDS": 2},
+    128: {"CONSUMERS": 3, "STAGES": 4, "ROUNDS": 2},
+    256: {"CONSUMERS": 1, "STAGES": 3, "ROUNDS": 1},
+}
 
 
 class Operands(NamedTuple):
@@ -85,10 +90,10 @@ class Sizes(NamedTuple):
 def launch_flash(
     query: Tensor, key: Tensor | Int8Keys, value: Tensor, out: Tensor, scale: float, prescale: bool = False
 ) -> None:
-    """All are [batch, heads, tokens, head size], and aligned for TMA, which pads a head to 64 or 128 with zeros."""
+    """All are [batch, heads, tokens, head size], and aligned for TMA, which pads a head with zeros."""
     batch, heads, queries, head_size = query.shape
     keys, key_scale, query_gain = key if isinstance(key, Int8Keys) else (key, None, None)
-    width = 64 if head_size <= 64 else 128
+    width = max(64, next_power_of_2(head_size))
     programs, run, span = share_out(batch * heads, cdiv(queries, BLOCK.value), gpu_of(query.device).sms)
     launch(
         flash_attention,
@@ -103,7 +108,7 @@ def launch_flash(
         HALF=out.dtype != query.dtype,
         PADDING=f"{MARK} {head_size} of {width} $0",
         SUM_BY_MMA=head_size == 128,  # with narrower heads, threads are quicker
-        CONSUMERS=4 if width == 64 else 3,
+        **FOR_WIDTH[width],
     )
 
 
@@ -121,7 +126,7 @@ def share_out(heads: int, head_units: int, sms: int) -> tuple[int, int, int]:
 class Shared(NamedTuple):
     """Inside the kernel: what is in shared memory."""
 
-    query: Value  # for two rounds, each consumer's
+    query: Value  # for each round, each consumer's
     query_ring: Ring
     key: Value
     value: Value
@@ -483,14 +488,16 @@ def flash_attention(
     PADDING: gl.constexpr,
     SUM_BY_MMA: gl.constexpr,
     CONSUMERS: gl.constexpr,
+    STAGES: gl.constexpr,
+    ROUNDS: gl.constexpr,
 ) -> None:
     """`scale` is for powers of two. With HALF, what is written to `out` is float16."""
     gl.inline_asm_elementwise(PADDING, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
-    queries = buffers(operands.query, 2 * CONSUMERS)
+    queries = buffers(operands.query, ROUNDS * CONSUMERS)
     scales = Scales(scale, 0, 0) if key_scale is None else Scales(scale, key_scale, query_gain)
     shared = Shared(
         queries,
-        new_ring(2, CONSUMERS),
+        new_ring(ROUNDS, CONSUMERS),
         buffers(operands.key, STAGES),
         buffers(operands.value, STAGES),
         new_ring(STAGES, CONSUMERS),

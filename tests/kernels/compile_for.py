@@ -53,7 +53,7 @@ def calls(gpu):
         for tile in persistent_gemm.TILES:
             with mock.patch.object(persistent_gemm, "TILES", [tile]):
                 linear.linear(*wide, None, randn(4096, 4096))
-        for head_size, prescale in ((64, True), (128, False)):
+        for head_size, prescale in ((64, True), (128, False), (160, False)):
             attention.by_flash(*randn(3, 1, 2, 300, head_size, dtype=torch.bfloat16), None, torch.float16, prescale)
     for dtype in (torch.bfloat16, torch.float16):
         int8_attention.int8_attention(*randn(3, 1, 2, 300, 128, dtype=dtype))

@@ -33,6 +33,16 @@ def test_awkward_shapes(batch, count, queries, keys, width):
     assert_is_attention(attention(q, k, v), q, k, v)
 
 
+@pytest.mark.parametrize("lead", [0, 130])
+@pytest.mark.parametrize(("batch", "count", "queries", "keys"), [(1, 1, 1, 81), (2, 8, 256, 256), (7, 7, 333, 601)])
+def test_a_wide_head(batch, count, queries, keys, lead):
+    q, k, v = (heads(batch, tokens, count, 160, torch.bfloat16) for tokens in (queries, keys, keys))
+    q[..., 0] = 0
+    q[:, :, ::192, 0] = 160**0.5
+    k[:, :, 3, 0] = lead
+    assert_is_attention(by_flash(q, k, v, None, torch.bfloat16), q, k, v)
+
+
 @pytest.mark.parametrize("scale", [None, -0.3, 0.0])
 def test_heads_that_lie_apart_into_float16(scale):
     q, k, v = randn(3, 2, 5, 700, 64, dtype=torch.bfloat16)

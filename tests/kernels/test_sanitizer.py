@@ -36,6 +36,7 @@ def calls():
     q, k, v = randn(3, 1, 70, 300, 40, dtype=torch.bfloat16)
     k[0, 0, 0] *= 500  # so that one head's sums overflow
     attention.by_flash(q, k, v, None, torch.float16, prescale=True)
+    attention.by_flash(*randn(3, 1, 30, 300, 160, dtype=torch.bfloat16), None, torch.float16)
     q, k, v = randn(3, 1, 30, 300, 128, dtype=torch.bfloat16)
     k[0, 0, 1] *= 500
     int8_attention.int8_attention(q, k, v)
