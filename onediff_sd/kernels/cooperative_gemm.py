@@ -42,10 +42,12 @@ from onediff_sd.kernels.jit.hopper import (
 )
 from onediff_sd.kernels.jit.language import Value, cdiv
 from onediff_sd.kernels.jit.launch import launch, several, stepping
+from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.patches import NO_GEOMETRY, VARYING_GEOMETRY, Geometry, input_corner, patch_corner, patch_rows
 
 ROWS = gl.constexpr(CONSUMER_ROWS)
 MAX_STAGES = 8
+MAX_PREFETCHED = 2 << 20  # bytes of weights; the first steps would queue behind more
 
 
 class Depth(NamedTuple):
@@ -54,6 +56,13 @@ class Depth(NamedTuple):
     channels: Value  # of one tap
     steps: Value
     split_steps: Value  # those that each split has at least
+
+
+class Prefetch(NamedTuple):
+    """A kernel's argument: the weights, which are asked into L2 while the kernel before still runs."""
+
+    pointer: Value
+    share: Value  # bytes, for each program
 
 
 def launch_cooperative(
@@ -76,14 +85,17 @@ def launch_cooperative(
     rows = descriptor(x, [*patch, step])
     staging = tile.m * columns * out.element_size()
     with output_of(gemm, tile, x.dtype, epilogue, out) as (epilogue, output):
-        across = cdiv(output.N, columns)
+        grid = (cdiv(tiles.patches(CONSUMER_ROWS, gemm.shape), consumers), cdiv(output.N, columns), tile.splits)
+        share = weight.nbytes // math.prod(grid) // 16 * 16 if weight.nbytes <= MAX_PREFETCHED else 0
         if tile.splits == 1:
             output = with_descriptors(output, epilogue, gemm.shape, patch, (tile.n, tile.extra), descriptor)
         launch(
             cooperative_gemm,
-            (cdiv(tiles.patches(CONSUMER_ROWS, gemm.shape), consumers), across, tile.splits),
+            grid,
+            registers=128 if consumers == 1 else None,  # half an SM's, so that it can start beside that kernel
             x=rows if geometry is NO_GEOMETRY else stepping(rows, geometry.stride),
             weight=several(descriptor(weight.flatten(1), [piece, step]), columns // piece),
+            prefetch=Prefetch(weight, share),
             depth=Depth(x.shape[-1], steps, steps // tile.splits),
             geometry=geometry,
             epilogue=epilogue,
@@ -119,6 +131,18 @@ def _corner(geometry: Geometry, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> V
 def _left(shared: Shared, PART: gl.constexpr, PIECES: gl.constexpr) -> Value:
     """A part's first column. The second part is the last piece."""
     return (gl.program_id(1) * PIECES + PART * (PIECES - 1)) * shared.weight.shape[1]
+
+
+@gluon.jit
+def _start_prefetch(prefetch: Prefetch) -> None:
+    """By one thread. It needs no wait, since later writes reach L2 too."""
+    CODE: gl.constexpr = (
+        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 32; setp.gt.and.s32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0"
+    )
+    program = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
+    operands = [prefetch.pointer.to(gl.int64) + program * prefetch.share, prefetch.share]
+    gl.inline_asm_elementwise(CODE, "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -213,6 +237,8 @@ def _consume(
     regions = (main,) if PARTS == 1 else (main, _region(shared, corner, geometry, output, 1, PIECES))
     terms = [load_terms(region, epilogue) for region in regions]
     sums = _multiply(shared, WHO, PIECES, CONSUMERS)
+    if geometry.height is None and output.tma is not None:  # what follows a convolution or a split only loses by it
+        make_way()
 
     if output.tma is None:  # one split of several
         own = output.pointer + gl.program_id(2).to(gl.int64) * output.M * output.N
@@ -239,6 +265,7 @@ def _consume(
 def cooperative_gemm(
     x: Value,
     weight: Value,
+    prefetch: Prefetch,
     depth: Depth,
     geometry: Geometry,
     epilogue: Epilogue,
@@ -251,6 +278,7 @@ def cooperative_gemm(
     STAGES: gl.constexpr,
 ) -> None:
     """The grid is the tiles down, the tiles across, and the splits of K. The TAPS lie WIDE to a line."""
+    _start_prefetch(prefetch)
     staging: Value = () if output.tma is None else (buffers(output.tma, CONSUMERS),)
     if output.extra_tma is not None:
         staging += (buffers(output.extra_tma, CONSUMERS),)

@@ -16,6 +16,7 @@ from onediff_sd.kernels.jit.gpu import gpu_of
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
 from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.jit.prologue import make_way
 
 BLOCK_QUERIES = 128
 BLOCK_HEAD = 64
@@ -97,6 +98,7 @@ def project_and_attend(
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
     for k in range(0, K, BLOCK_K):
         acc = tl.dot(x.load([top, k]), weight.load([head * D, k]).T, acc, out_dtype=tl.int32)
+    make_way()
     q = activated(acc, region, arrived(terms), epilogue, out.pointer, False)
     if D < BLOCK_N:
         q = tl.where((d < D)[None, :], q, 0.0)

@@ -26,6 +26,7 @@ from onediff_sd.kernels.int8 import FP8, Activation, Int8Weight, Quantized, Weig
 from onediff_sd.kernels.jit.gpu import Gpu, has_gluon
 from onediff_sd.kernels.jit.language import TensorDescriptor, Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
+from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.jit.variant import Kernel
 
 CONSUMER_ROWS = 64  # of one warpgroup, in `cooperative_gemm`
@@ -210,6 +211,7 @@ def sum_splits(
     sums: Value, splits: Value, epilogue: Epilogue, output: Output, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     """Adds up `sums`, which is [splits, M, N], and applies the epilogue."""
+    make_way()
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     region = Region(rows, rows < output.M, columns, output.N, None)

@@ -21,6 +21,7 @@ from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, peak_of, 
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, loads_started, next_power_of_2, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.quantize import (
     BLOCK_CHANNELS,
     BLOCK_PIXELS,
@@ -219,6 +220,7 @@ def group_norm_moments(
     A program is one warp, and each thread has two channels to itself, so nothing is summed across threads.
     It loads one block of pixels ahead.
     """
+    make_way()
     sample, block, _ = sample_and_channels(x.C, BLOCK_C)
     channels = tl.max_contiguous(tl.multiple_of(block * BLOCK_C + tl.arange(0, BLOCK_C), 2), 2)
     exists = channels < x.C
@@ -282,6 +284,7 @@ def group_norm_affine(
     BLOCK_C: tl.constexpr,
 ) -> None:
     """Writes what normalizes one group of one sample, and given `bounds`, the range of its result once gained."""
+    make_way()
     C = groups * width
     sample = tl.program_id(0) // groups
     chunk = tl.arange(0, BLOCK_CHUNKS * BLOCK_C) // BLOCK_C
@@ -371,6 +374,7 @@ def group_norm_whole(
     BLOCK_C: tl.constexpr,
 ) -> None:
     """Normalizes one group of one sample. Given `bounds`, it writes floats, and their range once gained."""
+    make_way()
     groups = x.C // GROUP_WIDTH
     sample = (tl.program_id(0) // groups).to(tl.int64)
     pixel = tl.arange(0, BLOCK_PIXELS)[:, None]

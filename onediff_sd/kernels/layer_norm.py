@@ -12,6 +12,7 @@ from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, loads_started, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.quantize import RowBlocks, block_channels, store_rows, written_for
 
 MAX_CHANNELS = 16384  # a row stays in registers
@@ -152,6 +153,7 @@ def layer_norm_rows(
 
     All loads come before the first store, which Triton would not move them past.
     """
+    make_way(BESIDE=BLOCK_C <= 256)
     programs = tl.cdiv(sample_rows, BLOCK_ROWS)
     sample = tl.program_id(0) // programs
     within = (tl.program_id(0) % programs * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]

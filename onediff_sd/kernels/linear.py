@@ -36,6 +36,7 @@ from onediff_sd.kernels.jit.gpu import Gpu, gpu_of
 from onediff_sd.kernels.jit.language import Value, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, tma_descriptor
 from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.quantize import quantize, written_for
 
 # At 16 bits cuBLAS is faster where there is nothing to fuse, from so many elements in the weight and the output.
@@ -249,6 +250,7 @@ def linear_gemm(
             extra_acc = tl.dot(a, extra_b.T, extra_acc, out_dtype=SUM)
         acc = tl.dot(a, b.T, acc, out_dtype=SUM)
 
+    make_way()
     if GEGLU:
         values, gates = acc.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1).split()
         y = opened(gates, load_terms(region, epilogue, N), region, next_gain)

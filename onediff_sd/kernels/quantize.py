@@ -29,6 +29,7 @@ from onediff_sd.kernels.jit.gpu import gpu_of
 from onediff_sd.kernels.jit.language import Value, cdiv, fast_tanh, jit, next_power_of_2, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
+from onediff_sd.kernels.jit.prologue import make_way
 
 PER_SM = 8
 MAX_ROW = 32768  # channels; a row stays in registers
@@ -275,6 +276,7 @@ def quantize_rows(
     BLOCKS: tl.constexpr,
 ) -> None:
     """A program holds BLOCK_ROWS whole rows, so it reads them once."""
+    make_way(BESIDE=BLOCK_C <= 256)  # wider rows need the cache
     top = tl.program_id(0).to(tl.int64) * BLOCK_ROWS
     row = tl.arange(0, BLOCK_ROWS)[:, None]
     live = top + row < rows
@@ -349,6 +351,7 @@ def quantize_samples(
 
     It loads one block of pixels ahead, so the first load runs while the range is found.
     """
+    make_way(BESIDE=True)
     sample, block, channels = sample_and_channels(x.C, BLOCK_C)
     channels = channels[None, :]
     padded_width = width + 2 * padding

@@ -89,7 +89,8 @@ def calls(gpu):
 
 
 def barrier_offsets(ptx):
-    sums = dict(re.findall(r"add\.s32\s+(%r\d+), %r\d+, (\d+);", ptx))
+    # Each register's first value: a loop may step it on later.
+    sums = dict(reversed(re.findall(r"add\.s32\s+(%r\d+), %r\d+, (\d+);", ptx)))
     return [int(sums.get(register, 0)) for register in re.findall(r"mbarrier\.init\S*\s+\[(.*?)\]", ptx)]
 
 
@@ -111,6 +112,8 @@ def main(gpu):
             "passed": sum(kind != "constexpr" for kind, _ in variant.parameters) + 2 * sum(ranks) + 2,
             "has_a_path": b"onediff_sd/kernels" in outputs["cubin"],
             "waits": build.WAIT in outputs["ptx"],
+            "dependencies": re.findall(r"griddepcontrol\.(\w+)", outputs["ptx"]),
+            "reads_as_constant": "ld.global.nc" in outputs["ptx"],
             "tcgen05": list(set(re.findall(r"tcgen05\.mma\S*kind::(\w+)", outputs["ptx"]))),
             "barriers": barrier_offsets(outputs["ptx"]),
             "loop": "".join(loops),

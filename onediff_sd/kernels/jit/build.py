@@ -20,7 +20,7 @@ from triton.runtime.cache import CacheManager, get_cache_manager
 from onediff_sd.kernels.jit.driver import Binary
 from onediff_sd.kernels.jit.main_loop import drop_barriers, overlap_steps
 from onediff_sd.kernels.jit.padded_heads import skip_padding
-from onediff_sd.kernels.jit.prologue import WAIT, with_prologue
+from onediff_sd.kernels.jit.prologue import LEAVES_SHARED, WAIT, with_prologue
 from onediff_sd.kernels.jit.variant import Kernel, Variant, groups_of, parameters_of, toolchain
 from onediff_sd.kernels.jit.wide_products import join_products
 from onediff_sd.utils.types import JsonObject
@@ -140,6 +140,7 @@ def _finish(kernel: Kernel, variant: Variant, stages: Iterator[Lowered]) -> Bina
         parameters={name: kind for name, kind in kinds.items() if kind != "constexpr"},
         tensor_maps=dict(zip(descriptors, layouts, strict=True)),
         waits=WAIT in outputs["ptx"],
+        leaves_shared=WAIT in outputs["ptx"] and LEAVES_SHARED in outputs["ptx"],
     )
     remember(variant, binary)
     return binary

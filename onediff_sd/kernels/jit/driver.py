@@ -19,6 +19,7 @@ from onediff_sd.kernels.jit.language import TensorDescriptor
 from onediff_sd.utils.types import JsonObject
 
 MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+PREFERRED_SHARED_CARVEOUT = 9  # another, in percent
 UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType; a plain copy cares only for the size
 L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 DEPENDENT_LAUNCH = (c_int * 18)(6, 0, 1)  # a CUlaunchAttribute: programmatic stream serialization, on
@@ -39,6 +40,7 @@ class Binary:
     passed: bool | None = None  # the check against its reference, where one was made
     # It waits for the kernel before it to end, so the driver need not (programmatic dependent launch).
     waits: bool = False
+    leaves_shared: bool = False  # an SM's whole shared memory, for the next kernel, instead of using it as L1 cache
 
     def to_json(self) -> JsonObject:
         return vars(self) | {"cubin": base64.b64encode(self.cubin).decode()}
@@ -88,12 +90,14 @@ def _context(index: int) -> c_void_p:
 
 
 @functools.cache
-def _function(cubin: bytes, name: str, shared: int, index: int) -> c_void_p:
+def _function(cubin: bytes, name: str, shared: int, leaves_shared: bool, index: int) -> c_void_p:
     module = c_void_p()
     function = c_void_p()
     _call("cuModuleLoadData", byref(module), cubin)
     _call("cuModuleGetFunction", byref(function), module, name.encode())
     _call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE, shared)
+    if leaves_shared:
+        _call("cuFuncSetAttribute", function, PREFERRED_SHARED_CARVEOUT, 100)
     return function
 
 
@@ -127,7 +131,7 @@ def _tensor_map(descriptor: TensorDescriptor, swizzle: int, columns: int) -> Any
 def loaded(binary: Binary, device: torch.device) -> c_void_p:
     """The kernel's handle on the current device."""
     _call("cuCtxSetCurrent", _context(device.index))  # a new thread has none yet
-    return _function(binary.cubin, binary.name, binary.shared, device.index)
+    return _function(binary.cubin, binary.name, binary.shared, binary.leaves_shared, device.index)
 
 
 def trim_graph_memory(device: torch.device) -> None:

@@ -30,6 +30,9 @@ def test_every_kernel_compiles_for(capability):
         assert kernel["parameters"] == kernel["passed"]  # our launcher lays them out as Triton does
         assert not kernel["has_a_path"]
         assert kernel["waits"] == (capability == 90)
+        assert kernel["dependencies"][:1] == ["wait"] * (capability == 90)
+        assert not kernel["reads_as_constant"]  # the assembler may move such a load ahead of that wait
+    assert any("launch_dependents" in kernel["dependencies"] for kernel in compiled) == (capability == 90)
 
     for kernel in compiled:
         if kernel["kernel"] in ("persistent_gemm", "cooperative_gemm"):
