@@ -17,7 +17,7 @@ START_NEXT = "/* start the next kernel */"
 LEAVES_SHARED = "/* leaves shared memory */"
 MAKE_WAY = constexpr(f"{{ .reg .pred few; setp.ne.b32 few, $1, 0; {START_NEXT} }} // $0")
 MAKE_ROOM = constexpr(f"{LEAVES_SHARED} // $0")
-FEW_PROGRAMS = constexpr(2048)  # each one's signal takes time, and more would lose what the next kernel gains
+FEW_PROGRAMS = constexpr(1000)  # each one's signal takes time: with twice as many, an SDXL step loses 1%
 
 
 def with_prologue(ptx: str) -> str:
