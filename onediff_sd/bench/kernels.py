@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 KINDS = {  # the first that matches
@@ -14,15 +15,18 @@ KINDS = {  # the first that matches
 
 
 def by_kind(step: Callable[[], object]) -> dict[str, float]:
-    """Milliseconds of one step."""
+    """Milliseconds of one step. A kernel that starts early is not charged for its wait."""
     step()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         step()
         torch.cuda.synchronize()
     times = dict.fromkeys([*KINDS, "other"], 0.0)
-    for event in profiler.key_averages():
-        times[_kind(event.key)] += event.device_time_total / 1e3
+    kernels = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    last_end = 0.0
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
+        times[_kind(kernel.name)] += (kernel.time_range.end - max(kernel.time_range.start, last_end)) / 1e3
+        last_end = kernel.time_range.end
     return times
 
 
