@@ -92,7 +92,7 @@ def launch_cooperative(
         launch(
             cooperative_gemm,
             grid,
-            registers=128 if consumers == 1 else None,  # half an SM's, so that it can start beside that kernel
+            registers=128 if consumers == 1 else None,  # half an SM's, so that it fits beside the kernel before
             x=rows if geometry is NO_GEOMETRY else stepping(rows, geometry.stride),
             weight=several(descriptor(weight.flatten(1), [piece, step]), columns // piece),
             prefetch=Prefetch(weight, share),

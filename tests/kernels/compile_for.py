@@ -113,6 +113,7 @@ def main(gpu):
             "has_a_path": b"onediff_sd/kernels" in outputs["cubin"],
             "waits": build.WAIT in outputs["ptx"],
             "dependencies": re.findall(r"griddepcontrol\.(\w+)", outputs["ptx"]),
+            "partitions": 1 + (max(2, types["BANDS"][1]) if "BANDS" in types else types.get("CONSUMERS", [0, 0])[1]),
             "reads_as_constant": "ld.global.nc" in outputs["ptx"],
             "tcgen05": list(set(re.findall(r"tcgen05\.mma\S*kind::(\w+)", outputs["ptx"]))),
             "barriers": barrier_offsets(outputs["ptx"]),

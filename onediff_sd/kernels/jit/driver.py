@@ -19,7 +19,7 @@ from onediff_sd.kernels.jit.language import TensorDescriptor
 from onediff_sd.utils.types import JsonObject
 
 MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
-PREFERRED_SHARED_CARVEOUT = 9  # another, in percent
+PREFERRED_SHARED_CARVEOUT = 9  # CUfunction_attribute, in percent
 UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType; a plain copy cares only for the size
 L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 DEPENDENT_LAUNCH = (c_int * 18)(6, 0, 1)  # a CUlaunchAttribute: programmatic stream serialization, on

@@ -28,9 +28,10 @@ def with_prologue(ptx: str) -> str:
 
 @jit
 def make_way(BESIDE: tl.constexpr = False) -> None:
-    """For a kernel that is about to end. Not before its own wait, or kernels would pile up on the SMs.
+    """Where little of a kernel is left to run. Not before its own wait, or kernels would pile up on the SMs.
 
-    With BESIDE, it does with the smallest L1 cache, so that a GEMM's shared memory fits on the same SM.
+    With BESIDE, it makes do with the smallest L1 cache, so that a GEMM's shared memory fits on the same SM.
+    Programs are counted along the grid's first two axes.
     """
     if ON_GPU:
         few = (tl.num_programs(0) * tl.num_programs(1) <= FEW_PROGRAMS).to(tl.int32)

@@ -36,6 +36,7 @@ def test_every_kernel_compiles_for(capability):
 
     for kernel in compiled:
         if kernel["kernel"] in ("persistent_gemm", "cooperative_gemm"):
+            assert kernel["dependencies"].count("wait") == kernel["partitions"]
             offsets = kernel["barriers"]  # one that shared its memory with other data would lie apart from the rest
             assert max(offsets) - min(offsets) < 16 * len(offsets)
 
