@@ -37,6 +37,7 @@ class Epilogue(NamedTuple):
     has_bias: Value = 0  # a flag, since None would take kernels of its own
     gate: Value = None  # [samples, N]
     rows_per_gate: Value = 1
+    gate_stride: Value = 0
     addend: Value = None  # a residual, or a convolution's time embedding
     rows_per_addend: Value = 1
     addend_stride: Value = 0
@@ -154,17 +155,16 @@ def load_addend(region: Region, epilogue: Epilogue) -> Value:
 
 @jit
 def activated(
-    acc: Value, region: Region, terms: Terms, epilogue: Epilogue, out: Value, GELU: tl.constexpr, gate_at: Value = None
+    acc: Value, region: Region, terms: Terms, epilogue: Epilogue, out: Value, GELU: tl.constexpr, left: Value = 0
 ) -> Value:
-    """A region's output, but for its addend. Given `gate_at`, all rows have the gates from that offset on."""
+    """A region's output, but for its addend. Its columns count from `left`."""
     y = rescale(acc, terms)
     if GELU:  # the form with tanh; (1 + tanh(u)) / 2 is sigmoid(2u)
         y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))
-    if epilogue.gate is not None and gate_at is not None:
-        y *= tl.load(epilogue.gate + gate_at + region.columns, region.columns < region.N)[None, :]
-    elif epilogue.gate is not None:
-        starts = region.rows // epilogue.rows_per_gate * region.N
-        y *= tl.load(epilogue.gate + starts[:, None] + region.columns[None, :], _inside(region))
+    if epilogue.gate is not None:
+        samples = tl.where(region.live, region.rows // epilogue.rows_per_gate, 0)  # cheaper than masking each load
+        starts = epilogue.gate + left + samples * epilogue.gate_stride
+        y *= tl.load(starts[:, None] + region.columns[None, :], (region.columns < region.N)[None, :])
     else:
         y = y.to(out.dtype.element_ty)  # PyTorch rounds a layer's result before it adds
     return y

@@ -25,7 +25,7 @@ from onediff_sd.kernels.epilogue import (
 from onediff_sd.kernels.int8 import FP8, Activation, Int8Weight, Quantized, Weight, scale_of
 from onediff_sd.kernels.jit.gpu import Gpu, has_gluon
 from onediff_sd.kernels.jit.language import TensorDescriptor, Value, cdiv, jit, tl
-from onediff_sd.kernels.jit.launch import dense, empty, launch, tma_descriptor
+from onediff_sd.kernels.jit.launch import dense, dense_slices, empty, launch, tma_descriptor
 from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.jit.variant import Kernel
 
@@ -47,7 +47,8 @@ def epilogue_of(
     rows = out.numel() // columns
     x_scale = scale_of(x)
     x_zero = x.zero if isinstance(x, Quantized) else None
-    addend = None if addend is None else _as_matrix(addend, columns)
+    addend = None if addend is None else dense_slices(addend.reshape(-1, columns))
+    gate = None if gate is None else dense_slices(gate)
     return Epilogue(
         x_scale=x_scale,
         x_zero=x_zero,
@@ -56,19 +57,13 @@ def epilogue_of(
         w_sums=weight.sums if isinstance(weight, Int8Weight) and x_zero is not None else None,
         bias=out.new_empty(0, dtype=x.dtype) if bias is None else dense(bias),
         has_bias=int(bias is not None),
-        gate=dense(gate),
+        gate=gate,
         rows_per_gate=1 if gate is None else rows // len(gate),
+        gate_stride=columns if gate is None else gate.stride(0),
         addend=addend,
         rows_per_addend=1 if addend is None else rows // len(addend),
         addend_stride=columns if addend is None else addend.stride(0),
     )
-
-
-def _as_matrix(addend: Tensor, columns: int) -> Tensor:
-    """One that TMA can read. A slice of merged projections is left where it is."""
-    matrix = addend.reshape(-1, columns)
-    aligned = matrix.data_ptr() % 16 == 0 and matrix.stride(0) * matrix.element_size() % 16 == 0
-    return matrix if aligned and matrix.stride(1) == 1 else dense(matrix)
 
 
 def launch_gemm(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +11,26 @@ from torch import Tensor
 
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, loads_started, tl
-from onediff_sd.kernels.jit.launch import dense, empty, launch
+from onediff_sd.kernels.jit.launch import dense, dense_slices, empty, launch
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.jit.prologue import make_way
-from onediff_sd.kernels.quantize import RowBlocks, block_channels, store_rows, written_for
+from onediff_sd.kernels.quantize import KERNEL_WARP_CHANNELS, RowBlocks, block_channels, store_rows, written_for
 
 MAX_CHANNELS = 16384  # a row stays in registers
+
+
+class Term(NamedTuple):
+    """A kernel's argument: a row of channels for each sample. `pointer` may be None."""
+
+    pointer: Value
+    sample_stride: Value
+
+    @classmethod
+    def of(cls, term: Tensor | None, samples: int) -> Term:
+        if term is None:
+            return cls(None, None)
+        rows = dense_slices(term.expand(samples, 1, -1))
+        return cls(rows, rows.stride(0) if samples > 1 else 0)
 
 
 def normalized(x: Tensor, weight: Tensor | None, eps: float, centered: bool) -> Tensor:
@@ -67,21 +82,17 @@ def layer_norm(
     scale = empty((rows,), torch.float32, x.device) if to and not to.static else None
     total = None if skip is None else empty(x.shape, x.dtype, x.device)
     samples = max((term.numel() // channels for term in (weight, bias, gate) if term is not None), default=1)
-
-    def for_each_sample(term: Tensor | None) -> Tensor | None:
-        return None if term is None else dense(term.expand(samples, 1, -1))
-
     launch(
         layer_norm_rows,
         (samples * cdiv(rows // samples, block_rows),),
         warps=layout.warps,
         registers=min(255, 2048 // layout.warps),
         x=dense(x),
-        gate=for_each_sample(gate),
+        gate=Term.of(gate, samples),
         skip=dense(skip),
         total=total,
-        weight=for_each_sample(weight),
-        bias=for_each_sample(bias),
+        weight=Term.of(weight, samples),
+        bias=Term.of(bias, samples),
         eps=float(eps),
         gain=to and to.gain,
         out=out,
@@ -99,16 +110,16 @@ def layer_norm(
 
 
 @jit
-def _load_term(term: Value, otherwise: tl.constexpr, sample: Value, channels: Value, C: tl.constexpr) -> Value:
+def _load_term(term: Term, otherwise: tl.constexpr, sample: Value, channels: Value, C: tl.constexpr) -> Value:
     y = tl.full((), otherwise, tl.float32)
-    if term is not None:
-        y = tl.load(term + sample * C + channels, channels < C, 0.0).to(tl.float32)
+    if term.pointer is not None:
+        y = tl.load(term.pointer + sample * term.sample_stride + channels, channels < C, 0.0).to(tl.float32)
     return y
 
 
 @jit
 def _affine(
-    weight: Value, bias: Value, gain: Value, sample: Value, channels: Value, C: tl.constexpr, PLUS_ONE: tl.constexpr
+    weight: Term, bias: Term, gain: Value, sample: Value, channels: Value, C: tl.constexpr, PLUS_ONE: tl.constexpr
 ) -> Value:
     slope = _load_term(weight, 1.0, sample, channels, C)
     if PLUS_ONE:
@@ -132,11 +143,11 @@ def _twice(term: Value) -> Value:
 @jit(do_not_specialize=["sample_rows"])
 def layer_norm_rows(
     x: Value,
-    gate: Value,
+    gate: Term,
     skip: Value,
     total: Value,
-    weight: Value,
-    bias: Value,
+    weight: Term,
+    bias: Term,
     eps: Value,
     gain: Value,
     out: Value,
@@ -153,7 +164,8 @@ def layer_norm_rows(
 
     All loads come before the first store, which Triton would not move them past.
     """
-    make_way(BESIDE=BLOCK_C <= 256)
+    if BLOCK_C <= KERNEL_WARP_CHANNELS:  # wider rows feed long GEMMs, which lose by starting early
+        make_way(BESIDE=True)
     programs = tl.cdiv(sample_rows, BLOCK_ROWS)
     sample = tl.program_id(0) // programs
     within = (tl.program_id(0) % programs * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
@@ -173,7 +185,7 @@ def layer_norm_rows(
     for block in tl.static_range(BLOCKS):
         channels = block_channels(block, BLOCK_C)
         y = tl.load(x + rows * C + channels, live & (channels < C), 0.0)
-        if gate is not None:
+        if gate.pointer is not None:
             y *= _load_term(gate, 1.0, sample, channels, C)
         if skip is not None:
             y = (y + tl.load(skip + rows * C + channels, live & (channels < C), 0.0)).to(x.dtype.element_ty)

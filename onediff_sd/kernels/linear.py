@@ -22,7 +22,6 @@ from onediff_sd.kernels.epilogue import (
     store,
 )
 from onediff_sd.kernels.gemm import (
-    PERSISTENT_SIDE,
     cooperates,
     epilogue_of,
     launch_gemm,
@@ -101,7 +100,7 @@ def linear(
     gemm = tiles.Gemm((len(rows),), len(matrix), rows[0].nbytes, geglu=geglu, splittable=linear_epilogue)
     tma = gpu.hopper and gemm.depth % 16 == 0
     epilogue = epilogue_of(x, weight, out, bias, residual, gate)
-    if _suits_persistent(gpu, gemm, rows, epilogue, out):
+    if _suits_persistent(gpu, gemm, rows, out):
         from onediff_sd.kernels.persistent_gemm import launch_persistent  # only these need Gluon
 
         launch_persistent(rows, matrix, gemm, epilogue, out, gelu=gelu, next_gain=to.gain if to else None)
@@ -144,11 +143,9 @@ def _suits_cublas(rows: Tensor, matrix: Tensor, bare: bool) -> bool:
     return rows.element_size() == 2 and ((bare and (wide or streamed)) or huge)
 
 
-def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, epilogue: Epilogue, out: Tensor) -> bool:
+def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, out: Tensor) -> bool:
     deep = not gemm.geglu or gemm.depth >= PERSISTENT_GEGLU_DEPTH
-    # Each tile must have one gate.
-    one_gate = epilogue.gate is None or len(epilogue.gate) == 1 or epilogue.rows_per_gate % PERSISTENT_SIDE == 0
-    return deep and one_gate and persists(gpu, gemm, rows, out)
+    return deep and persists(gpu, gemm, rows, out)
 
 
 def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:

@@ -107,10 +107,7 @@ def launch_persistent(
     gelu: bool = False,
     next_gain: Tensor | None = None,
 ) -> None:
-    """`x` is [M, K], and `weight` is [N, K] or GEGLU's [2N, K]. Given `geometry`, they are images and filters.
-
-    A gate is the same for each 128 rows.
-    """
+    """`x` is [M, K], and `weight` is [N, K] or GEGLU's [2N, K]. Given `geometry`, they are images and filters."""
     sms = gpu_of(x.device).sms
     choices = [tile for tile in (GEGLU_TILES if gemm.geglu else TILES) if tile.columns <= gemm.columns]
     if geometry is not NO_GEOMETRY:
@@ -296,8 +293,6 @@ def _consume(
             tma.store_wait(0)  # for this consumer's last tile to leave its buffers
         else:
             mbarrier.wait(shared.addends_full.index(WHO), (done // TURNS) & 1)
-        gate_row = gl.minimum(patch[0], output.M - 1)  # a band may lie wholly below the output
-        gate_at = gate_row // epilogue.rows_per_gate * output.N + left
         for piece in gl.static_range(OUT_PIECES):
             region = regions[piece]
             if GEGLU:
@@ -305,7 +300,7 @@ def _consume(
                 y = rounded_for(output.pointer, y * rescale(sums[piece], terms[piece]))
             else:
                 own_terms = load_terms(region, epilogue, left)
-                y = activated(sums[piece], region, own_terms, epilogue, output.pointer, GELU, gate_at)
+                y = activated(sums[piece], region, own_terms, epilogue, output.pointer, GELU, left)
             room = matrix(shared.staging, WHO * OUT_PIECES + piece)
             if output.addend_tma is not None:
                 y += room.load(y.type.layout)

@@ -26,13 +26,16 @@ from onediff_sd.kernels.int8 import (
     rounded_for,
 )
 from onediff_sd.kernels.jit.gpu import gpu_of
-from onediff_sd.kernels.jit.language import Value, cdiv, fast_tanh, jit, next_power_of_2, tl
-from onediff_sd.kernels.jit.launch import dense, empty, launch
+from onediff_sd.kernels.jit.language import Value, cdiv, constexpr, fast_tanh, jit, next_power_of_2, tl
+from onediff_sd.kernels.jit.launch import dense, dense_slices, empty, launch
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.jit.prologue import make_way
 
 PER_SM = 8
 MAX_ROW = 32768  # channels; a row stays in registers
+WARP_CHANNELS = 256  # that a warp takes in one load
+KERNEL_WARP_CHANNELS = constexpr(WARP_CHANNELS)
+MAX_PIECES = 65535  # along a grid's second axis
 BLOCK_PIXELS = 32
 BLOCK_CHANNELS = 64
 MAX_BOUNDS = 512  # for one sample
@@ -88,9 +91,10 @@ class Joined(NamedTuple):
 def quantize(
     x: Tensor, to: Int8Weight, per_sample: bool = False, beside: Tensor | None = None, padding: int = 0
 ) -> Quantized:
-    joined = Joined.of(x, beside)
     if per_sample and not to.static:
+        joined = Joined.of(x, beside)
         return quantize_in_bounds(joined, _measured_bounds(joined, to), to, padding)
+    joined, pieces = _in_pieces(x, beside)
     if joined.C > MAX_ROW:
         return reference(x, to, per_sample, beside)
     rows = math.prod(x.shape[:-1])
@@ -99,19 +103,27 @@ def quantize(
     layout = RowBlocks.of(joined.C)
     launch(
         quantize_rows,
-        (cdiv(rows, layout.rows),),
+        (cdiv(rows // pieces, layout.rows), pieces),
         warps=layout.warps,
         registers=96,  # told that it has them, the assembler starts all the loads at once
         x=joined,
+        piece_stride=joined.first.stride(0) if pieces > 1 else None,
         gain=to.gain,
         out=out,
         scale=scale,
-        rows=rows,
+        rows=rows // pieces,
         BLOCK_ROWS=layout.rows,
         BLOCK_C=layout.width,
         BLOCKS=layout.blocks,
     )
     return Quantized(out, scale, x.dtype)
+
+
+def _in_pieces(x: Tensor, beside: Tensor | None) -> tuple[Joined, int]:
+    """And the contiguous pieces that it lies in. One stream of a joint attention's result has one for each sample."""
+    if beside is not None or x.ndim < 3 or x.is_contiguous() or len(x) > MAX_PIECES:
+        return Joined.of(x, beside), 1
+    return Joined(dense_slices(x), None, x.shape[-1], x.shape[-1]), len(x)
 
 
 class RowBlocks(NamedTuple):
@@ -128,7 +140,8 @@ class RowBlocks(NamedTuple):
     @classmethod
     def of(cls, channels: int) -> RowBlocks:
         width = max(8, next_power_of_2(cdiv(channels, 6)))
-        return cls(max(1, 256 // width), width, cdiv(channels, width), min(16, max(1, width // 256)))
+        rows = max(1, WARP_CHANNELS // width)
+        return cls(rows, width, cdiv(channels, width), min(16, cdiv(width, WARP_CHANNELS)))
 
 
 def _measured_bounds(x: Joined, to: Int8Weight) -> Tensor:
@@ -267,6 +280,7 @@ def store_rows(blocks: Value, out: Value, scale: Value, rows: Value, live: Value
 @jit(do_not_specialize=["rows"])
 def quantize_rows(
     x: Joined,
+    piece_stride: Value,
     gain: Value,
     out: Value,
     scale: Value,
@@ -275,8 +289,14 @@ def quantize_rows(
     BLOCK_C: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """A program holds BLOCK_ROWS whole rows, so it reads them once."""
-    make_way(BESIDE=BLOCK_C <= 256)  # wider rows need the cache
+    """A program holds BLOCK_ROWS whole rows, so it reads them once. Axis 1 counts the pieces, of `rows` each."""
+    make_way(BESIDE=BLOCK_C <= KERNEL_WARP_CHANNELS)  # wider rows need the cache
+    if piece_stride is not None:
+        piece = tl.program_id(1).to(tl.int64)
+        x = Joined(x.first + piece * piece_stride, x.second, x.split, x.C)
+        out += piece * rows * x.C
+        if scale is not None:
+            scale += piece * rows
     top = tl.program_id(0).to(tl.int64) * BLOCK_ROWS
     row = tl.arange(0, BLOCK_ROWS)[:, None]
     live = top + row < rows

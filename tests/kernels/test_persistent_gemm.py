@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 from onediff_sd.kernels import conv2d, gemm
 from onediff_sd.kernels import linear as module
-from onediff_sd.kernels.gemm import launch_gemm
 from onediff_sd.kernels.int8 import Int8Weight
 from onediff_sd.kernels.linear import linear, reference
 from onediff_sd.kernels.quantize import reference as quantize
@@ -42,21 +41,14 @@ def test_awkward_shapes(each_tile, rows, columns, depth, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("samples", "rows", "columns"), [(1, 1, 192), (1, 9001, 1208), (3, 1408, 4112)])
+@pytest.mark.parametrize(("samples", "rows", "columns"), [(1, 1, 192), (1, 9001, 1208), (3, 1411, 4112), (9, 20, 256)])
 def test_a_gate_and_a_residual(each_tile, samples, rows, columns, dtype):
     x, weight = operands((samples, rows, 144), (columns, 144), "measured", runs=samples * rows, dtype=dtype)
     bias = randn(columns, dtype=dtype)
     residual = randn(samples, rows, columns + 8, dtype=dtype)[..., 8:]
-    gate = randn(samples, 1, columns, dtype=dtype)
+    gate = randn(samples, 1, 2 * columns, dtype=dtype)[..., columns:]
     for more in ({"residual": residual}, {"gate": gate}, {"residual": residual, "gate": gate}):
         assert_matches(linear(x, weight, bias, **more), reference(x, weight, bias, **more))
-
-
-def test_gates_that_change_within_a_tile_go_to_another_kernel(monkeypatch):
-    monkeypatch.setattr(module, "launch_gemm", launch_gemm, raising=False)
-    x, weight = operands((3, 100, 144), (256, 144), "measured", runs=300)
-    gate = randn(3, 1, 256)
-    assert_matches(linear(x, weight, None, gate=gate), reference(x, weight, None, gate=gate))
 
 
 @pytest.mark.parametrize(("ranges", "onward"), [("measured", None), ("static", "static"), ("measured", "measured")])

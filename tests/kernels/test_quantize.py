@@ -23,6 +23,15 @@ def test_two_tensors_side_by_side(ranges, per_sample):
     assert_matches(quantize(x, to, per_sample, beside), reference(x, to, per_sample, beside))
 
 
+@pytest.mark.parametrize("ranges", RANGES[1:])
+@pytest.mark.parametrize("channels", [5, 48, 3072])
+def test_slices_and_other_layouts(ranges, channels):
+    x = randn(3, 12, channels)
+    to = consumer(channels, ranges)
+    for view in (x[:, :5], x[:, 5:], x[:, ::2], x[::2], x[:, 3], x.transpose(0, 1), x[:1].expand(4, -1, -1)):
+        assert_matches(quantize(view, to), reference(view, to))
+
+
 def test_zeros_stay_zeros():
     rounded = quantize(randn(3, 32) * 0, consumer(32, "measured"))
     assert not rounded.values.any()

@@ -204,6 +204,12 @@ def dense(x: Tensor | None) -> Tensor | None:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def dense_slices(x: Tensor) -> Tensor:
+    """As `dense`, for a kernel that takes the first axis's stride. A slice of a wider tensor is left where it is."""
+    aligned = x.data_ptr() % 16 == 0 and x.stride(0) * x.element_size() % 16 == 0
+    return x if aligned and x[:1].is_contiguous() else dense(x)
+
+
 def tma_descriptor(x: Tensor, block: Sequence[int]) -> TensorDescriptor:
     return TensorDescriptor(x, x.shape, tma_strides(x), list(block))
 
