@@ -163,7 +163,7 @@ def activated(
         y = tl.fdiv(y, 1 + tl.exp2((-0.1029432396 * y * y - 2.3022081981) * y))
     if epilogue.gate is not None:
         samples = tl.where(region.live, region.rows // epilogue.rows_per_gate, 0)  # cheaper than masking each load
-        starts = epilogue.gate + left + samples * epilogue.gate_stride
+        starts = epilogue.gate + left + samples.to(tl.int64) * epilogue.gate_stride
         y *= tl.load(starts[:, None] + region.columns[None, :], (region.columns < region.N)[None, :])
     else:
         y = y.to(out.dtype.element_ty)  # PyTorch rounds a layer's result before it adds

@@ -19,14 +19,14 @@ from onediff_sd.kernels.quantize import KERNEL_WARP_CHANNELS, RowBlocks, block_c
 MAX_CHANNELS = 16384  # a row stays in registers
 
 
-class Term(NamedTuple):
+class SampleRows(NamedTuple):
     """A kernel's argument: a row of channels for each sample. `pointer` may be None."""
 
     pointer: Value
     sample_stride: Value
 
     @classmethod
-    def of(cls, term: Tensor | None, samples: int) -> Term:
+    def of(cls, term: Tensor | None, samples: int) -> SampleRows:
         if term is None:
             return cls(None, None)
         rows = dense_slices(term.expand(samples, 1, -1))
@@ -88,11 +88,11 @@ def layer_norm(
         warps=layout.warps,
         registers=min(255, 2048 // layout.warps),
         x=dense(x),
-        gate=Term.of(gate, samples),
+        gate=SampleRows.of(gate, samples),
         skip=dense(skip),
         total=total,
-        weight=Term.of(weight, samples),
-        bias=Term.of(bias, samples),
+        weight=SampleRows.of(weight, samples),
+        bias=SampleRows.of(bias, samples),
         eps=float(eps),
         gain=to and to.gain,
         out=out,
@@ -110,7 +110,7 @@ def layer_norm(
 
 
 @jit
-def _load_term(term: Term, otherwise: tl.constexpr, sample: Value, channels: Value, C: tl.constexpr) -> Value:
+def _load_term(term: SampleRows, otherwise: tl.constexpr, sample: Value, channels: Value, C: tl.constexpr) -> Value:
     y = tl.full((), otherwise, tl.float32)
     if term.pointer is not None:
         y = tl.load(term.pointer + sample * term.sample_stride + channels, channels < C, 0.0).to(tl.float32)
@@ -119,7 +119,13 @@ def _load_term(term: Term, otherwise: tl.constexpr, sample: Value, channels: Val
 
 @jit
 def _affine(
-    weight: Term, bias: Term, gain: Value, sample: Value, channels: Value, C: tl.constexpr, PLUS_ONE: tl.constexpr
+    weight: SampleRows,
+    bias: SampleRows,
+    gain: Value,
+    sample: Value,
+    channels: Value,
+    C: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
 ) -> Value:
     slope = _load_term(weight, 1.0, sample, channels, C)
     if PLUS_ONE:
@@ -143,11 +149,11 @@ def _twice(term: Value) -> Value:
 @jit(do_not_specialize=["sample_rows"])
 def layer_norm_rows(
     x: Value,
-    gate: Term,
+    gate: SampleRows,
     skip: Value,
     total: Value,
-    weight: Term,
-    bias: Term,
+    weight: SampleRows,
+    bias: SampleRows,
     eps: Value,
     gain: Value,
     out: Value,
@@ -167,9 +173,9 @@ def layer_norm_rows(
     if BLOCK_C <= KERNEL_WARP_CHANNELS:  # wider rows feed long GEMMs, which lose by starting early
         make_way(BESIDE=True)
     programs = tl.cdiv(sample_rows, BLOCK_ROWS)
-    sample = tl.program_id(0) // programs
+    sample = (tl.program_id(0) // programs).to(tl.int64)
     within = (tl.program_id(0) % programs * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    rows = sample.to(tl.int64) * sample_rows + within
+    rows = sample * sample_rows + within
     live = within < sample_rows
 
     terms: Value = ()

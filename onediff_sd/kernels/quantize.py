@@ -101,17 +101,18 @@ def quantize(
     out = empty((*x.shape[:-1], joined.C), to.values.dtype, x.device)
     scale = None if to.static else empty((rows,), torch.float32, x.device)
     layout = RowBlocks.of(joined.C)
+    piece_rows = rows // pieces
     launch(
         quantize_rows,
-        (cdiv(rows // pieces, layout.rows), pieces),
+        (cdiv(piece_rows, layout.rows), pieces),
         warps=layout.warps,
         registers=96,  # told that it has them, the assembler starts all the loads at once
         x=joined,
-        piece_stride=joined.first.stride(0) if pieces > 1 else None,
+        piece_stride=joined.first.stride(0) if pieces > 1 else None,  # None keeps a UNet's kernels short
         gain=to.gain,
         out=out,
         scale=scale,
-        rows=rows // pieces,
+        rows=piece_rows,
         BLOCK_ROWS=layout.rows,
         BLOCK_C=layout.width,
         BLOCKS=layout.blocks,
@@ -120,7 +121,7 @@ def quantize(
 
 
 def _in_pieces(x: Tensor, beside: Tensor | None) -> tuple[Joined, int]:
-    """And the contiguous pieces that it lies in. One stream of a joint attention's result has one for each sample."""
+    """The input, and how many contiguous pieces it has: one, or for a stream of a joint attention, its samples."""
     if beside is not None or x.ndim < 3 or x.is_contiguous() or len(x) > MAX_PIECES:
         return Joined.of(x, beside), 1
     return Joined(dense_slices(x), None, x.shape[-1], x.shape[-1]), len(x)

@@ -86,6 +86,7 @@ def calls(gpu):
     to = consumer(640, "measured")
     layer_norm.layer_norm(randn(4, 640), randn(640), None, 1e-5, to, randn(4, 640), randn(640))
     quantize(randn(1, 4, 320), to, beside=randn(1, 4, 320))
+    quantize(randn(2, 12, 640)[:, 5:], to)
 
 
 def barrier_offsets(ptx):

@@ -40,10 +40,10 @@ def calls():
     q, k, v = randn(3, 1, 30, 300, 128, dtype=torch.bfloat16)
     k[0, 0, 1] *= 500
     int8_attention.int8_attention(q, k, v)
-    x, weight = operands((2100, 144), (3104, 144), "measured", runs=2100)
+    x, weight = operands((3, 700, 144), (3104, 144), "measured", runs=2100)
     for tile in persistent_gemm.TILES[1:]:
         with mock.patch.object(persistent_gemm, "TILES", [tile]):
-            linear.linear(x, weight, None, randn(2100, 3104), gate=randn(1, 3104))
+            linear.linear(x, weight, None, randn(2100, 3104), gate=randn(3, 1, 6208)[..., 3104:])
 
 
 def sanitized(tool):
