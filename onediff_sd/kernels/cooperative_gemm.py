@@ -4,7 +4,7 @@ No other program hides this one's waits, so they overlap here. The producer warp
 a ring of shared-memory stages full, and then fetches the addend. A consumer warpgroup for each 64 rows loads its
 epilogue's terms meanwhile. Tiles and splits are as in `linear_gemm`, but each consumer has a patch of its own.
 
-A tile of 128 + 32 columns is multiplied as five pieces of 32, which `jit/wide_products.py` makes one product.
+A tile's columns are multiplied and stored in pieces, as in `persistent_gemm`: 128 + 32 of them are five pieces of 32.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from onediff_sd.kernels import tiles
 from onediff_sd.kernels.epilogue import VARYING, Epilogue, Output, Region, activated, load_terms, store
@@ -33,9 +33,9 @@ from onediff_sd.kernels.jit.hopper import (
     matrix,
     new_ring,
     release,
+    store_piece,
     sums_layout,
     tma_load,
-    tma_store,
     wait_for_inputs,
     waited,
     zero_sums,
@@ -46,6 +46,7 @@ from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.patches import NO_GEOMETRY, VARYING_GEOMETRY, Geometry, input_corner, patch_corner, patch_rows
 
 ROWS = gl.constexpr(CONSUMER_ROWS)
+MAX_PIECE = 64  # columns
 MAX_STAGES = 8
 MAX_PREFETCHED = 2 << 20  # bytes of weights; the first steps would queue behind more
 
@@ -79,7 +80,7 @@ def launch_cooperative(
     step = tile.k // x.element_size()
     steps = gemm.taps * cdiv(x.shape[-1], step)
     columns = tile.n + tile.extra
-    piece = tile.extra or tile.n
+    piece = tile.extra or min(tile.n, MAX_PIECE)
     consumers = tile.m // CONSUMER_ROWS
     patch = tiles.block(CONSUMER_ROWS, gemm.shape)
     rows = descriptor(x, [*patch, step])
@@ -88,7 +89,7 @@ def launch_cooperative(
         grid = (cdiv(tiles.patches(CONSUMER_ROWS, gemm.shape), consumers), cdiv(output.N, columns), tile.splits)
         share = weight.nbytes // math.prod(grid) // 16 * 16 if weight.nbytes <= MAX_PREFETCHED else 0
         if tile.splits == 1:
-            output = with_descriptors(output, epilogue, gemm.shape, patch, (tile.n, tile.extra), descriptor)
+            output = with_descriptors(output, epilogue, gemm.shape, patch, (piece, 0), descriptor)
         launch(
             cooperative_gemm,
             grid,
@@ -115,7 +116,7 @@ class Shared(NamedTuple):
     x: Value  # each stage's consumers follow one another
     weight: Value  # and so do its pieces
     ring: Ring
-    staging: Value  # for the tile's one or two parts: where each consumer finds its addend and leaves its result
+    staging: Value  # for each piece: where each consumer finds its addend and leaves its result
     addend_full: Value  # a barrier
     first: Value  # of this split's steps
     steps: Value
@@ -128,9 +129,9 @@ def _corner(geometry: Geometry, WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> V
 
 
 @gluon.jit
-def _left(shared: Shared, PART: gl.constexpr, PIECES: gl.constexpr) -> Value:
-    """A part's first column. The second part is the last piece."""
-    return (gl.program_id(1) * PIECES + PART * (PIECES - 1)) * shared.weight.shape[1]
+def _left(shared: Shared, piece: Value, PIECES: gl.constexpr) -> Value:
+    """A piece's first column."""
+    return (gl.program_id(1) * PIECES + piece) * shared.weight.shape[1]
 
 
 @gluon.jit
@@ -173,50 +174,35 @@ def _produce(
             tma_load(x, place, full, shared.x.index(stage * CONSUMERS + who))
 
     if output.addend_tma is not None:
-        EXTRA_ADDEND: gl.constexpr = output.extra_tma.block_type.nbytes if PIECES > 1 else 0
-        mbarrier.expect(shared.addend_full, CONSUMERS * (output.tma.block_type.nbytes + EXTRA_ADDEND))
-        for who in gl.static_range(CONSUMERS):
-            for part in gl.static_range(len(shared.staging)):
-                addend = output.extra_addend_tma if part else output.addend_tma
-                corner = corners[who] + (_left(shared, part, PIECES),)
-                tma_load(addend, corner, shared.addend_full, shared.staging[part].index(who))
+        mbarrier.expect(shared.addend_full, CONSUMERS * PIECES * output.tma.block_type.nbytes)
+        for piece in gl.static_range(PIECES):
+            for who in gl.static_range(CONSUMERS):
+                corner = corners[who] + (_left(shared, piece, PIECES),)
+                tma_load(output.addend_tma, corner, shared.addend_full, shared.staging[piece].index(who))
 
 
 @gluon.jit
-def _region(
-    shared: Shared, corner: Value, geometry: Geometry, output: Output, PART: gl.constexpr, PIECES: gl.constexpr
-) -> Region:
-    WIDTH: gl.constexpr = shared.weight.shape[1] * (PIECES - 1 if PIECES > 1 and PART == 0 else 1)
+def _regions(shared: Shared, corner: Value, geometry: Geometry, output: Output, PIECES: gl.constexpr) -> Value:
+    """Of a consumer's pieces."""
+    WIDTH: gl.constexpr = shared.weight.shape[1]
     LAYOUT: gl.constexpr = sums_layout(WIDTH, shared.weight.dtype)
-    left = _left(shared, PART, PIECES)
     rows, live = patch_rows(corner, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), geometry, output.M)
-    columns = left + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-    return Region(rows, live, columns, output.N, corner + (left,))  # noqa: RUF005
-
-
-@gluon.jit
-def _beside(left: Value, right: Value) -> Value:
-    return gl.join(left, right).permute(0, 2, 1).reshape(ROWS, 2 * left.shape[1])
+    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    lefts: Value = ()
+    for piece in gl.static_range(PIECES):
+        lefts += (_left(shared, piece, PIECES),)
+    return [Region(rows, live, left + columns, output.N, corner + (left,)) for left in lefts]  # noqa: RUF005
 
 
 @gluon.jit
 def _multiply(shared: Shared, WHO: gl.constexpr, PIECES: gl.constexpr, CONSUMERS: gl.constexpr) -> Value:
-    """Each part's sums. A step's `wgmma` run on into the next step."""
-    WIDTH: gl.constexpr = shared.weight.shape[1]
-    KIND: gl.constexpr = shared.weight.dtype
+    """Each piece's sums. A step's `wgmma` run on into the next step."""
     sums = zero_sums(ROWS, shared.weight, PIECES)
     for step in range(shared.steps):
         stage = acquire(shared.ring, step)
         sums = add_products(sums, matrix(shared.x, stage * CONSUMERS + WHO), shared.weight, stage)
         release(shared.ring, step - 1, step > 0)
-    sums = waited(sums, 0)
-    if PIECES > 1:
-        gl.static_assert(PIECES == 5)
-        main = _beside(_beside(sums[0], sums[1]), _beside(sums[2], sums[3]))
-        parts = (gl.convert_layout(main, sums_layout(4 * WIDTH, KIND), assert_trivial=True), sums[4])
-    else:
-        parts = sums
-    return parts
+    return waited(sums, 0)
 
 
 @gluon.jit
@@ -230,11 +216,9 @@ def _consume(
     PIECES: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
-    PARTS: gl.constexpr = 2 if PIECES > 1 else 1
     corner = _corner(geometry, WHO, CONSUMERS)
     wait_for_inputs()
-    main = _region(shared, corner, geometry, output, 0, PIECES)
-    regions = (main,) if PARTS == 1 else (main, _region(shared, corner, geometry, output, 1, PIECES))
+    regions = _regions(shared, corner, geometry, output, PIECES)
     terms = [load_terms(region, epilogue) for region in regions]
     sums = _multiply(shared, WHO, PIECES, CONSUMERS)
     if geometry.height is None and output.tma is not None:  # what follows a convolution or a split only loses by it
@@ -242,22 +226,14 @@ def _consume(
 
     if output.tma is None:  # one split of several
         own = output.pointer + gl.program_id(2).to(gl.int64) * output.M * output.N
-        for index in gl.static_range(PARTS):
-            store(sums[index], regions[index], own, None)
+        for piece in gl.static_range(PIECES):
+            store(sums[piece], regions[piece], own, None)
     else:
         if output.addend_tma is not None:
             mbarrier.wait(shared.addend_full, 0)
-        for index in gl.static_range(PARTS):
-            y = activated(sums[index], regions[index], terms[index], epilogue, output.pointer, GELU)
-            room = matrix(shared.staging[index], WHO)
-            if output.addend_tma is not None:
-                y += room.load(y.type.layout)
-            room.store(y.to(room.dtype))
-        fence_async_shared()
-        for index in gl.static_range(PARTS):
-            tma_store(
-                output.extra_tma if index else output.tma, regions[index].corner, shared.staging[index].index(WHO)
-            )
+        for piece in gl.static_range(PIECES):
+            y = activated(sums[piece], regions[piece], terms[piece], epilogue, output.pointer, GELU)
+            store_piece(y, regions[piece].corner, shared.staging[piece].index(WHO), output)
         tma.store_wait(0)
 
 
@@ -279,9 +255,10 @@ def cooperative_gemm(
 ) -> None:
     """The grid is the tiles down, the tiles across, and the splits of K. The TAPS lie WIDE to a line."""
     _start_prefetch(prefetch)
-    staging: Value = () if output.tma is None else (buffers(output.tma, CONSUMERS),)
-    if output.extra_tma is not None:
-        staging += (buffers(output.extra_tma, CONSUMERS),)
+    staging: Value = ()
+    if output.tma is not None:
+        for _ in gl.static_range(PIECES):
+            staging += (buffers(output.tma, CONSUMERS),)
     split = gl.program_id(2)
     longer = depth.steps - depth.split_steps * gl.num_programs(2)  # the splits that have one step more
     first = split * depth.split_steps + gl.minimum(split, longer)

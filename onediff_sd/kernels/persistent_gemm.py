@@ -4,7 +4,8 @@ One program stays on each SM. Its producer warp keeps a ring of shared-memory st
 warpgroups take tiles in turn ("ping-pong"), so that one's epilogue runs while the other has the tensor cores. Where
 the sums are so long that epilogues hardly count, they share a larger tile instead, which takes fewer loads.
 
-A tile's columns are multiplied in pieces, which `jit/wide_products.py` makes one product.
+A tile's columns are multiplied in pieces, which `jit/wide_products.py` makes one product. Each is stored as soon
+as it is finished, so that its copy runs beside the next one's epilogue.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from onediff_sd.kernels import tiles
@@ -45,10 +45,10 @@ from onediff_sd.kernels.jit.hopper import (
     matrix,
     new_ring,
     release,
+    store_piece,
     sums_layout,
     sync_threads,
     tma_load,
-    tma_store,
     wait_for_inputs,
     waited,
     zero_sums,
@@ -59,6 +59,8 @@ from onediff_sd.kernels.patches import NO_GEOMETRY, VARYING_GEOMETRY, Geometry, 
 
 STEP = 128  # bytes of K
 GROUP = gl.constexpr(12)  # rows of tiles that share a column of weights, while their own rows stay in L2
+# Written out, a tile of more pieces takes twice as long to build, and a new image size waits for that.
+MAX_UNROLLED = gl.constexpr(3)
 
 
 class Tile(NamedTuple):
@@ -86,8 +88,8 @@ class Tile(NamedTuple):
         return waves * area * (gemm.taps * gemm.depth + self.epilogue_depth) * self.cost
 
 
-TILES = (Tile(128, 1, 128, 1), Tile(128, 1, 32, 5, 0.955, 96), Tile(64, 3, 64, 3, 0.89, 490))
-GEGLU_TILES = (Tile(128, 1, 64, 2),)  # the pieces of the values, and then those of their gates
+TILES = (Tile(128, 1, 64, 2), Tile(128, 1, 32, 5, 0.94, 160), Tile(64, 3, 64, 3, 0.89, 490))
+GEGLU_TILE = Tile(128, 1, 64, 2)  # a piece of values, and then their gates
 
 
 class Sizes(NamedTuple):
@@ -109,11 +111,11 @@ def launch_persistent(
 ) -> None:
     """`x` is [M, K], and `weight` is [N, K] or GEGLU's [2N, K]. Given `geometry`, they are images and filters."""
     sms = gpu_of(x.device).sms
-    choices = [tile for tile in (GEGLU_TILES if gemm.geglu else TILES) if tile.columns <= gemm.columns]
+    choices = [tile for tile in TILES if tile.columns <= gemm.columns]
     if geometry is not NO_GEOMETRY:
         choices = [tile for tile in choices if tile.rows == PERSISTENT_SIDE]
-    tile = min(choices, key=lambda tile: tile.time(gemm, sms))
-    out_pieces = tile.pieces // 2 if gemm.geglu else tile.pieces
+    tile = GEGLU_TILE if gemm.geglu else min(choices, key=lambda tile: tile.time(gemm, sms))
+    out_pieces = 1 if gemm.geglu else tile.pieces
     consumers = max(2, tile.bands)
     staging = consumers * out_pieces * tile.rows * tile.piece * out.element_size()
     patch = tiles.block(tile.rows, gemm.shape)
@@ -206,26 +208,34 @@ def _produce(
             stage, full = claim(shared.ring, count, BANDS * x.block_type.nbytes + PIECES * weight.block_type.nbytes)
             tma_load(weight, [left, k], full, shared.weight.index(stage * PIECES))
             if GEGLU:
-                tma_load(weight, [left + output.N, k], full, shared.weight.index(stage * PIECES + PIECES // 2))
+                tma_load(weight, [left + output.N, k], full, shared.weight.index(stage * PIECES + 1))
             tma_load(x, input_corner(corner, tap, channel, geometry, WIDE), full, shared.x.index(stage * BANDS))
             count += 1
 
 
 @gluon.jit
+def _wait_for_turn(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexpr, pred: Value = True) -> None:
+    if BANDS == 1:
+        mbarrier.wait(shared.turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO), pred)
+
+
+@gluon.jit
 def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexpr, PIECES: gl.constexpr) -> Value:
     """The sums of each piece of the program's tile number `done`. A step's `wgmma` run on into the next step."""
-    ROWS: gl.constexpr = shared.x.shape[-2]
+    UNROLLED: gl.constexpr = PIECES <= MAX_UNROLLED
     first = done * shared.steps
-    if BANDS == 1:
-        mbarrier.wait(shared.turns.index(WHO), ((done // 2) & 1) ^ (1 - WHO))
-    # The first step is apart, so that the tensor cores need not wait while the sums are zeroed.
-    stage = acquire(shared.ring, first)
-    x = matrix(shared.x, stage * BANDS + WHO % BANDS)
-    sums = add_products(zero_sums(ROWS, shared.weight, PIECES), x, shared.weight, stage, ADD=False)
-    for step in range(first + 1, first + shared.steps):
-        stage = acquire(shared.ring, step)
+    sums = zero_sums(shared.x.shape[-2], shared.weight, PIECES)
+    if UNROLLED:  # the first step is apart and overwrites the sums, which are then never zeroed
+        _wait_for_turn(shared, done, WHO, BANDS)
+        stage = acquire(shared.ring, first)
+        sums = add_products(sums, matrix(shared.x, stage * BANDS + WHO % BANDS), shared.weight, stage, ADD=False)
+    gl.assume(shared.steps > 0)  # or the sums are zeroed twice
+    for step in range(1 if UNROLLED else 0, shared.steps):
+        if not UNROLLED:  # inside the loop, so that the sums are zeroed before this consumer has the tensor cores
+            _wait_for_turn(shared, done, WHO, BANDS, step == 0)
+        stage = acquire(shared.ring, first + step)
         sums = add_products(sums, matrix(shared.x, stage * BANDS + WHO % BANDS), shared.weight, stage)
-        release(shared.ring, step - 1)
+        release(shared.ring, first + step - 1, step > 0)
     if BANDS == 1:
         mbarrier.arrive(shared.turns.index(1 - WHO))
     sums = waited(sums, 0)
@@ -234,27 +244,41 @@ def _multiply(shared: Shared, done: Value, WHO: gl.constexpr, BANDS: gl.constexp
 
 
 @gluon.jit
-def _region(patch: Value, offset: Value, geometry: Geometry, output: Output) -> Region:
-    """Of one piece. Its columns count from the tile's first, and end where it does.
-
-    Its loads' addresses then differ by constants, and their masks fold away.
-    """
+def _region(patch: Value, geometry: Geometry, output: Output) -> Region:
+    """Of any piece. Its columns count from its own first, so that their masks fold away."""
     WIDTH: gl.constexpr = output.tma.block_shape[-1]
     LAYOUT: gl.constexpr = sums_layout(WIDTH, gl.int8)
     own = gl.arange(0, output.tma.block_shape[-2], gl.SliceLayout(1, LAYOUT))
     rows, live = patch_rows(patch, own, geometry, output.M)
-    columns = offset + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-    return Region(rows, live, columns, offset + WIDTH, patch)
+    return Region(rows, live, gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT)), WIDTH, patch)
 
 
 @gluon.jit
-def _fetch_addend(shared: Shared, corners: Value, output: Output, WHO: gl.constexpr) -> None:
+def _fetch_addend(
+    shared: Shared, patch: Value, left: Value, output: Output, WHO: gl.constexpr, PIECES: gl.constexpr
+) -> None:
     full = shared.addends_full.index(WHO)
     tma.store_wait(0)
     sync_threads()
-    mbarrier.expect(full, len(corners) * output.tma.block_type.nbytes)
-    for piece in gl.static_range(len(corners)):
-        tma_load(output.addend_tma, corners[piece], full, shared.staging.index(WHO * len(corners) + piece))
+    mbarrier.expect(full, PIECES * output.tma.block_type.nbytes)
+    for piece in gl.static_range(PIECES):
+        corner = patch + (left + piece * shared.weight.shape[1],)  # noqa: RUF005
+        tma_load(output.addend_tma, corner, full, shared.staging.index(WHO * PIECES + piece))
+
+
+@gluon.jit
+def _finish(
+    sums: Value,
+    region: Region,
+    left: Value,
+    room: Value,
+    epilogue: Epilogue,
+    output: Output,
+    GELU: gl.constexpr,
+) -> None:
+    """The piece that starts at column `left`."""
+    y = activated(sums, region, load_terms(region, epilogue, left), epilogue, output.pointer, GELU, left)
+    store_piece(y, region.corner + (left,), room, output)  # noqa: RUF005
 
 
 @gluon.jit
@@ -271,43 +295,36 @@ def _consume(
     PIECES: gl.constexpr,
 ) -> None:
     TURNS: gl.constexpr = 2 if BANDS == 1 else 1
-    OUT_PIECES: gl.constexpr = PIECES // 2 if GEGLU else PIECES
+    WIDTH: gl.constexpr = shared.weight.shape[1]
     programs = gl.num_programs(0)
     wait_for_inputs()
     for tile in range(gl.program_id(0) + WHO % TURNS * programs, _tile_count(shared, output), TURNS * programs):
         done = tile // programs  # by all consumers
         patch, left = _corner(tile, WHO % BANDS, shared, geometry, output)
-        offsets: Value = ()
-        for piece in gl.static_range(OUT_PIECES):
-            offsets += (piece * shared.weight.shape[1],)
-        corners = [patch + (left + offset,) for offset in offsets]  # noqa: RUF005
-        regions = [_region(patch, offset, geometry, output) for offset in offsets]
+        region = _region(patch, geometry, output)
         if GEGLU:  # its epilogue is long; a plain one was slower with its loads up here
-            terms = [load_terms(region, epilogue, left) for region in regions]
-            gate_terms = [load_terms(region, epilogue, left + output.N) for region in regions]
+            terms = load_terms(region, epilogue, left)
+            gate_terms = load_terms(region, epilogue, left + output.N)
         if output.addend_tma is not None:
-            _fetch_addend(shared, corners, output, WHO)
+            _fetch_addend(shared, patch, left, output, WHO, PIECES)
         sums = _multiply(shared, done, WHO, BANDS, PIECES)
 
         if output.addend_tma is None:
             tma.store_wait(0)  # for this consumer's last tile to leave its buffers
         else:
             mbarrier.wait(shared.addends_full.index(WHO), (done // TURNS) & 1)
-        for piece in gl.static_range(OUT_PIECES):
-            region = regions[piece]
-            if GEGLU:
-                y = opened(sums[OUT_PIECES + piece], gate_terms[piece], region, next_gain, left)
-                y = rounded_for(output.pointer, y * rescale(sums[piece], terms[piece]))
-            else:
-                own_terms = load_terms(region, epilogue, left)
-                y = activated(sums[piece], region, own_terms, epilogue, output.pointer, GELU, left)
-            room = matrix(shared.staging, WHO * OUT_PIECES + piece)
-            if output.addend_tma is not None:
-                y += room.load(y.type.layout)
-            room.store(y.to(room.dtype))
-        hopper.fence_async_shared()
-        for piece in gl.static_range(OUT_PIECES):
-            tma_store(output.tma, corners[piece], shared.staging.index(WHO * OUT_PIECES + piece))
+        if GEGLU:
+            y = opened(sums[1], gate_terms, region, next_gain, left) * rescale(sums[0], terms)
+            store_piece(rounded_for(output.pointer, y), patch + (left,), shared.staging.index(WHO), output)  # noqa: RUF005
+        elif PIECES <= MAX_UNROLLED:
+            for piece in gl.static_range(PIECES):
+                room = shared.staging.index(WHO * PIECES + piece)
+                _finish(sums[piece], region, left + piece * WIDTH, room, epilogue, output, GELU)
+        else:
+            for piece in range(PIECES):
+                room = shared.staging.index(WHO * PIECES + piece)
+                _finish(sums[0], region, left + piece * WIDTH, room, epilogue, output, GELU)
+                sums = sums[1:] + sums[PIECES - 1 :]  # registers cannot be indexed, so the pieces move up
     tma.store_wait(0)
 
 
@@ -338,7 +355,7 @@ def persistent_gemm(
         TAPS * gl.cdiv(sizes.channels, x.block_shape[-1]),
         sizes.down,
         barriers(CONSUMERS, 1),
-        buffers(output.tma, CONSUMERS * (PIECES // 2 if GEGLU else PIECES)),
+        buffers(output.tma, CONSUMERS * (1 if GEGLU else PIECES)),
         barriers(CONSUMERS, 1),
     )
     gl.warp_specialize(

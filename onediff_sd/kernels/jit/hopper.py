@@ -9,7 +9,13 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from onediff_sd.kernels.jit.language import Value
@@ -152,6 +158,17 @@ def add_products(sums: Value, x: Value, weight: Value, stage: Value, ADD: gl.con
 def waited(products: Value, PENDING: gl.constexpr) -> Value:
     sums = warpgroup_mma_wait(PENDING, deps=products)
     return (sums,) if len(products) == 1 else sums
+
+
+@gluon.jit
+def store_piece(y: Value, corner: Value, room: Value, output: Value) -> None:
+    """Starts the copy of a GEMM's piece to its `Output`, through one of the `buffers`, where any addend lies."""
+    block = room.reshape(y.shape)
+    if output.addend_tma is not None:
+        y += block.load(y.type.layout)
+    block.store(y.to(block.dtype))
+    fence_async_shared()
+    tma_store(output.tma, corner, room)
 
 
 @gluon.jit
