@@ -59,7 +59,8 @@ from onediff_sd.kernels.patches import NO_GEOMETRY, VARYING_GEOMETRY, Geometry, 
 
 STEP = 128  # bytes of K
 GROUP = gl.constexpr(12)  # rows of tiles that share a column of weights, while their own rows stay in L2
-# Written out, a tile of more pieces takes twice as long to build, and a new image size waits for that.
+# A tile of more pieces keeps its first step and its epilogue in loops. Written out, it would take twice as long to
+# build, and a new image size waits for that.
 MAX_UNROLLED = gl.constexpr(3)
 
 
@@ -92,6 +93,13 @@ TILES = (Tile(128, 1, 64, 2), Tile(128, 1, 32, 5, 0.94, 160), Tile(64, 3, 64, 3,
 GEGLU_TILE = Tile(128, 1, 64, 2)  # a piece of values, and then their gates
 
 
+def _fastest_tile(gemm: tiles.Gemm, sms: int, by_patches: bool) -> Tile:
+    choices = [tile for tile in TILES if tile.columns <= gemm.columns]
+    if by_patches:
+        choices = [tile for tile in choices if tile.rows == PERSISTENT_SIDE]
+    return min(choices, key=lambda tile: tile.time(gemm, sms))
+
+
 class Sizes(NamedTuple):
     """A kernel's argument."""
 
@@ -111,10 +119,7 @@ def launch_persistent(
 ) -> None:
     """`x` is [M, K], and `weight` is [N, K] or GEGLU's [2N, K]. Given `geometry`, they are images and filters."""
     sms = gpu_of(x.device).sms
-    choices = [tile for tile in TILES if tile.columns <= gemm.columns]
-    if geometry is not NO_GEOMETRY:
-        choices = [tile for tile in choices if tile.rows == PERSISTENT_SIDE]
-    tile = GEGLU_TILE if gemm.geglu else min(choices, key=lambda tile: tile.time(gemm, sms))
+    tile = GEGLU_TILE if gemm.geglu else _fastest_tile(gemm, sms, by_patches=geometry is not NO_GEOMETRY)
     out_pieces = 1 if gemm.geglu else tile.pieces
     consumers = max(2, tile.bands)
     staging = consumers * out_pieces * tile.rows * tile.piece * out.element_size()
@@ -303,6 +308,7 @@ def _consume(
         patch, left = _corner(tile, WHO % BANDS, shared, geometry, output)
         region = _region(patch, geometry, output)
         if GEGLU:  # its epilogue is long; a plain one was slower with its loads up here
+            gl.static_assert(output.addend_tma is None)
             terms = load_terms(region, epilogue, left)
             gate_terms = load_terms(region, epilogue, left + output.N)
         if output.addend_tma is not None:
@@ -310,7 +316,7 @@ def _consume(
         sums = _multiply(shared, done, WHO, BANDS, PIECES)
 
         if output.addend_tma is None:
-            tma.store_wait(0)  # for this consumer's last tile to leave its buffers
+            tma.store_wait(0)  # for this consumer's last tile to leave its buffers; Triton adds the barrier
         else:
             mbarrier.wait(shared.addends_full.index(WHO), (done // TURNS) & 1)
         if GEGLU:

@@ -28,11 +28,13 @@ def test_awkward_shapes(tile, ranges, splits):
             assert_matches(linear(*arguments), reference(*arguments))
 
 
-def test_gelu_and_a_gate_in_bfloat16():
+@every_tile
+def test_gelu_and_a_gate_in_bfloat16(tile):
     x, weight = operands((2, 131, 96), (208, 96), "measured", runs=262, dtype=torch.bfloat16)
     gated = {"residual": randn(2, 131, 208, dtype=x.dtype), "gate": randn(2, 1, 208, dtype=x.dtype)}
     for options in ({}, {"gelu": True}, gated):
-        assert_matches(linear(x, weight, None, **options), reference(x, weight, None, **options))
+        with tiles.choosing(lambda *_: tile):
+            assert_matches(linear(x, weight, None, **options), reference(x, weight, None, **options))
 
 
 @every_tile

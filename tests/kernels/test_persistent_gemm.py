@@ -60,24 +60,25 @@ def test_geglu(rows, columns, depth, ranges, onward):
     assert_matches(linear(x, weight, bias, geglu=True, to=to), reference(x, weight, bias, geglu=True, to=to))
 
 
+@pytest.mark.parametrize("each_tile", range(2), indirect=True)  # the third takes no patches
 @pytest.mark.parametrize("ranges", ["static", "measured"])
 @pytest.mark.parametrize(
     ("shape", "outputs", "taps", "stride", "padding"),
     [
-        ((1, 1, 1, 80), 128, (3, 3), 1, 1),
+        ((1, 1, 1, 80), 160, (3, 3), 1, 1),
         ((37, 5, 3, 80), 176, (3, 3), 1, 1),  # a patch has several samples
         ((3, 151, 170, 80), 320, (3, 3), 2, 1),
         ((2, 125, 131, 144), 256, (3, 3), 1, 0),
         ((2, 70, 99, 96), 488, (1, 5), 1, 2),
     ],
 )
-def test_convolutions(monkeypatch, ranges, shape, outputs, taps, stride, padding):
+def test_convolutions(monkeypatch, each_tile, ranges, shape, outputs, taps, stride, padding):
     monkeypatch.delattr(conv2d.tiles, "choose")
     arguments, shift = check_convolution(shape, outputs, ranges, taps, stride, padding)
     assert_matches(conv2d.conv2d(*arguments, shift / 4), conv2d.reference(*arguments, shift / 4), ranges)
 
 
-@pytest.mark.parametrize("outputs", [176, 320])
+@pytest.mark.parametrize("outputs", [128, 176, 320])
 def test_a_convolution_with_zero_points(monkeypatch, outputs):
     monkeypatch.delattr(conv2d.tiles, "choose")
     _, filters = operands((80,), (outputs, 80, 3, 3), "measured", runs=1)

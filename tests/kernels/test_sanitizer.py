@@ -43,6 +43,7 @@ def calls():
     x, weight = operands((3, 700, 144), (3104, 144), "measured", runs=2100)
     for tile in persistent_gemm.TILES[1:]:
         with mock.patch.object(persistent_gemm, "TILES", [tile]):
+            linear.linear(x, weight, None)
             linear.linear(x, weight, None, randn(2100, 3104), gate=randn(3, 1, 6208)[..., 3104:])
 
 

@@ -40,9 +40,10 @@ def test_every_kernel_compiles_for(capability):
             offsets = kernel["barriers"]  # one that shared its memory with other data would lie apart from the rest
             assert max(offsets) - min(offsets) < 16 * len(offsets)
 
-    if "cooperative_gemm" in launched:
-        loops = "".join(kernel["loop"] for kernel in compiled if kernel["kernel"] == "cooperative_gemm")
-        assert "m64n160k32" in loops
+    for name, widths in (("cooperative_gemm", {"128", "160"}), ("persistent_gemm", {"128", "160", "192"})):
+        if name in launched:  # their pieces were joined
+            loops = "".join(kernel["loop"] for kernel in compiled if kernel["kernel"] == name)
+            assert widths <= set(re.findall(r"m64n(\d+)k32", loops)), name
 
     for gemm in (kernel for kernel in compiled if kernel["kernel"] in ("linear_gemm", "conv2d_gemm")):
         loop = gemm["loop"]
