@@ -89,5 +89,9 @@ class Hints:
         return False
 
     def ones_are_ordinary(self, module: nn.Module, parts: Collection[object]) -> bool:
-        """Whether `module`, made of these parts, treats a size of one like any other."""
+        """Whether `module`, made of these parts, treats a size of one like any other, if it runs no user's code."""
         return False
+
+    def unbatched_arguments(self, module: nn.Module) -> Collection[str]:
+        """Those that all samples share, so that their tensors' first axis is not the batch."""
+        return ()

@@ -21,7 +21,14 @@ from onediff_sd.utils.types import Kwargs
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
 DENOISERS = {"UNet2DConditionModel", "UNet2DModel", "ControlNetModel"}
 VAE_HALVES = {"Decoder", "Encoder"}
-ANY_SIZE = DENOISERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjection"}
+# Not Qwen-Image's: it makes a tensor of a masked prompt's length, which only the slower way of tracing leaves open.
+TRANSFORMERS = {
+    "AuraFlowTransformer2DModel",
+    "FluxTransformer2DModel",
+    "LTXVideoTransformer3DModel",
+    "WanTransformer3DModel",
+}
+ANY_SIZE = DENOISERS | TRANSFORMERS | VAE_HALVES | {"CLIPTextModel", "CLIPTextModelWithProjection"}
 # These take a Python float for an integer. UNet2DModel may look it up in a table.
 INTEGER_TIMESTEPS = {"UNet1DModel", "UNet2DModel", "PriorTransformer"}
 CACHE_ARGUMENTS = {"use_cache", "past_key_values"}
@@ -42,6 +49,11 @@ def _name(module: nn.Module) -> str | None:
     """The name of the class whose `forward` it has, if that is a library's."""
     kind = next(base for base in type(module).__mro__ if "forward" in vars(base))
     return kind.__name__ if kind.__module__.startswith(LIBRARIES) else None
+
+
+def _has_a_librarys_forward(module: nn.Module) -> bool:
+    """Told by the function's globals, since `functools.wraps` gives a patch the original's `__module__`."""
+    return getattr(module.forward, "__globals__", {}).get("__name__", "").startswith(LIBRARIES)
 
 
 def why_not_to_compile(part: nn.Module) -> str | None:
@@ -142,7 +154,8 @@ class DiffusersHints(Hints):
             serve_any_size(copy)
         if _name(copy) == "QwenImageTransformer2DModel":
             copy.pos_embed.forward = lambda positions, **_: positions.rotary
-        return _name(copy) == "Upsample2D"  # it tests sizes to choose a memory layout
+        # It tests sizes to choose a memory layout.
+        return _name(copy) == "Upsample2D" and all(map(_has_a_librarys_forward, copy.modules()))
 
     def widened_for_range(self, module: nn.Module) -> bool:
         # SDXL's pipelines move a float16 VAE to float32 for each call, and back.
@@ -150,6 +163,9 @@ class DiffusersHints(Hints):
 
     def ones_are_ordinary(self, module: nn.Module, parts: Collection[object]) -> bool:
         return _name(module) in ANY_SIZE and self.takes_any_layout(parts)
+
+    def unbatched_arguments(self, module: nn.Module) -> Collection[str]:
+        return ("img_ids", "txt_ids") if _name(module) == "FluxTransformer2DModel" else ()
 
 
 class Positions:

@@ -46,6 +46,17 @@ def test_one_saved_graph_serves_other_lengths_and_8_bits(device, name, tmp_path)
     assert second.graph_stats().captures == []
 
 
+@pytest.mark.parametrize("first_batch", [1, 2])
+@pytest.mark.parametrize("name", ["flux", "wan", "ltx-video", "auraflow"])
+def test_one_graph_serves_one_sample_and_many(device, name, first_batch):
+    plain = transformer(name, device, DTYPES[device.type], depth=2, tiny=True)
+    compiled = od.oneflow_compile(copy.deepcopy(plain))
+    least = Size(32, 32, text=1, frames=1)
+    for size, batch in [(SIZES[0], first_batch), (SIZES[1], 1), (SIZES[1], 3), (least, 1), (least, 2)]:
+        assert error(compiled, plain, name, size, batch=batch) < TOLERANCES[device.type], (size, batch)
+    assert compiled.graph_stats().captures == ["first call"]
+
+
 def test_flux_runs_on_fused_ops():
     model = transformer("flux", dtype=torch.bfloat16, depth=4, tiny=True)
     arguments = step_arguments("flux", model, SIZES[0])
@@ -103,6 +114,7 @@ def test_a_flux_pipeline_with_a_lora_and_at_8_bits():
         < relative_error(before, expected) / 5
     )
     generate(pipe, height=64, max_sequence_length=20)
+    generate(pipe, num_images_per_prompt=2)
     assert len(captures_of(pipe)) == 4
     for each in (plain, pipe):
         each.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=10))

@@ -132,7 +132,7 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     symbols = Symbols(ones)
     tracer = Tracer(symbols, call.device)
     execution = Execution(hints)
-    single = ones and all(tensor.shape[0] == 1 for tensor in call.state.tensors.values() if tensor.ndim)
+    single = _batch_of_one(call, hints.unbatched_arguments(state.root)) if ones else set()
 
     def attribute(path: str, value: Tensor | float) -> object:
         if isinstance(value, Tensor):
@@ -141,7 +141,7 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
 
     def argument(path: str, value: Tensor | float) -> object:
         if isinstance(value, Tensor):
-            sizes = [2, *value.shape[1:]] if single and value.ndim else value.shape
+            sizes = [2, *value.shape[1:]] if path in single else value.shape
             shape = [symbols.size(path, axis, size, dynamic) for axis, size in enumerate(sizes)]
             return tracer.source("input", path, shape, value)
         if isinstance(value, Size):
@@ -184,6 +184,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         obstacle.writes = True
     if not obstacle and (split := split_by_copying(twin, arguments, call, code, execution.users_code)) is not None:
         obstacle = Obstacle(f"also reaches {split or 'the module'} by another name", _owner(split, twin))
+    if not obstacle and ones and execution.users_code:
+        obstacle = Obstacle("runs a user's code, which may treat a size of one apart")
     if obstacle:
         return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
 
@@ -198,6 +200,16 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     )
     traced.classes = classes
     return traced
+
+
+def _batch_of_one(call: Call, unbatched: Collection[str]) -> set[str]:
+    """The paths of the batch's tensors, if it has one sample. Traced with two, they serve any batch."""
+    batches = {
+        path: tensor.shape[0]
+        for path, tensor in call.state.tensors.items()
+        if tensor.ndim and path.partition(".")[0] not in unbatched
+    }
+    return set(batches) if set(batches.values()) == {1} else set()
 
 
 def _contents(twin: State, prefix: str = "") -> dict[str, object]:
