@@ -89,7 +89,7 @@ class Hints:
         return False
 
     def ones_are_ordinary(self, module: nn.Module, parts: Collection[object]) -> bool:
-        """Whether `module`, made of these parts, treats a size of one like any other, if it runs no user's code."""
+        """Whether `module`, made of these parts, treats a size of one like any other, unless it is patched."""
         return False
 
     def unbatched_arguments(self, module: nn.Module) -> Collection[str]:

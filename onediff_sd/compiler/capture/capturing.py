@@ -184,8 +184,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         obstacle.writes = True
     if not obstacle and (split := split_by_copying(twin, arguments, call, code, execution.users_code)) is not None:
         obstacle = Obstacle(f"also reaches {split or 'the module'} by another name", _owner(split, twin))
-    if not obstacle and ones and execution.users_code:
-        obstacle = Obstacle("runs a user's code, which may treat a size of one apart")
+    if not obstacle and ones and execution.ran_a_patch(code):
+        obstacle = Obstacle("runs patched code, which may treat a size of one apart")
     if obstacle:
         return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
 

@@ -43,6 +43,11 @@ class Execution:
         names = frozenset().union(*(usage_of(code).names for code in self._code))
         return Ran(sorted(map(code_digest, self._code)), sorted(names | {"forward"}))
 
+    def ran_a_patch(self, guards: CodeGuards) -> bool:
+        """Whether the model led to a user's function. Import hooks and generated code also run in a trace."""
+        functions = (value for value in guards.reached.values() if isinstance(value, FunctionType))
+        return any(function.__code__ in self.users_code for function in functions)
+
     def undo(self, guards: CodeGuards) -> str | None:
         """Restores all that the model's code changed, and names the first such thing. A cache may keep plain data."""
         changed = list(self._iterators)
