@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels.jit.gpu import gpu_of, has_gluon
@@ -18,6 +17,8 @@ from onediff_sd.kernels.jit.language import Value, cdiv, from_here, jit, next_po
 from onediff_sd.kernels.jit.launch import empty, launch, tma_strides
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.wide_attention import wide_attention
+
+aten = torch.ops.aten
 
 if TYPE_CHECKING:
     from onediff_sd.kernels.quantize_keys import Int8Keys
@@ -35,7 +36,7 @@ MIN_WIDE_SCORES = 1 << 22  # for one head; fewer do not repay its launches
 
 def reference(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     """All are [batch, heads, tokens, head size]."""
-    return F.scaled_dot_product_attention(query, key, value, scale=scale)
+    return aten.scaled_dot_product_attention(query, key, value, scale=scale)
 
 
 class Heads(NamedTuple):

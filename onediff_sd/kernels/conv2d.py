@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels import thin_conv2d, tiles
@@ -39,6 +38,8 @@ from onediff_sd.kernels.jit.launch import dense, empty, stepping, tma_descriptor
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.patches import VARYING_GEOMETRY, Geometry, input_corner, patch_corner, patch_rows
 
+aten = torch.ops.aten
+
 MAX_TMA_STRIDE = 8
 SHORT_STEPS = (32, 64)  # bytes; for a latent or an image, most of a longer one would be padding
 # From so many pixels in a sample, the SMs would queue for the few lines of L2 that hold its addend.
@@ -57,7 +58,7 @@ def reference(
     """`x` is [batch, height, width, channels], `weight` is shaped as Conv2d's, and `shift` is [batch, 1, 1, out]."""
     pixels = x.centered() if isinstance(x, Quantized) else x.float()
     planes = pixels.contiguous().movedim(-1, 1)
-    sums = F.conv2d(planes, values_of(weight).float(), None, stride, _still_to_pad(x, padding))
+    sums = aten.conv2d(planes, values_of(weight).float(), None, [stride] * 2, [_still_to_pad(x, padding)] * 2)
     y = rescaled(sums.movedim(1, -1), x, weight, bias).to(x.dtype)
     y = y if shift is None else y + shift
     return y if residual is None else y + residual.reshape(y.shape)
@@ -96,7 +97,8 @@ def _widened_for_tma(x: Tensor, weight: Tensor, padding: int) -> tuple[Tensor, T
     missing = -x.shape[-1] % 8
     if not (missing and gpu_of(x.device).hopper):
         return x, weight, padding
-    return F.pad(x, (0, missing, *[padding] * 4)), F.pad(weight.movedim(1, -1), (0, missing)).movedim(-1, 1), 0
+    weight = aten.pad(weight.movedim(1, -1), (0, missing)).movedim(-1, 1)
+    return aten.pad(x, (0, missing, *[padding] * 4)), weight, 0
 
 
 def _still_to_pad(x: Activation, padding: int) -> int:

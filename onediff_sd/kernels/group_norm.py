@@ -14,7 +14,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized, peak_of, rounded_for
@@ -35,6 +34,8 @@ from onediff_sd.kernels.quantize import (
     sample_and_channels,
     written_for,
 )
+
+aten = torch.ops.aten
 
 MOMENTS_PIXELS = 32  # that a program loads at once
 MAX_MOMENTS = 2048  # of a group: its channels times the chunks
@@ -61,8 +62,8 @@ def reference(
     """
     x = x if skip is None else torch.cat([x, skip], -1)
     planes = x.movedim(-1, 1).float().contiguous()
-    y = F.group_norm(planes, groups, weight.float(), bias.float(), eps).movedim(1, -1)
-    result = written_for(F.silu(y) if silu else y, to, x.dtype, per_sample=True, padding=padding)
+    y = aten.group_norm(planes, groups, weight.float(), bias.float(), eps).movedim(1, -1)
+    result = written_for(aten.silu(y) if silu else y, to, x.dtype, per_sample=True, padding=padding)
     return result if skip is None else (result, x)
 
 

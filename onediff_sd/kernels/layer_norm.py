@@ -6,7 +6,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels.int8 import Activation, Int8Weight, Quantized
@@ -15,6 +14,8 @@ from onediff_sd.kernels.jit.launch import dense, dense_slices, empty, launch
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.quantize import KERNEL_WARP_CHANNELS, RowBlocks, block_channels, store_rows, written_for
+
+aten = torch.ops.aten
 
 MAX_CHANNELS = 16384  # a row stays in registers
 
@@ -35,7 +36,7 @@ class SampleRows(NamedTuple):
 
 def normalized(x: Tensor, weight: Tensor | None, eps: float, centered: bool) -> Tensor:
     """In float32. Not centered, it is an RMSNorm."""
-    y = (F.layer_norm if centered else F.rms_norm)(x.float(), x.shape[-1:], eps=eps)
+    y = (aten.layer_norm if centered else aten.rms_norm)(x.float(), x.shape[-1:], eps=eps)
     return y if weight is None else y * weight
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels import tiles
@@ -38,6 +37,8 @@ from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.jit.prologue import make_way
 from onediff_sd.kernels.quantize import quantize, written_for
 
+aten = torch.ops.aten
+
 # At 16 bits cuBLAS is faster where there is nothing to fuse, from so many elements in the weight and the output.
 CUBLAS_ELEMENTS = 3 << 19
 CUBLAS_STREAMED = 1 << 26  # and from so many in the weight alone, which it reads from memory a fifth faster
@@ -62,12 +63,12 @@ def reference(
     `to` is the layer that GEGLU's result is quantized for. `gelu` is the form with tanh. `gate` is a factor
     of [batch, 1, outputs], and its product is added unrounded.
     """
-    sums = F.linear(values_of(x).float(), values_of(weight).flatten(1).float())
+    sums = aten.linear(values_of(x).float(), values_of(weight).flatten(1).float())
     y = rescaled(sums, x, weight, bias)
     if geglu:
         values, gates = y.chunk(2, -1)
-        return written_for(values * F.gelu(gates), to, x.dtype)
-    y = F.gelu(y, approximate="tanh") if gelu else y
+        return written_for(values * aten.gelu(gates), to, x.dtype)
+    y = aten.gelu(y, approximate="tanh") if gelu else y
     y = y.to(x.dtype) if gate is None else y * gate
     return (y if residual is None else y + residual.reshape(y.shape)).to(x.dtype)
 
@@ -150,7 +151,7 @@ def _suits_persistent(gpu: Gpu, gemm: tiles.Gemm, rows: Tensor, out: Tensor) -> 
 
 def _by_cublas(rows: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
     if not gelu:
-        return F.linear(rows, matrix, bias)
+        return aten.linear(rows, matrix, bias)
     bias = matrix.new_zeros(len(matrix)) if bias is None else bias
     return torch._addmm_activation(bias, rows, matrix.T, use_gelu=True)
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels.int8 import (
@@ -31,6 +30,8 @@ from onediff_sd.kernels.jit.launch import dense, dense_slices, empty, launch
 from onediff_sd.kernels.jit.op import op
 from onediff_sd.kernels.jit.prologue import make_way
 
+aten = torch.ops.aten
+
 PER_SM = 8
 MAX_ROW = 32768  # channels; a row stays in registers
 WARP_CHANNELS = 256  # that a warp takes in one load
@@ -50,7 +51,7 @@ def reference(
     if to.static:
         return Quantized(rounded(y, to.values.dtype), None, x.dtype)
     if to.sums is not None:
-        return _asymmetric(F.pad(y, (0, 0, *[padding] * 4)), x.dtype, padding)
+        return _asymmetric(aten.pad(y, (0, 0, *[padding] * 4)), x.dtype, padding)
     runs = y.flatten(1) if per_sample else y.reshape(-1, x.shape[-1])
     scale = (runs.abs().amax(1) / 127).clamp_min(MIN_SCALE)
     return Quantized(rounded(runs / scale[:, None], to.values.dtype).reshape(x.shape), scale, x.dtype)

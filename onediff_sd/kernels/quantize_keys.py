@@ -10,7 +10,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from onediff_sd.kernels.attention import Heads, load_head, packed
@@ -18,6 +17,8 @@ from onediff_sd.kernels.int8 import KERNEL_MIN_SCALE, MIN_SCALE, larger, peak_of
 from onediff_sd.kernels.jit.language import Value, cdiv, constexpr, jit, tl
 from onediff_sd.kernels.jit.launch import empty, launch
 from onediff_sd.kernels.jit.op import op
+
+aten = torch.ops.aten
 
 BLOCK_KEYS = 64
 SAMPLED_TOKENS = 64
@@ -38,7 +39,7 @@ def reference(key: Tensor, query: Tensor) -> Int8Keys:
     """Both are [batch, heads, tokens, head size]."""
     centered = key - _sampled(key).mean(2, keepdim=True)
     gain = (_sizes(_sampled(centered)) / _sizes(_sampled(query))).sqrt()
-    blocks = F.pad(centered / gain, (0, 0, 0, -key.shape[2] % BLOCK_KEYS)).unflatten(2, (-1, BLOCK_KEYS))
+    blocks = aten.pad(centered / gain, (0, 0, 0, -key.shape[2] % BLOCK_KEYS)).unflatten(2, (-1, BLOCK_KEYS))
     scale = (blocks.abs().amax((3, 4)) / 127).clamp_min(MIN_SCALE)
     return Int8Keys(rounded(blocks / scale[..., None, None], torch.int8).flatten(2, 3), scale, gain)
 

@@ -6,12 +6,14 @@ multiplies each pixel by all the taps, and a second kernel adds up each output's
 
 from __future__ import annotations
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, launch
 from onediff_sd.kernels.wide_attention import float32_product
+
+aten = torch.ops.aten
 
 MAX_PRODUCTS = 40  # for each pixel: the outputs times the taps
 MIN_CHANNELS = 128
@@ -26,7 +28,7 @@ def suits(weight: Tensor) -> bool:
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, out: Tensor) -> Tensor:
     """With a stride of one."""
     taps = weight.permute(2, 3, 0, 1).flatten(0, 2)
-    taps = F.pad(taps, (0, 0, 0, -len(taps) % 8))  # cuBLAS is slow on other widths
+    taps = aten.pad(taps, (0, 0, 0, -len(taps) % 8))  # cuBLAS is slow on other widths
     products = float32_product(x.flatten(0, 2), taps.T)
     launch(
         conv2d_sum_taps,

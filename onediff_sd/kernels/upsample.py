@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from onediff_sd.kernels.jit.language import Value, cdiv, jit, tl
 from onediff_sd.kernels.jit.launch import dense, empty, launch
 from onediff_sd.kernels.jit.op import op
+
+aten = torch.ops.aten
 
 BLOCK_PIXELS = 32
 BLOCK_CHANNELS = 128
@@ -15,7 +17,7 @@ BLOCK_CHANNELS = 128
 
 def reference(x: Tensor, size: list[int] | None) -> Tensor:
     """To `size`, or to twice the height and width."""
-    return F.interpolate(x.movedim(-1, 1), size or [2 * side for side in x.shape[1:3]]).movedim(1, -1)
+    return aten.upsample_nearest2d(x.movedim(-1, 1), size or [2 * side for side in x.shape[1:3]]).movedim(1, -1)
 
 
 @op(reference)

@@ -16,6 +16,7 @@ from onediff_sd.compiler.adapters import Unwrapped
 from onediff_sd.compiler.hints import Hints, Obstacle, Size
 from onediff_sd.pipeline import peft_layers
 from onediff_sd.pipeline.quick_properties import quick_properties
+from onediff_sd.utils.patches import is_patch
 from onediff_sd.utils.types import Kwargs
 
 LIBRARIES = ("diffusers.", "transformers.", "torch.")
@@ -49,11 +50,6 @@ def _name(module: nn.Module) -> str | None:
     """The name of the class whose `forward` it has, if that is a library's."""
     kind = next(base for base in type(module).__mro__ if "forward" in vars(base))
     return kind.__name__ if kind.__module__.startswith(LIBRARIES) else None
-
-
-def _has_a_librarys_forward(module: nn.Module) -> bool:
-    """Told by the function's globals, since `functools.wraps` gives a patch the original's `__module__`."""
-    return getattr(module.forward, "__globals__", {}).get("__name__", "").startswith(LIBRARIES)
 
 
 def why_not_to_compile(part: nn.Module) -> str | None:
@@ -155,7 +151,7 @@ class DiffusersHints(Hints):
         if _name(copy) == "QwenImageTransformer2DModel":
             copy.pos_embed.forward = lambda positions, **_: positions.rotary
         # It tests sizes to choose a memory layout.
-        return _name(copy) == "Upsample2D" and all(map(_has_a_librarys_forward, copy.modules()))
+        return _name(copy) == "Upsample2D" and not any(is_patch(part.forward, LIBRARIES) for part in copy.modules())
 
     def widened_for_range(self, module: nn.Module) -> bool:
         # SDXL's pipelines move a float16 VAE to float32 for each call, and back.

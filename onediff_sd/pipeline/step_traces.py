@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from types import EllipsisType, FunctionType
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from onediff_sd.utils.patches import is_patch
 from onediff_sd.utils.types import Args, Kwargs
 
 Operation = tuple[Callable[..., Any], Args, Kwargs]
@@ -74,7 +75,7 @@ class TracedSteps:
         module = sys.modules[kind.__module__]
         code = [*vars(overriding).values(), *vars(kind).values(), *vars(module).values(), torch.randn]
         if len(code) != len(self._code) or any(map(operator.is_not, code, self._code)):
-            self._is_stock = not any(map(_is_patch, code))
+            self._is_stock = not any(is_patch(member, STOCK_MODULES) for member in code)
             self._traces = {}
             self._code = code
         return self._is_stock and not torch._C._is_any_autocast_enabled() and not torch._C._len_torch_function_stack()
@@ -174,13 +175,6 @@ def _varies(value: object) -> bool:
     if isinstance(value, Tensor):
         return not (value.is_cpu and is_coefficient(value))
     return type(value) is torch.Generator
-
-
-def _is_patch(member: object) -> bool:
-    member = getattr(member, "__func__", member)
-    if isinstance(member, FunctionType):
-        return not member.__globals__.get("__name__", "").startswith(STOCK_MODULES)
-    return callable(member) and not isinstance(member, type) and type(member).__module__ not in ("builtins", "typing")
 
 
 def _mapped(function: Callable[[object], object], value: object) -> Any:

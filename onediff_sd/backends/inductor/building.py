@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import SymInt, Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._inductor import aot_compile
@@ -154,5 +153,5 @@ def _whole(like: Fixed, tensors: Iterator[Tensor]) -> Fixed:
 class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Args, kwargs: Kwargs) -> object:
         if target is torch.ops.aten.linear.default:
-            target = F.linear  # the one that torchao's tensors override
+            target = torch._C._nn.linear  # an unpatched `F.linear`, which torchao's tensors override
         return target(*args, **kwargs)

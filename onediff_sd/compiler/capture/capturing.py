@@ -126,7 +126,7 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
     """`ones` says that a size of one is like any other. With `varying`, float arguments are inputs too."""
     # These import much of PyTorch's compiler stack, which a process that only loads graphs is spared.
     from onediff_sd.compiler.capture.symbols import Symbols
-    from onediff_sd.compiler.capture.tracer import SizesAsTensors, Tracer
+    from onediff_sd.compiler.capture.tracer import SizesAsTensors, Tracer, is_pytorch_patched
 
     hints = state.hints
     symbols = Symbols(ones)
@@ -160,7 +160,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
             arguments.copies.pop(name, None)
         before = _contents(twin) | _contents(arguments, "(argument) ")
         # That mode makes tracing half as slow again, and the models known to serve any size do not need it.
-        sizes_as_tensors = SizesAsTensors() if dynamic and not ones else contextlib.nullcontext()
+        uses_mode = dynamic and not ones and not is_pytorch_patched()
+        sizes_as_tensors = SizesAsTensors() if uses_mode else contextlib.nullcontext()
         try:
             with tracer, sizes_as_tensors, execution.watching():
                 result = call.apply(type(twin.copy).forward, twin.copy, arguments.copy)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from onediff_sd.compiler.capture.call_events import unobserved
 from onediff_sd.compiler.capture.symbols import Symbols
 from onediff_sd.ir import graph, shapes
+from onediff_sd.utils.patches import is_patch
 from onediff_sd.utils.types import Args, JsonObject, Kwargs
 
 aten = torch.ops.aten
@@ -70,6 +72,11 @@ class SizesAsTensors(TorchFunctionMode):
             args = ((), args[0])
             kwargs = {"dtype": torch.int64} | (kwargs or {})
         return function(*args, **kwargs or {})
+
+
+def is_pytorch_patched() -> bool:
+    """Then a function mode is handed a patch in place of the function inside it, and would apply the patch twice."""
+    return any(is_patch(member, ("torch", "typing")) for owner in (F, Tensor) for member in vars(owner).values())
 
 
 class Tracer(TorchDispatchMode):

@@ -64,8 +64,7 @@ def main() -> None:
     """Imports the kernels once, and forks for each job on standard input. That is safe with no threads and no CUDA."""
     parent = os.getppid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a daemon may ignore it, and then no child is seen to end
-    for name in ("torch", "torch.nn", "torch.nn.functional"):  # it takes seconds to import, and only launches need it
-        sys.modules[name] = mock.MagicMock()
+    sys.modules["torch"] = mock.MagicMock()  # it takes seconds to import, and only launches need it
     from onediff_sd.kernels.jit.build import build
     from onediff_sd.kernels.jit.variant import Variant
 

@@ -40,6 +40,14 @@ def test_code_that_needs_a_size_as_a_number_is_captured_for_each(factor):
     assert len(captures(compiled)) == 2
 
 
+@pytest.mark.parametrize("as_tensor", [torch.tensor, torch.as_tensor])
+def test_a_size_made_into_a_tensor_stays_open(as_tensor):
+    compiled, plain = pair(Function(lambda _, x: x / as_tensor(x.shape[0])))
+    for size in (3, 5):
+        agree(compiled, plain, torch.randn(size))
+    assert captures(compiled) == ["first call"]
+
+
 def test_a_size_that_no_tensor_op_reads(device):
     compiled, plain = pair(Function(lambda _, x, y: x * y.shape[0]), device)
     for size in (2, 3):
