@@ -80,7 +80,7 @@ class Hints:
     def generalize(self, copy: nn.Module) -> bool:
         """Adjust a submodule's copy so that its trace serves every size.
 
-        Returns whether its `forward` tests sizes only to choose between equal results.
+        Returns whether its `forward` tests sizes only to choose between equal results, unless it is patched.
         """
         return False
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onediff_sd.compiler.adapters import Unwrapped
@@ -88,6 +89,12 @@ def serve_any_size(unet: Any) -> None:
     unet.num_upsamplers = 30
 
 
+def _upsampling_is_patched(unet: Any) -> bool:
+    """Then upsampling to a size may differ from upsampling by a factor."""
+    upsamplers = [upsampler for block in unet.up_blocks for upsampler in getattr(block, "upsamplers", None) or ()]
+    return any(is_patch(code, LIBRARIES) for code in (F.interpolate, *(each.forward for each in upsamplers)))
+
+
 class DiffusersHints(Hints):
     quicker_members = staticmethod(quick_properties)
 
@@ -146,12 +153,11 @@ class DiffusersHints(Hints):
         return scale
 
     def generalize(self, copy: Any) -> bool:
-        if _name(copy) == "UNet2DConditionModel":
+        if _name(copy) == "UNet2DConditionModel" and not _upsampling_is_patched(copy):
             serve_any_size(copy)
         if _name(copy) == "QwenImageTransformer2DModel":
             copy.pos_embed.forward = lambda positions, **_: positions.rotary
-        # It tests sizes to choose a memory layout.
-        return _name(copy) == "Upsample2D" and not any(is_patch(part.forward, LIBRARIES) for part in copy.modules())
+        return _name(copy) == "Upsample2D"  # it tests sizes to choose a memory layout
 
     def widened_for_range(self, module: nn.Module) -> bool:
         # SDXL's pipelines move a float16 VAE to float32 for each call, and back.

@@ -24,7 +24,7 @@ Operation = tuple[Callable[..., Any], Args, Kwargs]
 Run = Callable[[Callable[..., Any], Args, Kwargs], Any]  # runs an operation
 
 KEPT_TRACES = 1024  # for a class
-STOCK_MODULES = ("diffusers.", "onediff_sd.", "dataclasses")
+STOCK_MODULES = ("diffusers.", "onediff_sd.", "dataclasses.")
 LAYOUT_TYPES = {torch.Size, torch.dtype, torch.device}
 LAYOUT_QUERIES = {Tensor.dim, Tensor.size, Tensor.__len__, Tensor.ndim.__get__}  # type: ignore[attr-defined]
 PLAIN_TYPES = {type(None), bool, int, float, str, *LAYOUT_TYPES}

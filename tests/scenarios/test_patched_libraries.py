@@ -2,10 +2,15 @@
 
 import copy
 import functools
+import math
+from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import wrapt
+from diffusers.models import embeddings
 from diffusers.models.attention import FeedForward
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
@@ -23,14 +28,31 @@ def no_gradients():
         yield
 
 
-def triple_where(condition, kind, monkeypatch):
-    own = kind.forward
+def with_wraps(own, call):
+    return functools.wraps(own)(lambda *args, **kwargs: call(own, *args, **kwargs))
 
-    @functools.wraps(own)
-    def forward(self, x, *args):
-        return own(self, x, *args) * (3 if condition(x) else 1)
 
-    monkeypatch.setattr(kind, "forward", forward)
+def under_no_grad(own, call):
+    return torch.no_grad()(with_wraps(own, call))
+
+
+def with_wrapt(own, call):
+    return wrapt.FunctionWrapper(own, lambda bound, _, args, kwargs: call(bound, *args, **kwargs))
+
+
+def from_a_package_named_like_torch(own, call):
+    return eval("lambda *args, **kwargs: call(own, *args, **kwargs)", {"__name__": "torch_tricks"} | locals())
+
+
+WAYS = [with_wraps, under_no_grad, with_wrapt, from_a_package_named_like_torch]
+
+
+def triple_where(condition, owner, monkeypatch, name="forward", way=with_wraps):
+    def call(own, *args, **kwargs):
+        x = next(value for value in args if isinstance(value, torch.Tensor))
+        return own(*args, **kwargs) * (3 if condition(x) else 1)
+
+    monkeypatch.setattr(owner, name, way(vars(owner)[name], call))
 
 
 def assert_unet_is_right(plain, shapes):
@@ -48,8 +70,9 @@ def test_a_unet_whose_patch_tells_one_sample_from_many(batches, monkeypatch):
 
 
 @pytest.mark.parametrize("batches", [(1, 2), (2, 1)])
-def test_flux_whose_patch_tells_one_sample_from_many(batches, monkeypatch):
-    triple_where(lambda x: x.shape[0] == 1, FeedForward, monkeypatch)
+@pytest.mark.parametrize("way", WAYS)
+def test_flux_whose_patch_tells_one_sample_from_many(batches, way, monkeypatch):
+    triple_where(lambda x: x.shape[0] == 1, FeedForward, monkeypatch, way=way)
     plain = transformer("flux", depth=2, tiny=True)
     compiled = od.oneflow_compile(copy.deepcopy(plain))
     for batch in batches:
@@ -57,9 +80,34 @@ def test_flux_whose_patch_tells_one_sample_from_many(batches, monkeypatch):
         assert relative_error(compiled(**arguments)[0], plain(**arguments)[0]) < 1e-5, batch
 
 
-def test_a_patched_upsampler_that_tests_its_size(monkeypatch):
-    triple_where(lambda x: x.shape[-1] > 6, Upsample2D, monkeypatch)
-    assert_unet_is_right(models.unet(), [(2, 8, 8), (2, 16, 16)])
+@pytest.mark.parametrize(
+    ("owner", "name", "way"),
+    [(Upsample2D, "forward", under_no_grad), (F, "interpolate", with_wraps), (nn.Conv2d, "_conv_forward", with_wraps)],
+)
+def test_a_patch_that_tests_a_size_inside_an_upsampler(owner, name, way, monkeypatch):
+    triple_where(lambda x: x.shape[-1] in (6, 12), owner, monkeypatch, name, way)
+    assert_unet_is_right(models.unet(), [(2, 8, 8), (2, 12, 12), (2, 16, 16)])
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Upsample2D, "forward"), (F, "interpolate")])
+def test_a_patch_that_tells_upsampling_to_a_size_from_doubling(owner, name, monkeypatch):
+    def call(own, *args, **kwargs):
+        to_a_size = any(isinstance(value, torch.Size) for value in (*args, *kwargs.values()))
+        return own(*args, **kwargs) * (3 if to_a_size else 1)
+
+    monkeypatch.setattr(owner, name, with_wraps(vars(owner)[name], call))
+    assert_unet_is_right(models.unet(), [(2, 8, 8), (2, 9, 9)])
+
+
+def test_code_that_can_test_no_size_is_no_reason_for_a_second_graph(monkeypatch):
+    """As when diffusers asks `packaging` for PyTorch's version, or PyTorch puts tensors in a named tuple."""
+    pair = namedtuple("Pair", "number tensor")
+    monkeypatch.setattr(embeddings, "math", SimpleNamespace(log=lambda x: pair(math.log(x), torch.zeros(1)).number))
+    plain = models.unet()
+    compiled = od.oneflow_compile(plain)
+    for batch in (2, 1):
+        denoise(compiled, *unet_inputs(plain, (batch, 8, 8)))
+    assert compiled.graph_stats().captures == ["first call"]
 
 
 def test_an_upsampler_whose_new_layer_tests_its_size():
@@ -88,8 +136,8 @@ def test_a_patch_of_pytorch_is_not_applied_again_by_our_ops(device, name, monkey
     assert compiled.graph_stats().obstacle is None
 
 
-def test_a_patch_of_pytorch_leaves_one_graph_for_every_size(monkeypatch):
-    own = F.layer_norm
-    monkeypatch.setattr(F, "layer_norm", lambda *args, **kwargs: own(*args, **kwargs) / 2)
+@pytest.mark.parametrize("way", WAYS)
+def test_a_patch_of_pytorch_applies_once_in_one_graph_for_every_size(way, monkeypatch):
+    triple_where(lambda x: True, F, monkeypatch, "layer_norm", way)
     compiled = assert_unet_is_right(models.unet(), [(2, 8, 8), (3, 16, 12)])
     assert compiled.graph_stats().graphs == 1

@@ -60,7 +60,7 @@ class Changes(RuleBasedStateMachine):
         self.adapters = []
         self.hooks = []
         self.call = {}
-        self.fused = self.disabled = self.freeu = self.captures = False
+        self.fused = self.disabled = self.freeu = self.patched = self.captures = False
 
     def teardown(self):
         self.patches.undo()
@@ -130,6 +130,7 @@ class Changes(RuleBasedStateMachine):
         self.twins.change(lambda pipe: write(pipe.unet, copy.deepcopy(state)))
 
     def call_otherwise(self, draw):
+        was_single = self.is_single()
         self.call = {
             "shape": draw(st.tuples(st.integers(1, 3), SIDES, SIDES)),
             "tokens": draw(st.sampled_from([77, 154])),
@@ -137,6 +138,10 @@ class Changes(RuleBasedStateMachine):
             "cross_attention_kwargs": {"scale": draw(STRENGTHS)},
         }
         self.captures |= self.freeu  # whose filter takes another path for a power of two
+        self.captures |= self.patched and self.is_single() != was_single  # a patch may test for one sample
+
+    def is_single(self):
+        return "shape" in self.call and self.call["shape"][0] == 1
 
     def enable_freeu(self, _):
         self.twins.change(lambda pipe: pipe.enable_freeu(s1=0.9, s2=0.2, b1=1.2, b2=1.4))
@@ -145,7 +150,7 @@ class Changes(RuleBasedStateMachine):
     def patch_code(self, draw):
         self.patches.undo()
         self.patches.setattr(*draw(st.sampled_from(PATCHES)))
-        self.captures = True
+        self.patched = self.captures = True
 
     def add_a_hook(self, _):
         blocks = [pipe.unet.mid_block for pipe in (self.twins.tested, self.twins.plain)]

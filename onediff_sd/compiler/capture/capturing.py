@@ -123,7 +123,10 @@ def _keeps_state(traced: Capture) -> bool:
 
 
 def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None) -> Capture:
-    """`ones` says that a size of one is like any other. With `varying`, float arguments are inputs too."""
+    """With `varying`, float arguments are inputs too.
+
+    `ones` trusts the hints on sizes, above all that a size of one is like any other. Patched code is then refused.
+    """
     # These import much of PyTorch's compiler stack, which a process that only loads graphs is spared.
     from onediff_sd.compiler.capture.symbols import Symbols
     from onediff_sd.compiler.capture.tracer import SizesAsTensors, Tracer, is_pytorch_patched
@@ -154,7 +157,7 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         twin = State(state.root, hints, attribute)
         arguments = State(call.arguments, hints, argument)
         for part in twin.copies.values():
-            if isinstance(part, nn.Module) and hints.generalize(part):
+            if isinstance(part, nn.Module) and hints.generalize(part) and ones:
                 part.forward = symbols.shape_env.suppress_guards()(part.forward)
         for name in hints.uses_up(state.root):
             arguments.copies.pop(name, None)
@@ -185,8 +188,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         obstacle.writes = True
     if not obstacle and (split := split_by_copying(twin, arguments, call, code, execution.users_code)) is not None:
         obstacle = Obstacle(f"also reaches {split or 'the module'} by another name", _owner(split, twin))
-    if not obstacle and ones and execution.ran_a_patch(code):
-        obstacle = Obstacle("runs patched code, which may treat a size of one apart")
+    if not obstacle and ones and execution.users_code_saw_sizes:
+        obstacle = Obstacle("runs patched code, which may treat some sizes apart")
     if obstacle:
         return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
 

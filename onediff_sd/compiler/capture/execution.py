@@ -9,7 +9,7 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import SymInt, Tensor, nn
 from torch.utils import _pytree as pytree
 
 from onediff_sd.compiler.capture.call_events import first_calls
@@ -28,6 +28,7 @@ Contents = dict[object, object]  # what a container or an object holds, by key, 
 class Execution:
     def __init__(self, hints: Hints) -> None:
         self.users_code: list[CodeType] = []
+        self.users_code_saw_sizes = False  # import hooks and version checks also run in a trace, and see none
         self._hints = hints
         self._code: set[CodeType] = set()
         self._before: dict[int, tuple[str, object, Contents]] = {}  # a name, a container, and what it held
@@ -42,11 +43,6 @@ class Execution:
     def ran(self) -> Ran:
         names = frozenset().union(*(usage_of(code).names for code in self._code))
         return Ran(sorted(map(code_digest, self._code)), sorted(names | {"forward"}))
-
-    def ran_a_patch(self, guards: CodeGuards) -> bool:
-        """Whether the model led to a user's function. Import hooks and generated code also run in a trace."""
-        functions = (value for value in guards.reached.values() if isinstance(value, FunctionType))
-        return any(function.__code__ in self.users_code for function in functions)
 
     def undo(self, guards: CodeGuards) -> str | None:
         """Restores all that the model's code changed, and names the first such thing. A cache may keep plain data."""
@@ -95,6 +91,8 @@ class Execution:
         if self._hints.is_library(home):
             return
         self.users_code.append(code)
+        if not home.startswith("namedtuple_"):  # Python generates those constructors, and PyTorch calls some
+            self.users_code_saw_sizes |= any(_shows_sizes(value, DEPTH) for value in frame.f_locals.values())
         if usage.names & DRAWS:
             self._generators = self._generators or _generator_states()
         if "next" in usage.names:
@@ -141,6 +139,12 @@ class Execution:
         self._before[id(value)] = (name, value, contents)
         for inner in contents.values():
             self._keep(name, inner, depth - 1)
+
+
+def _shows_sizes(value: object, depth: int) -> bool:
+    if depth and isinstance(value, dict | list | tuple):
+        return any(_shows_sizes(inner, depth - 1) for inner in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor | SymInt | nn.Module)
 
 
 def _generator_states() -> tuple[Any, Any]:

@@ -32,6 +32,7 @@ SAME_VALUES = {aten.clone.default, aten.contiguous.default, aten.detach.default,
 REINTERPRETING = {aten.view.dtype, aten.view_as_complex.default}  # these need strides that a graph does not keep
 ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
 NORMS_WITH_STATE = {aten.batch_norm.default: "training", aten.instance_norm.default: "use_input_stats"}
+PYTORCH = ("torch.", "typing.", "typing_extensions.")  # where the functions in its namespaces come from
 MAX_CONSTANT = 1 << 16  # elements
 
 
@@ -76,7 +77,7 @@ class SizesAsTensors(TorchFunctionMode):
 
 def is_pytorch_patched() -> bool:
     """Then a function mode is handed a patch in place of the function inside it, and would apply the patch twice."""
-    return any(is_patch(member, ("torch", "typing")) for owner in (F, Tensor) for member in vars(owner).values())
+    return any(is_patch(member, PYTORCH) for owner in (F, Tensor) for member in vars(owner).values())
 
 
 class Tracer(TorchDispatchMode):
