@@ -92,7 +92,8 @@ def serve_any_size(unet: Any) -> None:
 def _upsampling_is_patched(unet: Any) -> bool:
     """Then upsampling to a size may differ from upsampling by a factor."""
     upsamplers = [upsampler for block in unet.up_blocks for upsampler in getattr(block, "upsamplers", None) or ()]
-    return any(is_patch(code, LIBRARIES) for code in (F.interpolate, *(each.forward for each in upsamplers)))
+    forwards = [part.forward for part in (unet, *unet.up_blocks, *upsamplers)]
+    return any(is_patch(function, LIBRARIES) for function in (*forwards, F.interpolate))
 
 
 class DiffusersHints(Hints):

@@ -1,6 +1,6 @@
 """Tells a user's patch from what a library put in its class or module."""
 
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 
@@ -9,10 +9,17 @@ def is_patch(member: Any, libraries: tuple[str, ...]) -> bool:
 
     A function is told by its globals, since `functools.wraps` gives a patch the original's `__module__`.
     """
+
+    def is_foreign(python_module: str) -> bool:
+        return not f"{python_module}.".startswith(libraries)
+
     kind = type(member)  # `isinstance` would take a proxy, such as wrapt's, for what it wraps
+    owner = member.__self__ if kind in (MethodType, BuiltinMethodType) else None
+    if isinstance(owner, type) and is_foreign(owner.__module__):  # as with an `autograd.Function`'s `apply`
+        return True
     if kind in (MethodType, classmethod, staticmethod):
         return is_patch(member.__func__, libraries)
     if kind is FunctionType:
-        home = member.__globals__.get("__name__", "")
-        return not f"{home}.".startswith(libraries) or is_patch(vars(member).get("__wrapped__"), libraries)
+        wrapped = vars(member).get("__wrapped__")
+        return is_foreign(member.__globals__.get("__name__", "")) or is_patch(wrapped, libraries)
     return callable(member) and not issubclass(kind, type) and kind.__module__ not in ("builtins", "typing")

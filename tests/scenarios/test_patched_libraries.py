@@ -12,6 +12,8 @@ import torch.nn.functional as F
 import wrapt
 from diffusers.models import embeddings
 from diffusers.models.attention import FeedForward
+from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.unets.unet_2d_blocks import CrossAttnUpBlock2D, UpBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
 
@@ -42,6 +44,15 @@ def with_wrapt(own, call):
 
 def from_a_package_named_like_torch(own, call):
     return eval("lambda *args, **kwargs: call(own, *args, **kwargs)", {"__name__": "torch_tricks"} | locals())
+
+
+def as_autograd_function(own, call):
+    class Patch(torch.autograd.Function):
+        @staticmethod
+        def forward(_, *args):
+            return call(own, *args)
+
+    return Patch.apply
 
 
 WAYS = [with_wraps, under_no_grad, with_wrapt, from_a_package_named_like_torch]
@@ -89,7 +100,10 @@ def test_a_patch_that_tests_a_size_inside_an_upsampler(owner, name, way, monkeyp
     assert_unet_is_right(models.unet(), [(2, 8, 8), (2, 12, 12), (2, 16, 16)])
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Upsample2D, "forward"), (F, "interpolate")])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(CrossAttnUpBlock2D, "forward"), (UpBlock2D, "forward"), (Upsample2D, "forward"), (F, "interpolate")],
+)
 def test_a_patch_that_tells_upsampling_to_a_size_from_doubling(owner, name, monkeypatch):
     def call(own, *args, **kwargs):
         to_a_size = any(isinstance(value, torch.Size) for value in (*args, *kwargs.values()))
@@ -97,6 +111,46 @@ def test_a_patch_that_tells_upsampling_to_a_size_from_doubling(owner, name, monk
 
     monkeypatch.setattr(owner, name, with_wraps(vars(owner)[name], call))
     assert_unet_is_right(models.unet(), [(2, 8, 8), (2, 9, 9)])
+
+
+def test_a_patched_unet_sees_its_own_number_of_upsamplers(monkeypatch):
+    def call(own, unet, *args, **kwargs):
+        return (own(unet, *args, **kwargs)[0] * unet.num_upsamplers,)
+
+    plain = models.unet()
+    monkeypatch.setattr(type(plain), "forward", with_wraps(type(plain).forward, call))
+    assert_unet_is_right(plain, [(2, 8, 8)])
+
+
+def test_one_wrapper_whose_first_call_has_no_tensor(monkeypatch):
+    def wrapped(own):
+        def wrapper(*args, **kwargs):
+            result = own(*args, **kwargs)
+            return result * 3 if result.shape[0] == 1 else result
+
+        return wrapper
+
+    monkeypatch.setattr(torch, "arange", wrapped(torch.arange))
+    monkeypatch.setattr(F, "gelu", wrapped(F.gelu))
+    assert_unet_is_right(models.unet(), [(2, 8, 8), (1, 8, 8)])
+
+
+def test_a_users_processor_leaves_one_graph_for_every_size():
+    class Options(dict):
+        def __init__(self, **given):
+            self.given = given
+
+        def values(self):  # it fails before `__init__` has run
+            return self.given.values()
+
+    class Processor(AttnProcessor2_0):
+        def __call__(self, attention, x, encoder_hidden_states=None, attention_mask=None):
+            return super().__call__(attention, x, encoder_hidden_states) * sum(Options(scale=1.5).values())
+
+    plain = models.unet()
+    plain.set_attn_processor(Processor())
+    compiled = assert_unet_is_right(plain, [(2, 8, 8), (2, 9, 8), (3, 8, 11), (64, 8, 8)])
+    assert compiled.graph_stats().captures == ["first call"]
 
 
 def test_code_that_can_test_no_size_is_no_reason_for_a_second_graph(monkeypatch):
@@ -136,7 +190,7 @@ def test_a_patch_of_pytorch_is_not_applied_again_by_our_ops(device, name, monkey
     assert compiled.graph_stats().obstacle is None
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [*WAYS, as_autograd_function])
 def test_a_patch_of_pytorch_applies_once_in_one_graph_for_every_size(way, monkeypatch):
     triple_where(lambda x: True, F, monkeypatch, "layer_norm", way)
     compiled = assert_unet_is_right(models.unet(), [(2, 8, 8), (3, 16, 12)])

@@ -12,8 +12,8 @@ TOOL_IDS = (3, 4)  # those that Python reserves for nobody
 
 
 @contextlib.contextmanager
-def first_calls(callback: Callable[[FrameType], None]) -> Iterator[None]:
-    """The callback gets the frame of each function's first call inside."""
+def python_calls(callback: Callable[[FrameType], bool]) -> Iterator[None]:
+    """The callback gets the frame of each function's first call inside, and returns whether it wants the next too."""
     tool = _claim_tool()
     with _by_tracing(callback) if tool is None else _by_monitoring(callback, tool):
         yield
@@ -42,14 +42,13 @@ def _claim_tool() -> int | None:
 
 
 @contextlib.contextmanager
-def _by_monitoring(callback: Callable[[FrameType], None], tool: int) -> Iterator[None]:
+def _by_monitoring(callback: Callable[[FrameType], bool], tool: int) -> Iterator[None]:
     thread = threading.get_ident()
 
     def on_start(code: CodeType, offset: int) -> object:
         if threading.get_ident() != thread:
             return None
-        callback(sys._getframe(1))
-        return MONITORING.DISABLE
+        return None if callback(sys._getframe(1)) else MONITORING.DISABLE
 
     try:
         MONITORING.register_callback(tool, MONITORING.events.PY_START, on_start)
@@ -63,13 +62,12 @@ def _by_monitoring(callback: Callable[[FrameType], None], tool: int) -> Iterator
 
 
 @contextlib.contextmanager
-def _by_tracing(callback: Callable[[FrameType], None]) -> Iterator[None]:
+def _by_tracing(callback: Callable[[FrameType], bool]) -> Iterator[None]:
     seen: dict[int, CodeType] = {}  # by id, since hashing code is slow
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:
-        if id(frame.f_code) not in seen:
+        if id(frame.f_code) not in seen and not callback(frame):
             seen[id(frame.f_code)] = frame.f_code
-            callback(frame)
 
     debugger = sys.gettrace()
     sys.settrace(on_call)

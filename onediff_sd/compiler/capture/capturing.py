@@ -122,10 +122,12 @@ def _keeps_state(traced: Capture) -> bool:
     return isinstance(traced, Refusal) and traced.obstacle.writes
 
 
-def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None) -> Capture:
-    """With `varying`, float arguments are inputs too.
+def _trace(
+    state: State, call: Call, dynamic: bool, ones: bool, varying: Collection[str] | None, all_guards: bool = False
+) -> Capture:
+    """`ones` says that a size of one is like any other. With `varying`, float arguments are inputs too.
 
-    `ones` trusts the hints on sizes, above all that a size of one is like any other. Patched code is then refused.
+    `all_guards` keeps even the tests that the hints say choose between equal results.
     """
     # These import much of PyTorch's compiler stack, which a process that only loads graphs is spared.
     from onediff_sd.compiler.capture.symbols import Symbols
@@ -157,8 +159,8 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         twin = State(state.root, hints, attribute)
         arguments = State(call.arguments, hints, argument)
         for part in twin.copies.values():
-            if isinstance(part, nn.Module) and hints.generalize(part) and ones:
-                part.forward = symbols.shape_env.suppress_guards()(part.forward)
+            if isinstance(part, nn.Module) and hints.generalize(part) and not all_guards:
+                part.forward = execution.trusting()(symbols.shape_env.suppress_guards()(part.forward))
         for name in hints.uses_up(state.root):
             arguments.copies.pop(name, None)
         before = _contents(twin) | _contents(arguments, "(argument) ")
@@ -188,10 +190,12 @@ def _trace(state: State, call: Call, dynamic: bool, ones: bool, varying: Collect
         obstacle.writes = True
     if not obstacle and (split := split_by_copying(twin, arguments, call, code, execution.users_code)) is not None:
         obstacle = Obstacle(f"also reaches {split or 'the module'} by another name", _owner(split, twin))
-    if not obstacle and ones and execution.users_code_saw_sizes:
-        obstacle = Obstacle("runs patched code, which may treat some sizes apart")
+    if not obstacle and ones and execution.patch_calls:
+        obstacle = Obstacle("runs patched code, which may treat a size of one apart")
     if obstacle:
         return Refusal(state.guards, call.state.guards, code.guards, ran, obstacle=obstacle)
+    if execution.trust_is_broken and (dynamic or varying is not None):
+        return _trace(state, call, dynamic, ones, varying, all_guards=True)
 
     def assumed(of: State, kind: str) -> Guards:
         return of.guards | {source[1]: ANY_FLOAT for source in symbols.sources.values() if source[0] == kind}

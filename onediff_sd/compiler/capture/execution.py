@@ -1,10 +1,11 @@
 """Notes which Python functions run during a trace, and takes back what they wrote outside the module."""
 
 import functools
+import gc
 import random
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from torch import SymInt, Tensor, nn
 from torch.utils import _pytree as pytree
 
-from onediff_sd.compiler.capture.call_events import first_calls
+from onediff_sd.compiler.capture.call_events import python_calls
 from onediff_sd.compiler.guards.closures import ABSENT, assigned, cell_contents
 from onediff_sd.compiler.guards.code import DEPTH, CodeGuards, Ran, is_standard, usage_of
 from onediff_sd.compiler.guards.digests import code_digest
@@ -28,7 +29,9 @@ Contents = dict[object, object]  # what a container or an object holds, by key, 
 class Execution:
     def __init__(self, hints: Hints) -> None:
         self.users_code: list[CodeType] = []
-        self.users_code_saw_sizes = False  # import hooks and version checks also run in a trace, and see none
+        self.patch_calls = 0  # of a user's code that can see a size; import hooks and version checks cannot
+        self.trust_is_broken = False
+        self._users_code_ids: set[int] = set()
         self._hints = hints
         self._code: set[CodeType] = set()
         self._before: dict[int, tuple[str, object, Contents]] = {}  # a name, a container, and what it held
@@ -38,7 +41,14 @@ class Execution:
         self._iterators: list[str] = []  # that the code was about to advance
 
     def watching(self) -> AbstractContextManager[None]:
-        return first_calls(self._on_call)
+        return python_calls(self._on_call)
+
+    @contextmanager
+    def trusting(self) -> Iterator[None]:
+        """Around a library's code of which something is assumed. A patch that runs inside breaks that trust."""
+        before = self.patch_calls
+        yield
+        self.trust_is_broken |= self.patch_calls > before
 
     def ran(self) -> Ran:
         names = frozenset().union(*(usage_of(code).names for code in self._code))
@@ -80,19 +90,27 @@ class Execution:
                 cell.cell_contents = then
         return changed
 
-    def _on_call(self, frame: FrameType) -> None:
+    def _on_call(self, frame: FrameType) -> bool:
+        """Whether it is a user's code, whose later calls matter too."""
         code = frame.f_code
         home = frame.f_globals.get("__name__", "")
         is_ours = home.partition(".")[0] in TRACER and not home.startswith("torch.nn.")
         if is_ours or is_standard(home) or code.co_name == "<module>":
-            return
+            return False
         self._code.add(code)
-        usage = usage_of(code)
         if self._hints.is_library(home):
-            return
-        self.users_code.append(code)
-        if not home.startswith("namedtuple_"):  # Python generates those constructors, and PyTorch calls some
-            self.users_code_saw_sizes |= any(_shows_sizes(value, DEPTH) for value in frame.f_locals.values())
+            return False
+        if id(code) not in self._users_code_ids:
+            self._on_users_first_call(frame)
+        if home.startswith("namedtuple_"):  # Python generates those constructors, and PyTorch calls some
+            return False
+        self.patch_calls += any(_shows_sizes(value, DEPTH) for value in frame.f_locals.values())
+        return True
+
+    def _on_users_first_call(self, frame: FrameType) -> None:
+        self.users_code.append(frame.f_code)
+        self._users_code_ids.add(id(frame.f_code))
+        usage = usage_of(frame.f_code)
         if usage.names & DRAWS:
             self._generators = self._generators or _generator_states()
         if "next" in usage.names:
@@ -142,9 +160,10 @@ class Execution:
 
 
 def _shows_sizes(value: object, depth: int) -> bool:
-    if depth and isinstance(value, dict | list | tuple):
-        return any(_shows_sizes(inner, depth - 1) for inner in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor | SymInt | nn.Module)
+    """Calls none of the value's methods, since it may be half built."""
+    if depth and issubclass(type(value), dict | list | tuple):
+        return any(_shows_sizes(inner, depth - 1) for inner in gc.get_referents(value))
+    return issubclass(type(value), Tensor | SymInt | nn.Module)
 
 
 def _generator_states() -> tuple[Any, Any]:
