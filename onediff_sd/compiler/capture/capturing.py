@@ -188,7 +188,8 @@ def _trace(
     if changed or written:
         obstacle = obstacle or Obstacle(f"changes {changed or written} in a call", _owner(changed or "", twin))
         obstacle.writes = True
-    if not obstacle and (split := split_by_copying(twin, arguments, call, code, execution.users_code)) is not None:
+    users_code = list(execution.users_code.values())
+    if not obstacle and (split := split_by_copying(twin, arguments, call, code, users_code)) is not None:
         obstacle = Obstacle(f"also reaches {split or 'the module'} by another name", _owner(split, twin))
     if not obstacle and ones and execution.patch_calls:
         obstacle = Obstacle("runs patched code, which may treat a size of one apart")

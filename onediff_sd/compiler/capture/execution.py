@@ -28,10 +28,9 @@ Contents = dict[object, object]  # what a container or an object holds, by key, 
 
 class Execution:
     def __init__(self, hints: Hints) -> None:
-        self.users_code: list[CodeType] = []
+        self.users_code: dict[int, CodeType] = {}  # by id, since two modules may have equal code
         self.patch_calls = 0  # of a user's code that can see a size; import hooks and version checks cannot
         self.trust_is_broken = False
-        self._users_code_ids: set[int] = set()
         self._hints = hints
         self._code: set[CodeType] = set()
         self._before: dict[int, tuple[str, object, Contents]] = {}  # a name, a container, and what it held
@@ -100,7 +99,8 @@ class Execution:
         self._code.add(code)
         if self._hints.is_library(home):
             return False
-        if id(code) not in self._users_code_ids:
+        if id(code) not in self.users_code:
+            self.users_code[id(code)] = code
             self._on_users_first_call(frame)
         if home.startswith("namedtuple_"):  # Python generates those constructors, and PyTorch calls some
             return False
@@ -108,8 +108,6 @@ class Execution:
         return True
 
     def _on_users_first_call(self, frame: FrameType) -> None:
-        self.users_code.append(frame.f_code)
-        self._users_code_ids.add(id(frame.f_code))
         usage = usage_of(frame.f_code)
         if usage.names & DRAWS:
             self._generators = self._generators or _generator_states()
