@@ -5,17 +5,19 @@ import functools
 import math
 from collections import namedtuple
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 import wrapt
-from diffusers.models import embeddings
+from diffusers.models import attention_dispatch, embeddings
 from diffusers.models.attention import FeedForward
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.unets.unet_2d_blocks import CrossAttnUpBlock2D, UpBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import onediff_sd as od
 from onediff_sd.bench.transformer_architectures import Size, step_arguments, transformer
@@ -126,11 +128,11 @@ def test_one_wrapper_whose_first_call_has_no_tensor(monkeypatch):
     def wrapped(own):
         def wrapper(*args, **kwargs):
             result = own(*args, **kwargs)
-            return result * 3 if result.shape[0] == 1 else result
+            return result * 3 if torch.is_tensor(result) and result.shape[0] == 1 else result
 
         return wrapper
 
-    monkeypatch.setattr(torch, "arange", wrapped(torch.arange))
+    monkeypatch.setattr(embeddings, "math", SimpleNamespace(log=wrapped(math.log)))
     monkeypatch.setattr(F, "gelu", wrapped(F.gelu))
     assert_unet_is_right(models.unet(), [(2, 8, 8), (1, 8, 8)])
 
@@ -162,6 +164,39 @@ def test_code_that_can_test_no_size_is_no_reason_for_a_second_graph(monkeypatch)
     for batch in (2, 1):
         denoise(compiled, *unet_inputs(plain, (batch, 8, 8)))
     assert compiled.graph_stats().captures == ["first call"]
+
+
+def with_partial(own, call):
+    return functools.partial(call, own)
+
+
+@pytest.mark.parametrize("way", [with_wraps, with_partial])
+@pytest.mark.parametrize("mapping", ["_local_mapping", "_global_mapping"])
+def test_an_attention_that_is_registered_with_transformers_after_a_call(mapping, way):
+    def scaling_values(factor):
+        def call(own, module, query, key, value, *args, **kwargs):
+            return own(module, query, key, value * factor, *args, **kwargs)
+
+        return way(ALL_ATTENTION_FUNCTIONS["sdpa"], call)
+
+    plain = models.sd_pipeline().text_encoder
+    compiled = od.oneflow_compile(copy.deepcopy(plain))
+    ids = torch.arange(8)[None]
+    for entries in ({}, {"sdpa": scaling_values(2)}, {"sdpa": scaling_values(3)}, {}):
+        with mock.patch.dict(getattr(ALL_ATTENTION_FUNCTIONS, mapping), entries):
+            assert relative_error(compiled(ids)[0], plain(ids)[0]) < 1e-5
+    assert len(compiled.graph_stats().captures) == 3
+
+
+def test_an_attention_that_is_registered_with_diffusers_after_a_call():
+    backends = attention_dispatch._AttentionBackendRegistry._backends
+    native = attention_dispatch.AttentionBackendName.NATIVE
+    plain = transformer("flux", depth=2, tiny=True)
+    compiled = od.oneflow_compile(copy.deepcopy(plain))
+    arguments = step_arguments("flux", plain, Size(64, 64, text=4))
+    for entries in ({}, {native: with_wraps(backends[native], lambda own, **kwargs: own(**kwargs) * 3)}):
+        with mock.patch.dict(backends, entries):
+            assert relative_error(compiled(**arguments)[0], plain(**arguments)[0]) < 1e-5
 
 
 def test_an_upsampler_whose_new_layer_tests_its_size():

@@ -91,7 +91,7 @@ class CodeGuards:
         self.guards[path] = self._describe(value, path, registry, names)
 
     def _describe(self, value: object, path: str, registry: bool = False, names: Collection[str] | None = None) -> str:
-        """Adds the guards of what `value` holds. Of a `registry`, only the functions that ran matter."""
+        """Adds the guards of what `value` holds. Of a `registry`, only a user's functions and those that ran count."""
         if value is ABSENT or isinstance(value, logging.Logger):
             return "absent" if value is ABSENT else "a logger"
         if isinstance(value, str | bytes | PurePath):  # a graph file must not carry a path or a secret
@@ -264,14 +264,27 @@ class CodeGuards:
             ordered = sorted(container, key=repr) if isinstance(container, set | frozenset) else container
             items = {str(index): value for index, value in enumerate(ordered)}
         if registry and not isinstance(container, tuple):
-            for name, value in items.items():
-                if isinstance(value, FunctionType) and self._has_run(value) and isinstance(container, dict):
-                    self._guard(f"{path}[{name}]", value, registry)
-            return "a registry"
+            return self._registry(container, items, path) if isinstance(container, dict) else "a registry"
         self._snapshot.views += [container, container.values()] if isinstance(container, dict) else [container]
         for name, value in items.items():
             self._guard(f"{path}[{name}]", value, registry)
         return f"{type(container).__name__} of {digest(repr(list(items)).encode())}"
+
+    def _registry(self, container: dict[object, object], items: dict[str, object], path: str) -> str:
+        """A library adds its own entries as it is imported. A user's may replace or hide one that ran."""
+        if all(map(callable, items.values())):  # any other may be a cache, which changes with each call
+            self._snapshot.views += [container, container.values()]
+        users = [name for name, value in items.items() if self._is_users_callable(value)]
+        for name, value in items.items():
+            if name in users or (isinstance(value, FunctionType) and self._has_run(value)):
+                self._guard(f"{path}[{name}]", value, registry=True)
+        return " ".join(["a registry", *sorted(users)])
+
+    def _is_users_callable(self, value: object) -> bool:
+        if isinstance(value, functools.partial):
+            return self._is_users_callable(value.func)
+        home = value.__globals__.get("__name__", "") if type(value) is FunctionType else type(value).__module__
+        return callable(value) and not (self._hints.is_library(home) or is_standard(home))
 
     def _has_run(self, function: FunctionType) -> bool:
         return code_digest(function.__code__) in self._ran
