@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from onediff_sd.comfyui.denoiser import Denoiser
 from onediff_sd.comfyui.options import for_block, for_model
 from onediff_sd.compiler.hints import Hints
+from onediff_sd.compiler.interception import patched_wrappers
 from onediff_sd.utils.types import Kwargs
 
 LIBRARIES = ("comfy.", "einops.", "torch.")
@@ -93,7 +94,7 @@ class ComfyHints(Hints):
         return 1.0
 
     def generalize(self, copy: Any) -> bool:
-        if family_of(copy) == "flux":
+        if family_of(copy) == "flux" and "pad" not in patched_wrappers():  # `process_img` pads
             copy.process_img = functools.partial(_counting, copy.process_img)
         return False
 

@@ -25,6 +25,7 @@ from onediff_sd.compiler.guards.snapshot import ObjectSnapshot
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.hints import Hints, Obstacle
 from onediff_sd.compiler.hooks import has_global_hooks
+from onediff_sd.compiler.interception import interception
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
@@ -133,6 +134,8 @@ class Runtime:
             raise Uncompiled
         if has_global_hooks():
             raise Uncompiled("a global forward hook is registered")
+        if reason := interception():
+            raise Uncompiled(reason)
         if guess := self._guess(args, kwargs):
             return guess[0]
         view = self.view()

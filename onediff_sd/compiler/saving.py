@@ -13,6 +13,7 @@ from onediff_sd.compiler import graph_file
 from onediff_sd.compiler.capture.capturing import Capture, as_assumed
 from onediff_sd.compiler.guards.digests import digest
 from onediff_sd.compiler.guards.state import Guards, State, difference
+from onediff_sd.compiler.interception import interception
 from onediff_sd.compiler.program import WHOLE
 from onediff_sd.compiler.runtime import MALFORMED, Runtime, View
 from onediff_sd.errors import GraphFileError, log
@@ -72,6 +73,7 @@ def load(runtime: Runtime, path: File, device: torch.device | str | None, run_wa
         compiler.captures.load(graphs)
         if misfit := _misfit(runtime, view, graphs):
             log.warning("The graphs in %s will be rebuilt, because %s.", path, misfit)
+        run_warmup = run_warmup and not interception()  # which would change the weights as they are bound
         if run_warmup:
             runtime.warm_up(view, here)
         for graph in compiler.captures.unproven.intersection(graphs):

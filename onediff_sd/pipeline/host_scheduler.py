@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from onediff_sd.compiler.interception import patched_operator, patched_wrappers
 from onediff_sd.pipeline.overriding import inherited
 from onediff_sd.pipeline.step_traces import TracedSteps, is_coefficient
 from onediff_sd.pipeline.transfers import upload
@@ -65,7 +66,7 @@ def _with_host_coefficients(kind: type[SchedulerMixin], name: str) -> Callable[.
     @functools.wraps(method)
     def mix(self: SchedulerMixin, *args: object, **kwargs: object) -> object:
         samples = (tensor for tensor in _tensors([*args, *kwargs.values()]) if not is_coefficient(tensor))
-        if all(sample.is_cpu for sample in samples):
+        if all(sample.is_cpu for sample in samples) or _may_run_a_patch():
             return method(self, *args, **kwargs)
         if traced and traced.can_trace(self):
             return traced.step(self, *args, **kwargs)
@@ -73,6 +74,11 @@ def _with_host_coefficients(kind: type[SchedulerMixin], name: str) -> Callable[.
             return method(self, *args, **kwargs)
 
     return mix
+
+
+def _may_run_a_patch() -> bool:
+    """Our mode would apply it twice. `interpolate` is the one layer function that a scheduler runs on samples."""
+    return patched_operator() is not None or "interpolate" in patched_wrappers()
 
 
 class _CoefficientsOnTheHost(TorchFunctionMode):

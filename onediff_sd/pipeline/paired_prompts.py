@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from onediff_sd.compiler.hooks import has_foreign_hooks, has_global_hooks
+from onediff_sd.compiler.interception import interception, patched_wrappers
 from onediff_sd.compiler.module import CompiledModule
 from onediff_sd.pipeline.quick_properties import all_modules
 from onediff_sd.pipeline.transfers import upload
+from onediff_sd.utils.patches import is_patch, patches_in
 from onediff_sd.utils.types import Kwargs
 
 if TYPE_CHECKING:
@@ -24,7 +27,7 @@ Encode = Callable[..., Any]
 # Those of `StableDiffusionPipeline.encode_prompt`, which its relatives copy.
 OPTIONS = ("prompt_embeds", "negative_prompt_embeds", "lora_scale", "clip_skip")
 PARAMETERS = ("self", "prompt", "device", "num_images_per_prompt", "do_classifier_free_guidance", "negative_prompt")
-LIBRARIES = ("torch.", "transformers.", "peft.")
+LIBRARIES = ("torch.", "transformers.", "peft.", "dataclasses.")
 
 
 def encodes_twice(kind: type[DiffusionPipeline]) -> bool:
@@ -55,13 +58,25 @@ def paired(kind: type[DiffusionPipeline], encode_prompt: Encode) -> Encode:
 
 def _keeps_rows_apart(encoder: nn.Module) -> bool:
     """A user's code in it, such as a hook that stresses a word, may count on getting the prompt alone."""
-    if not isinstance(encoder, CompiledModule) or has_global_hooks():
+    if not isinstance(encoder, CompiledModule) or has_global_hooks() or interception() or patched_wrappers():
         return False
     modules = all_modules(encoder)
     kinds = {encoder.uncompiled_class, *map(type, modules[1:])}
     hooked = (module for module in modules if module._forward_hooks or module._forward_pre_hooks)
     is_patched = any(map(has_foreign_hooks, hooked)) or any("forward" in vars(module) for module in modules)
-    return not is_patched and all(kind.__module__.startswith(LIBRARIES) for kind in kinds)
+    return not is_patched and all(map(_is_stock_layer, kinds)) and _has_stock_functions(encoder)
+
+
+def _is_stock_layer(kind: type[nn.Module]) -> bool:
+    return kind.__module__.startswith(LIBRARIES) and not is_patch(kind.forward, LIBRARIES)
+
+
+def _has_stock_functions(encoder: Any) -> bool:
+    """Those beside its class, such as the one that makes its mask, and its attention."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    attention = ALL_ATTENTION_FUNCTIONS.get(encoder.config._attn_implementation)
+    return not is_patch(attention, LIBRARIES) and not patches_in(sys.modules[type(encoder).__module__], LIBRARIES)
 
 
 def _texts(arguments: Kwargs) -> list[str]:

@@ -1,7 +1,11 @@
 """Tells a user's patch from what a library put in its class or module."""
 
-from types import BuiltinMethodType, FunctionType, MethodType
+import functools
+import gc
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from torch._C._dynamo.guards import dict_version
 
 
 def is_patch(member: Any, libraries: tuple[str, ...]) -> bool:
@@ -23,3 +27,14 @@ def is_patch(member: Any, libraries: tuple[str, ...]) -> bool:
         wrapped = vars(member).get("__wrapped__")
         return is_foreign(member.__globals__.get("__name__", "")) or is_patch(wrapped, libraries)
     return callable(member) and not issubclass(kind, type) and kind.__module__ not in ("builtins", "typing")
+
+
+def patches_in(owner: type | ModuleType, libraries: tuple[str, ...]) -> frozenset[str]:
+    """The names of its patches. Quick enough for every call, since it looks again only after a write."""
+    (namespace,) = gc.get_referents(vars(owner)) if isinstance(owner, type) else (vars(owner),)
+    return _patches_at(dict_version(namespace), owner, libraries)
+
+
+@functools.lru_cache(64)
+def _patches_at(version: int, owner: type | ModuleType, libraries: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(name for name, member in list(vars(owner).items()) if is_patch(member, libraries))

@@ -76,6 +76,20 @@ def test_the_simulation_catches_diffusers_own_waits(name):
         inpaint(scheduler, *map(OnDevice, inputs))
 
 
+def test_a_patch_of_a_tensors_method_applies_once(monkeypatch):
+    own = torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, *a, **k: own(x, *a, **k) / 2 if x.ndim == 4 else own(x, *a, **k))
+    sample = samples()[0]
+
+    def first_step(scheduler, sample):
+        scheduler.set_timesteps(STEPS, device=sample.device)
+        return scheduler.step(sample, scheduler.timesteps[0], sample).prev_sample
+
+    with SimulatedGpu():
+        actual = first_step(build("euler", on_the_host=True), OnDevice(sample))
+    assert torch.equal(actual.host, first_step(build("euler", on_the_host=False), sample))
+
+
 def test_a_new_scheduler_is_of_the_same_class_as_the_pipelines():
     for on_the_host in (True, False):
         own = build("euler", on_the_host)

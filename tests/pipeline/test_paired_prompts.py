@@ -1,10 +1,16 @@
+import contextlib
 import copy
+import functools
 from unittest import mock
 
 import diffusers
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.clip import modeling_clip
 
 import onediff_sd as od
 from onediff_sd.pipeline.paired_prompts import encodes_twice
@@ -60,7 +66,46 @@ def stress_a_word(_module, _args, output):
     output[0][0, 2] *= 2
 
 
+def centering(owner, name):
+    own = getattr(owner, name)
+
+    @functools.wraps(own)
+    def patch(*args, **kwargs):
+        result = own(*args, **kwargs)
+        return result - result.mean((0, 1))
+
+    return mock.patch.object(owner, name, patch)
+
+
+class CenteringMode(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result - result.mean((0, 1)) if function is F.layer_norm else result
+
+
+def centered_values(own):
+    return lambda module, query, key, value, *a, **k: own(module, query, key, value - value.mean(0), *a, **k)
+
+
+@contextlib.contextmanager
+def eager_attention_that_centers(encoder):
+    patch = centered_values(modeling_clip.eager_attention_forward)
+    with (
+        mock.patch.object(encoder.config, "_attn_implementation_internal", "eager"),
+        mock.patch.object(modeling_clip, "eager_attention_forward", patch),
+    ):
+        yield
+
+
 MIXING_ROWS = {
+    "a layer's class": lambda _: centering(modeling_clip.CLIPTextEmbeddings, "forward"),
+    "a function of PyTorch": lambda _: centering(F, "embedding"),
+    "an operator": lambda _: centering(torch, "sigmoid"),
+    "a mode": lambda _: CenteringMode(),
+    "a function beside its class": eager_attention_that_centers,
+    "a registered attention": lambda _: mock.patch.dict(
+        ALL_ATTENTION_FUNCTIONS._local_mapping, sdpa=centered_values(ALL_ATTENTION_FUNCTIONS["sdpa"])
+    ),
     "a hook": lambda encoder: encoder.register_forward_hook(stress_a_word),
     "a layer's hook": lambda encoder: last_norm(encoder).register_forward_hook(center_any_norm),
     "a global hook": lambda _: nn.modules.module.register_module_forward_hook(center_any_norm),

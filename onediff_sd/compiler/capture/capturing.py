@@ -21,6 +21,7 @@ from onediff_sd.compiler.guards.closures import cell_contents
 from onediff_sd.compiler.guards.code import CodeGuards, Ran
 from onediff_sd.compiler.guards.state import BOOKKEEPING, MEMBERS, Guards, State
 from onediff_sd.compiler.hints import Obstacle, Size
+from onediff_sd.compiler.interception import patched_wrappers
 from onediff_sd.ir.expressions import Tree, Values, function_of
 from onediff_sd.utils.types import JsonObject, Kwargs
 
@@ -131,7 +132,7 @@ def _trace(
     """
     # These import much of PyTorch's compiler stack, which a process that only loads graphs is spared.
     from onediff_sd.compiler.capture.symbols import Symbols
-    from onediff_sd.compiler.capture.tracer import SizesAsTensors, Tracer, is_pytorch_patched
+    from onediff_sd.compiler.capture.tracer import SizesAsTensors, Tracer
 
     hints = state.hints
     symbols = Symbols(ones)
@@ -165,7 +166,7 @@ def _trace(
             arguments.copies.pop(name, None)
         before = _contents(twin) | _contents(arguments, "(argument) ")
         # That mode makes tracing half as slow again, and the models known to serve any size do not need it.
-        uses_mode = dynamic and not ones and not is_pytorch_patched()
+        uses_mode = dynamic and not ones and not patched_wrappers()
         sizes_as_tensors = SizesAsTensors() if uses_mode else contextlib.nullcontext()
         try:
             with tracer, sizes_as_tensors, execution.watching():

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
@@ -22,7 +21,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from onediff_sd.compiler.capture.call_events import unobserved
 from onediff_sd.compiler.capture.symbols import Symbols
 from onediff_sd.ir import graph, shapes
-from onediff_sd.utils.patches import is_patch
 from onediff_sd.utils.types import Args, JsonObject, Kwargs
 
 aten = torch.ops.aten
@@ -32,7 +30,6 @@ SAME_VALUES = {aten.clone.default, aten.contiguous.default, aten.detach.default,
 REINTERPRETING = {aten.view.dtype, aten.view_as_complex.default}  # these need strides that a graph does not keep
 ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
 NORMS_WITH_STATE = {aten.batch_norm.default: "training", aten.instance_norm.default: "use_input_stats"}
-PYTORCH = ("torch.", "typing.", "typing_extensions.")  # where the functions in its namespaces come from
 MAX_CONSTANT = 1 << 16  # elements
 
 
@@ -73,11 +70,6 @@ class SizesAsTensors(TorchFunctionMode):
             args = ((), args[0])
             kwargs = {"dtype": torch.int64} | (kwargs or {})
         return function(*args, **kwargs or {})
-
-
-def is_pytorch_patched() -> bool:
-    """Then a function mode is handed a patch in place of the function inside it, and would apply the patch twice."""
-    return any(is_patch(member, PYTORCH) for owner in (F, Tensor) for member in vars(owner).values())
 
 
 class Tracer(TorchDispatchMode):

@@ -64,7 +64,7 @@ SOURCE = """
         def forward(self, x):
             LOG.debug("running")
             y = F.silu(super().forward(x)) * FACTOR * TABLE["a"] * TABLE.get("b", 1) * ITEMS[-1] * SETTINGS.gain
-            return self.finish(y.abs()) * self.gain * constant() * float(ARRAY[0]) * width("x") * len(TOKEN)
+            return self.finish(reversed(y)) * self.gain * constant() * float(ARRAY[0]) * width("x") * len(TOKEN)
 """
 
 
@@ -121,7 +121,7 @@ PATCHES = {
     "a function of PyTorch": lambda m, patch: patch.setattr(F, "silu", F.relu),
     "a builtin of PyTorch": lambda m, patch: patch.setattr(F, "linear", lambda x, weight, bias: x),
     "a layer's forward": lambda m, patch: patch.setattr(nn.Linear, "forward", lambda _, x: x),
-    "a tensor's method": lambda m, patch: patch.setattr(torch.Tensor, "abs", lambda x: -x),
+    "a tensor's method": lambda m, patch: patch.setattr(torch.Tensor, "__reversed__", lambda x: -x),
 }
 
 
