@@ -25,9 +25,13 @@ def interception() -> str | None:
     modes = [mode for mode in _get_current_function_mode_stack() if type(mode) is not DeviceContext]
     modes += [mode for mode in _get_current_dispatch_mode_stack() if not mode.ignore_compile_internals()]
     if modes:
-        return f"the PyTorch mode {type(modes[0]).__name__} is active"
+        return f"the PyTorch mode {type(modes[0]).__name__} is active; call it outside that mode"
     name = patched_operator()
-    return f"{name} is patched" if name else None
+    return f"{name} is patched; undo that patch before the call" if name else None
+
+
+def is_inside_a_capture() -> bool:
+    return any(type(mode).__module__.startswith("onediff_sd.") for mode in _get_current_dispatch_mode_stack())
 
 
 def patched_operator() -> str | None:
@@ -38,5 +42,5 @@ def patched_operator() -> str | None:
 
 
 def patched_wrappers() -> frozenset[str]:
-    """Those that a function mode would apply twice, since it is handed the patch for the function inside."""
+    """The patches that a function mode would apply twice, since it is handed each for the function inside."""
     return patches_in(F, PYTORCH) | patches_in(Tensor, PYTORCH)

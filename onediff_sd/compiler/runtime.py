@@ -25,7 +25,7 @@ from onediff_sd.compiler.guards.snapshot import ObjectSnapshot
 from onediff_sd.compiler.guards.state import State
 from onediff_sd.compiler.hints import Hints, Obstacle
 from onediff_sd.compiler.hooks import has_global_hooks
-from onediff_sd.compiler.interception import interception
+from onediff_sd.compiler.interception import interception, is_inside_a_capture
 from onediff_sd.compiler.options import OneflowCompileOptions
 from onediff_sd.compiler.passes.step_cache import FEATURE
 from onediff_sd.compiler.program import WHOLE, Cut, Program, Programs
@@ -50,7 +50,7 @@ MALFORMED = (
 
 
 class Uncompiled(Exception):
-    """Nothing of this call can run compiled, for the reason given. There is none if the caller asked for that."""
+    """Nothing of this call can run compiled, for the reason given. There is none if that is no news."""
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Runtime:
         if has_global_hooks():
             raise Uncompiled("a global forward hook is registered")
         if reason := interception():
-            raise Uncompiled(reason)
+            raise Uncompiled() if is_inside_a_capture() else Uncompiled(reason)
         if guess := self._guess(args, kwargs):
             return guess[0]
         view = self.view()

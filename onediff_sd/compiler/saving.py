@@ -73,7 +73,7 @@ def load(runtime: Runtime, path: File, device: torch.device | str | None, run_wa
         compiler.captures.load(graphs)
         if misfit := _misfit(runtime, view, graphs):
             log.warning("The graphs in %s will be rebuilt, because %s.", path, misfit)
-        run_warmup = run_warmup and not interception()  # which would change the weights as they are bound
+        run_warmup = run_warmup and not interception()  # a patch would alter the weights as they are bound
         if run_warmup:
             runtime.warm_up(view, here)
         for graph in compiler.captures.unproven.intersection(graphs):

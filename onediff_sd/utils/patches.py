@@ -7,6 +7,8 @@ from typing import Any
 
 from torch._C._dynamo.guards import dict_version
 
+BUILTINS_AND_ANNOTATIONS = ("builtins", "typing", "typing_extensions")
+
 
 def is_patch(member: Any, libraries: tuple[str, ...]) -> bool:
     """`libraries` are packages, each with a final dot.
@@ -23,10 +25,13 @@ def is_patch(member: Any, libraries: tuple[str, ...]) -> bool:
         return True
     if kind in (MethodType, classmethod, staticmethod):
         return is_patch(member.__func__, libraries)
+    if kind is property:
+        return is_patch(member.fget, libraries)
     if kind is FunctionType:
         wrapped = vars(member).get("__wrapped__")
         return is_foreign(member.__globals__.get("__name__", "")) or is_patch(wrapped, libraries)
-    return callable(member) and not issubclass(kind, type) and kind.__module__ not in ("builtins", "typing")
+    is_code = callable(member) or kind is functools.partialmethod
+    return is_code and not issubclass(kind, type) and kind.__module__ not in BUILTINS_AND_ANNOTATIONS
 
 
 def patches_in(owner: type | ModuleType, libraries: tuple[str, ...]) -> frozenset[str]:

@@ -34,6 +34,10 @@ class SimulatedGpu(TorchDispatchMode):
         super().__init__()
         self.operations = 0  # that ran on the device, views aside
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or we would take it for a user's mode, and trace no step
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

@@ -90,6 +90,23 @@ def test_a_patch_of_a_tensors_method_applies_once(monkeypatch):
     assert torch.equal(actual.host, first_step(build("euler", on_the_host=False), sample))
 
 
+def test_a_patch_of_interpolate_applies_once(monkeypatch):
+    own = torch.nn.functional.interpolate
+    monkeypatch.setattr(torch.nn.functional, "interpolate", lambda *a, **k: own(*a, **k) / 2)
+    sample = samples()[0]
+    plain, scheduler = (diffusers.FlowMatchLCMScheduler(scale_factors=[2.0]) for _ in range(2))
+    override(scheduler, scheduler_members)
+
+    def first_step(scheduler, sample):
+        scheduler.set_timesteps(2)
+        scheduler.sigmas[1] = 0  # no noise
+        return scheduler.step(sample, scheduler.timesteps[0], sample).prev_sample
+
+    with SimulatedGpu():
+        actual = first_step(scheduler, OnDevice(sample))
+    assert torch.equal(actual.host, first_step(plain, sample))
+
+
 def test_a_new_scheduler_is_of_the_same_class_as_the_pipelines():
     for on_the_host in (True, False):
         own = build("euler", on_the_host)

@@ -1,5 +1,6 @@
 """A replayed step gives what the scheduler's own code would give now."""
 
+import contextlib
 import functools
 import sys
 
@@ -7,6 +8,7 @@ import diffusers
 import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler, UniPCMultistepScheduler
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from onediff_sd.pipeline import step_traces
 from onediff_sd.pipeline.host_scheduler import scheduler_members
@@ -105,6 +107,20 @@ def test_a_users_code_runs_for_every_step(where, monkeypatch):
         for _ in range(2):
             denoise(scheduler, latents)
     assert len(calls) == 2 * (STEPS - 1)  # the last step adds no noise
+
+
+def test_a_dispatch_mode_neither_stays_in_a_trace_nor_is_passed_over_by_one():
+    class HalfRoots(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            return result / 2 if op is torch.ops.aten.pow.Tensor_Scalar else result
+
+    config = {"beta_end": 0.0123}  # which no other test has traced
+    latents = torch.randn(2, 4, 8, 8)
+    for mode in (HalfRoots, contextlib.nullcontext, HalfRoots):
+        scheduler, plain = ours(DDIMScheduler, **config), DDIMScheduler(**config)
+        with SimulatedGpu(), mode():
+            assert torch.equal(denoise(scheduler, OnDevice(latents)).host, denoise(plain, latents))
 
 
 def test_a_trace_holds_no_sample_and_shares_no_table(replays):

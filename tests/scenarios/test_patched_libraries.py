@@ -17,6 +17,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.unets.unet_2d_blocks import CrossAttnUpBlock2D, UpBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import onediff_sd as od
@@ -166,26 +167,63 @@ def test_code_that_can_test_no_size_is_no_reason_for_a_second_graph(monkeypatch)
     assert compiled.graph_stats().captures == ["first call"]
 
 
-def with_partial(own, call):
-    return functools.partial(call, own)
+def scaled_attention(module, query, key, value, *args, factor, **kwargs):
+    return sdpa_attention_forward(module, query, key, value * factor, *args, **kwargs)
 
 
-@pytest.mark.parametrize("way", [with_wraps, with_partial])
-@pytest.mark.parametrize("mapping", ["_local_mapping", "_global_mapping"])
-def test_an_attention_that_is_registered_with_transformers_after_a_call(mapping, way):
-    def scaling_values(factor):
-        def call(own, module, query, key, value, *args, **kwargs):
-            return own(module, query, key, value * factor, *args, **kwargs)
+class Controller:
+    def __init__(self, factor):
+        self.settings = {"factor": factor}
 
-        return way(ALL_ATTENTION_FUNCTIONS["sdpa"], call)
+    def __call__(self, *args, **kwargs):
+        return scaled_attention(*args, **self.settings, **kwargs)
 
-    plain = models.sd_pipeline().text_encoder
-    compiled = od.oneflow_compile(copy.deepcopy(plain))
+
+ATTENTIONS = {
+    "a function": lambda factor: lambda *args, **kwargs: scaled_attention(*args, factor=factor, **kwargs),
+    "a decorated one": lambda factor: torch.no_grad()(ATTENTIONS["a function"](factor)),
+    "a partial": lambda factor: functools.partial(scaled_attention, factor=factor),
+    "an object": Controller,
+    "a method": lambda factor: Controller(factor).__call__,
+}
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return models.sd_pipeline().text_encoder
+
+
+def assert_encoder_is_right(compiled, plain):
     ids = torch.arange(8)[None]
-    for entries in ({}, {"sdpa": scaling_values(2)}, {"sdpa": scaling_values(3)}, {}):
+    assert relative_error(compiled(ids)[0], plain(ids)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS.values(), ids=ATTENTIONS)
+@pytest.mark.parametrize("mapping", ["_local_mapping", "_global_mapping"])
+def test_an_attention_that_is_registered_with_transformers_after_a_call(encoder, mapping, attention):
+    compiled = od.oneflow_compile(copy.deepcopy(encoder))
+    for entries in ({}, {"sdpa": attention(2)}, {"sdpa": attention(3)}, {}):
         with mock.patch.dict(getattr(ALL_ATTENTION_FUNCTIONS, mapping), entries):
-            assert relative_error(compiled(ids)[0], plain(ids)[0]) < 1e-5
+            assert_encoder_is_right(compiled, encoder)
     assert len(compiled.graph_stats().captures) == 3
+
+
+def test_a_registered_attention_that_changes_and_then_goes(encoder):
+    compiled = od.oneflow_compile(copy.deepcopy(encoder))
+    controller = Controller(2)
+    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, sdpa=controller):
+        assert_encoder_is_right(compiled, encoder)
+        controller.settings["factor"] = 3
+        assert_encoder_is_right(compiled, encoder)
+    assert_encoder_is_right(compiled, encoder)
+
+
+def test_a_registered_attention_that_is_not_used_is_no_reason_for_a_capture(encoder):
+    compiled = od.oneflow_compile(copy.deepcopy(encoder))
+    for entries in ({}, {"unused": Controller(2)}):
+        with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, entries):
+            assert_encoder_is_right(compiled, encoder)
+    assert compiled.graph_stats().captures == ["first call"]
 
 
 def test_an_attention_that_is_registered_with_diffusers_after_a_call():

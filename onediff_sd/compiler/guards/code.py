@@ -66,6 +66,7 @@ class CodeGuards:
         self._hints = hints
         self._unique = UniqueNames()
         self._described: dict[int, str] = {}
+        self._function_tables: dict[str, Collection[str]] = {}  # the keys of such registries, by path
         self._snapshot = _Snapshot()
         functions = []
         for root in (*roots, Tensor):
@@ -77,6 +78,7 @@ class CodeGuards:
         self.outside = frozenset(self.reached)  # what the code reaches other than through the state
         for function in functions:
             self._function(function, is_root=True)
+        self._guard_absent_entries()
         self._snapshot.take()
 
     def are_current(self) -> bool:
@@ -91,7 +93,7 @@ class CodeGuards:
         self.guards[path] = self._describe(value, path, registry, names)
 
     def _describe(self, value: object, path: str, registry: bool = False, names: Collection[str] | None = None) -> str:
-        """Adds the guards of what `value` holds. Of a `registry`, only a user's functions and those that ran count."""
+        """Adds the guards of what `value` holds. Of a `registry`, only the functions matter."""
         if value is ABSENT or isinstance(value, logging.Logger):
             return "absent" if value is ABSENT else "a logger"
         if isinstance(value, str | bytes | PurePath):  # a graph file must not carry a path or a secret
@@ -271,20 +273,21 @@ class CodeGuards:
         return f"{type(container).__name__} of {digest(repr(list(items)).encode())}"
 
     def _registry(self, container: dict[object, object], items: dict[str, object], path: str) -> str:
-        """A library adds its own entries as it is imported. A user's may replace or hide one that ran."""
-        if all(map(callable, items.values())):  # any other may be a cache, which changes with each call
+        """Its keys do not count, since a library adds entries as it is imported."""
+        holds_functions = all(callable(value) and not isinstance(value, type) for value in items.values())
+        if holds_functions:  # any other may be a cache, which changes with each call
             self._snapshot.views += [container, container.values()]
-        users = [name for name, value in items.items() if self._is_users_callable(value)]
+            self._function_tables[path] = items.keys()
         for name, value in items.items():
-            if name in users or (isinstance(value, FunctionType) and self._has_run(value)):
-                self._guard(f"{path}[{name}]", value, registry=True)
-        return " ".join(["a registry", *sorted(users)])
+            if holds_functions or (isinstance(value, FunctionType) and self._has_run(value)):
+                self._guard(f"{path}[{name}]", value)
+        return "a registry"
 
-    def _is_users_callable(self, value: object) -> bool:
-        if isinstance(value, functools.partial):
-            return self._is_users_callable(value.func)
-        home = value.__globals__.get("__name__", "") if type(value) is FunctionType else type(value).__module__
-        return callable(value) and not (self._hints.is_library(home) or is_standard(home))
+    def _guard_absent_entries(self) -> None:
+        """A new entry in one table may hide another table's, as transformers' local attentions hide its global ones."""
+        names = set().union(*self._function_tables.values())
+        for path, present in self._function_tables.items():
+            self.guards |= {f"{path}[{name}]": "absent" for name in sorted(names.difference(present))}
 
     def _has_run(self, function: FunctionType) -> bool:
         return code_digest(function.__code__) in self._ran
