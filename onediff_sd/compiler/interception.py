@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from onediff_sd.utils.patches import patches_in
 
 PYTORCH = ("torch.", "typing.", "typing_extensions.")  # where the functions in its namespaces come from
-# We run neither. Samplers patch the noise, and transformers patches `linspace` while any thread loads a model.
+# We run none of these. Samplers patch the noise, and transformers patches `linspace` while it loads any model.
 HARMLESS = {"randn", "randn_like", "linspace"}
 ARITHMETIC = vars(int).keys() - vars(object).keys()  # `Tensor` has some, such as `__rsub__`, only in Python
 FUNCTIONS = vars(torch._C._VariableFunctionsClass)  # type: ignore[attr-defined]

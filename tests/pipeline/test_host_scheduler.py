@@ -100,7 +100,7 @@ def test_a_patch_of_interpolate_applies_once(monkeypatch):
     def first_step(scheduler, sample):
         scheduler.set_timesteps(2)
         scheduler.sigmas[1] = 0  # no noise
-        return scheduler.step(sample, scheduler.timesteps[0], sample).prev_sample
+        return scheduler.step(sample.sin(), scheduler.timesteps[0], sample).prev_sample
 
     with SimulatedGpu():
         actual = first_step(scheduler, OnDevice(sample))
