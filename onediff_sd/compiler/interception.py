@@ -22,12 +22,15 @@ def interception() -> str | None:
 
     A mode would not see into our kernels. A patched operator is in the graph already, and we call it too.
     """
-    modes = [mode for mode in _get_current_function_mode_stack() if type(mode) is not DeviceContext]
-    modes += [mode for mode in _get_current_dispatch_mode_stack() if not mode.ignore_compile_internals()]
-    if modes:
+    if modes := foreign_modes():
         return f"the PyTorch mode {type(modes[0]).__name__} is active; call it outside that mode"
     name = patched_operator()
     return f"{name} is patched; undo that patch before the call" if name else None
+
+
+def foreign_modes() -> list[object]:
+    modes = [mode for mode in _get_current_function_mode_stack() if type(mode) is not DeviceContext]
+    return modes + [mode for mode in _get_current_dispatch_mode_stack() if not mode.ignore_compile_internals()]
 
 
 def is_inside_a_capture() -> bool:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onediff_sd.compiler.interception import interception
+from onediff_sd.compiler.interception import foreign_modes
 from onediff_sd.utils.patches import is_patch
 from onediff_sd.utils.types import Args, Kwargs
 
@@ -79,7 +79,7 @@ class TracedSteps:
             self._is_stock = not any(is_patch(member, STOCK_MODULES) for member in code)
             self._traces = {}
             self._code = code
-        is_altered = torch._C._is_any_autocast_enabled() or torch._C._len_torch_function_stack() or interception()
+        is_altered = torch._C._is_any_autocast_enabled() or torch._C._len_torch_function_stack() or foreign_modes()
         return self._is_stock and not is_altered
 
     def step(self, scheduler: object, *args: object, **kwargs: object) -> object:

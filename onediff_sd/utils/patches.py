@@ -1,11 +1,12 @@
 """Tells a user's patch from what a library put in its class or module."""
 
 import functools
-import gc
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch._C._dynamo.guards import dict_version
+
+from onediff_sd.utils.namespaces import unproxied
 
 BUILTINS_AND_ANNOTATIONS = ("builtins", "typing", "typing_extensions")
 
@@ -36,8 +37,7 @@ def is_patch(member: Any, libraries: tuple[str, ...]) -> bool:
 
 def patches_in(owner: type | ModuleType, libraries: tuple[str, ...]) -> frozenset[str]:
     """The names of its patches. Quick enough for every call, since it looks again only after a write."""
-    (namespace,) = gc.get_referents(vars(owner)) if isinstance(owner, type) else (vars(owner),)
-    return _patches_at(dict_version(namespace), owner, libraries)
+    return _patches_at(dict_version(unproxied(vars(owner))), owner, libraries)
 
 
 @functools.lru_cache(64)

@@ -19,7 +19,7 @@ from contextvars import ContextVar
 from itertools import chain
 from operator import is_
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ from onediff_sd.compiler.guards.digests import UniqueNames, code_digest, digest,
 from onediff_sd.compiler.guards.snapshot import VERSIONED
 from onediff_sd.compiler.guards.state import BY_REPR, key_ids
 from onediff_sd.compiler.hints import Hints
+from onediff_sd.utils.namespaces import unproxied
 
 LOOKUPS = ("getattr", "hasattr", "vars", "__dict__")
 DEPTH = 3  # of the objects under a global that are followed without a name to go by
@@ -386,9 +387,8 @@ class _Contents:
 
 def _versioned_dict(container: object) -> dict[str, object] | None:
     """The dict that it is, or that a class's namespace shows, if every change of that advances its version."""
-    if type(container) is MappingProxyType:
-        (container,) = gc.get_referents(container)
-    return container if type(container) in VERSIONED and container else None  # type: ignore[return-value]
+    behind = unproxied(container)
+    return behind if type(behind) in VERSIONED and behind else None
 
 
 class Usage(NamedTuple):
